@@ -1,0 +1,115 @@
+"""``tr G`` of one batch, as a sum of squared per-example gradient norms."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from ...losses.family import Root
+from ...support.randomness import signs
+from ..evaluation import Evaluation, backward, filled
+from ..graph import Node
+from .operands import Operand, chunks, squared_norms
+from .separation import separate
+
+
+class ExampleNorms:
+    """``‖Jᵢᵀ Sᵢ εᵢ‖²`` for every example ``i``, from one backward pass.
+
+    Its mean over ±1 vectors ``ε`` is the example's share of ``tr G``, and so is its sum over the
+    basis vectors. Results have one row for each parameter and one column for each example.
+    """
+
+    def __init__(
+        self, evaluation: Evaluation, roots: Sequence[Root], generator: torch.Generator
+    ) -> None:
+        self._outputs = [part.call.outputs for part in evaluation.parts]
+        self._leaves, self._roots, self._generator = evaluation.leaves, roots, generator
+        self.separation, deltas = separate(evaluation, self._random_cotangents(), generator)
+        self._spare_deltas = None if self.separation.pooled else deltas
+        operands = [*self.separation.direct.values(), *self.separation.operands]
+        self._nodes = list(dict.fromkeys(operand.node for operand in operands))
+        # Pooled parameters tie the examples' estimates together, so they count as one.
+        self.columns = 1 if self.separation.pooled else self.separation.layout.examples
+        self.exact_passes = sum(root.shape.numel() for root in roots) // self.columns
+
+    def _random_cotangents(self) -> list[Tensor]:
+        like = self._leaves[0]
+        return [root.apply(signs(root.shape, like, self._generator)) for root in self._roots]
+
+    def sample(self) -> Tensor:
+        deltas, self._spare_deltas = self._spare_deltas, None
+        return self._norms(deltas, []) if deltas else self._pass(self._random_cotangents())
+
+    def enumerated(self, create_graph: bool = False) -> Iterator[Tensor]:
+        """``exact_passes`` results that add up to the exact value."""
+        self._spare_deltas = None
+        layout, like = self.separation.layout, self._leaves[0]
+        for place, root in enumerate(self._roots):
+            for entry in range(root.shape.numel() // self.columns):
+                vector = like.new_zeros(root.shape)
+                rows = vector[None] if self.columns == 1 else layout.arrange(vector)
+                position = torch.unravel_index(torch.tensor(entry), rows.shape[1:])
+                rows[(slice(None), *map(int, position))] = 1
+                yield self._pass([root.apply(vector)], place, create_graph)
+
+    def _pass(
+        self, cotangents: list[Tensor], only: int | None = None, create_graph: bool = False
+    ) -> Tensor:
+        outputs = self._outputs if only is None else [self._outputs[only]]
+        pooled = [self._leaves[place] for place in self.separation.pooled]
+        edges = [GradientEdge(node, 0) for node in self._nodes]
+        found = backward(outputs, [*edges, *pooled], cotangents, create_graph)
+        deltas = dict(zip(self._nodes, found, strict=False))
+        with torch.set_grad_enabled(create_graph):
+            return self._rows(deltas, filled(found[len(edges) :], pooled))
+
+    @torch.no_grad()
+    def _norms(self, deltas: dict[Node, Tensor | None], pooled: list[Tensor]) -> Tensor:
+        return self._rows(deltas, pooled)
+
+    def _rows(self, deltas: dict[Node, Tensor | None], pooled: list[Tensor]) -> Tensor:
+        separation = self.separation
+        rows = {
+            place: operand.norms(delta)
+            for place, operand in separation.direct.items()
+            if (delta := deltas[operand.node]) is not None
+        }
+        rows |= self._gathered(deltas)
+        if separation.pooled:
+            rows = {place: row.sum(0, keepdim=True) for place, row in rows.items()}
+            for place, gradient in zip(separation.pooled, pooled, strict=True):
+                rows[place] = squared_norms(gradient.to_dense()[None])
+        zero = self._leaves[0].new_zeros(self.columns)
+        return torch.stack([rows.get(place, zero) for place in range(len(self._leaves))])
+
+    def _gathered(self, deltas: dict[Node, Tensor | None]) -> dict[int, Tensor]:
+        """Form the operands' per-example gradients, and carry them back to the parameters."""
+        sources: dict[GradientEdge, list[tuple[Operand, Tensor]]] = defaultdict(list)
+        for operand in self.separation.operands:
+            if (delta := deltas[operand.node]) is not None:
+                sources[GradientEdge(operand.source, operand.source_output)].append((operand, delta))
+        if not sources:
+            return {}
+        leaves = [self._leaves[place] for place in self.separation.gathered]
+        create_graph = torch.is_grad_enabled()
+
+        def carry_back(*gradients: Tensor) -> list[Tensor]:
+            return filled(backward(list(sources), leaves, gradients, create_graph), leaves)
+
+        pieces = []
+        size = sum(leaf.numel() for leaf in leaves)
+        for examples in chunks(self.separation.layout.examples, size, leaves[0].device):
+            gradients = [
+                _total([operand.gradients(delta, examples) for operand, delta in users])
+                for users in sources.values()
+            ]
+            pieces.append([squared_norms(each) for each in torch.func.vmap(carry_back)(*gradients)])
+        columns = map(torch.cat, zip(*pieces, strict=True))
+        return dict(zip(self.separation.gathered, columns, strict=True))
+
+
+def _total(tensors: list[Tensor]) -> Tensor:
+    return sum(tensors[1:], tensors[0])

@@ -1,0 +1,137 @@
+"""Decide, by a test, for which parameters the examples' gradients can be told apart."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from ..batches import leading_shape
+from ..evaluation import Evaluation, backward
+from ..graph import Node, members
+from .operands import Layout, Operand, squared_norms
+from .sites import Sites
+
+_RETRIES = 2
+
+
+@dataclass
+class Separation:
+    """The route of each parameter, by its place among the leaves.
+
+    ``direct``: used once, so its norms come straight from its operand. ``gathered``: tied, reused
+    or transformed, so per-example gradients are formed from ``operands`` and added. ``pooled``:
+    the examples cannot be told apart, so only the whole batch's gradient is used.
+    """
+
+    layout: Layout  # of the outputs
+    direct: dict[int, Operand] = field(default_factory=dict)
+    gathered: list[int] = field(default_factory=list)
+    operands: list[Operand] = field(default_factory=list)
+    pooled: list[int] = field(default_factory=list)
+
+
+def separate(
+    evaluation: Evaluation, cotangents: Sequence[Tensor], generator: torch.Generator
+) -> tuple[Separation, dict[Node, Tensor | None]]:
+    """Also returns the gradient at each site for ``cotangents``, which the test needed anyway."""
+    leaves, graph = evaluation.leaves, evaluation.output_graph
+    best = Separation(Layout(1), pooled=sorted(graph.parameter_at.values()))
+    deltas: dict[Node, Tensor | None] = {}
+
+    def pooled_size(separation: Separation) -> int:
+        return sum(leaves[place].numel() for place in separation.pooled)
+
+    for layout in _output_layouts(evaluation, cotangents):
+        rejected: set[Node] = set()
+        for _ in range(1 + _RETRIES):
+            sites = Sites(graph, layout.examples, rejected)
+            layouts, found = _test(evaluation, sites, layout, cotangents, generator)
+            separation = _routes(sites, layout, layouts)
+            if pooled_size(separation) < pooled_size(best):
+                best, deltas = separation, found
+            # Such as a position table whose length happens to be a multiple of the batch size.
+            mistaken = {s.node for s in sites.sites if s.may_be_shared and s.node not in layouts}
+            if not mistaken:
+                break
+            rejected |= mistaken
+        if 2 * pooled_size(best) < sum(leaf.numel() for leaf in leaves):
+            break
+    return best, deltas
+
+
+def _output_layouts(evaluation: Evaluation, outputs: Sequence[Tensor]) -> list[Layout]:
+    first, second = (*leading_shape(evaluation.batch), 1, 1)[:2]
+    guesses = [
+        Layout(first),
+        Layout(len(outputs[0])),
+        Layout(second, interleaved=True),
+        Layout(first, interleaved=True),
+    ]
+    fitting = [g for g in guesses if all(len(output) % g.examples == 0 for output in outputs)]
+    # With one row each, blocks and turns are the same.
+    plain = [Layout(g.examples) if g.examples == len(outputs[0]) else g for g in fitting]
+    return [guess for guess in dict.fromkeys(plain) if guess.examples > 1]
+
+
+def _test(
+    evaluation: Evaluation,
+    sites: Sites,
+    layout: Layout,
+    cotangents: Sequence[Tensor],
+    generator: torch.Generator,
+) -> tuple[dict[Node, Layout], dict[Node, Tensor | None]]:
+    """Scale each example's cotangent by its own factor. Where examples do not meet, the gradient
+    at a site scales by the same factors. They span five decades, which magnifies any leak."""
+    if not sites.sites:
+        return {}, {}
+    like, examples = cotangents[0], layout.examples
+    order = torch.randperm(examples, generator=generator, device=like.device)
+    factors = torch.exp2(order.to(like.dtype) * (16 / (examples - 1)) - 8)
+    scaled = [cotangent.clone() for cotangent in cotangents]
+    for cotangent in scaled:
+        arranged = layout.arrange(cotangent)
+        arranged.mul_(factors.view(-1, *[1] * (arranged.dim() - 1)))
+    outputs = [part.call.outputs for part in evaluation.parts]
+    edges = [GradientEdge(site.node, 0) for site in sites.sites]
+
+    def lengths(deltas: Sequence[Tensor | None]) -> Tensor:
+        rows = [
+            torch.zeros_like(factors) if delta is None else squared_norms(guess.arrange(delta))
+            for site, delta in zip(sites.sites, deltas, strict=True)
+            for guess in site.layouts
+        ]
+        return torch.stack(rows).sqrt()
+
+    found = lengths(backward(outputs, edges, scaled)) / factors
+    deltas = backward(outputs, edges, cotangents)
+    expected = lengths(deltas)
+    slack = 1e-3 * (expected + 1e-3 * expected.amax(1, keepdim=True))
+    verdicts = iter(((found - expected).abs() <= slack).all(1).tolist())
+    layouts: dict[Node, Layout] = {}
+    for site in sites.sites:
+        for guess in site.layouts:
+            if next(verdicts):
+                layouts.setdefault(site.node, guess)
+    return layouts, {site.node: delta for site, delta in zip(sites.sites, deltas, strict=True)}
+
+
+def _routes(sites: Sites, layout: Layout, layouts: dict[Node, Layout]) -> Separation:
+    graph, pooled, operands = sites.graph, set(sites.pooled), []
+    for site in sites.sites:
+        for option in site.options:
+            if site.node in layouts:
+                operands.append(option.make(layouts[site.node]))
+            else:
+                pooled.update(members(graph.below[graph.inputs[site.node][option.slot]]))
+    separation, gathered = Separation(layout, pooled=sorted(pooled)), set()
+    for operand in operands:
+        place = sites.sole_parameter(operand)
+        if place is not None:
+            separation.direct[place] = operand
+        elif own := set(sites.parameters_of(operand)) - pooled:
+            gathered |= own
+            separation.operands.append(operand)
+    separation.gathered = sorted(gathered)
+    return separation

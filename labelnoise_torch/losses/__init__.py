@@ -1,0 +1,1 @@
+"""Loss families, and the modes that intercept calls to them."""

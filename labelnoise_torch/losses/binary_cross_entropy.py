@@ -1,0 +1,89 @@
+"""Binary cross-entropy, on logits or probabilities, with each label flipped on its own."""
+
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..support.checks import flip_below_chance
+from .family import DiagonalRoot, LabelLaw, LossCall, Root, widened
+
+
+def flip_bits(target: Tensor, flip: float, generator: torch.Generator) -> Tensor:
+    """Replace each ``y`` by ``1 − y`` with probability ``flip``."""
+    flip_below_chance(flip, 2)
+    flipped = torch.rand(target.shape, generator=generator, device=target.device) < flip
+    return torch.where(flipped, ~target if target.dtype == torch.bool else 1 - target, target)
+
+
+def expected_bits(target: Tensor, flip: float) -> Tensor:
+    """The mean of ``flip_bits``."""
+    flip_below_chance(flip, 2)
+    return widened(target) * (1 - 2 * flip) + flip
+
+
+class BinaryCrossEntropy(LossCall):
+    functions = (F.binary_cross_entropy_with_logits, F.binary_cross_entropy)
+    level_name = "flip"
+
+    @cached_property
+    def outputs(self) -> Tensor:
+        logits = self.input
+        if self.function is F.binary_cross_entropy:
+            logits = torch.logit(logits, eps=torch.finfo(logits.dtype).eps)
+        return torch.atleast_1d(logits)
+
+    @property
+    def is_canonical(self) -> bool:
+        if self.function is not F.binary_cross_entropy:
+            return True
+        # A saturated probability has lost its logit, which matters where it is on the wrong side.
+        saturated = (self.input - 0.5).abs() >= 0.5 - torch.finfo(self.input.dtype).eps
+        return not (saturated & ((self.input - self.target).abs() > 0.5)).any()
+
+    @cached_property
+    def _expected_target(self) -> Tensor:
+        return expected_bits(self.target.detach().to(self.input.dtype), self.level)
+
+    def _option(self, name: str) -> Tensor | float:
+        value = self.options.get(name)
+        return 1.0 if value is None else value.detach()
+
+    @cached_property
+    def _masses(self) -> tuple[Tensor, Tensor]:
+        """The weights of ``−log σ`` and of ``−log(1 − σ)`` in each term."""
+        target, weight = torch.atleast_1d(self._expected_target), self._option("weight")
+        return weight * self._option("pos_weight") * target, weight * (1 - target)
+
+    def perturbed(self, noise: LabelLaw, generator: torch.Generator) -> Tensor:
+        return self.with_target(flip_bits(self.target, noise.flip or 0.0, generator))
+
+    def expected(self) -> Tensor:
+        return self.with_target(expected_bits(self.target, self.level) if self.level else self.target)
+
+    def gradient(self, scale: Tensor) -> Tensor:
+        (ones, zeros), logits = self._masses, self.outputs.detach()
+        return scale * (zeros * logits.sigmoid() - ones * (-logits).sigmoid())
+
+    def root(self, scale: Tensor, outputs: Tensor) -> Root:
+        ones, zeros = self._masses
+        return DiagonalRoot(scale * (ones + zeros) * outputs.sigmoid() * (-outputs).sigmoid())
+
+    def ideal(self) -> Tensor:
+        ones, zeros = self._masses
+        return torch.where(ones + zeros > 0, ones.log() - zeros.log(), 0.0)
+
+    def excess(self) -> Tensor:
+        (ones, zeros), logits = self._masses, self.outputs.detach()
+        total = (ones + zeros).clamp_min(torch.finfo(ones.dtype).tiny)
+        floor = -torch.xlogy(ones, ones / total) - torch.xlogy(zeros, zeros / total)
+        return ones * F.softplus(-logits) + zeros * F.softplus(logits) - floor
+
+    def noise_ratio(self) -> Tensor:
+        ideal, (ones, zeros) = self.ideal(), self._masses
+        probability = ideal.sigmoid()
+        slope = self._option("weight") * (probability + self._option("pos_weight") * (1 - probability))
+        variance = self.level * (1 - self.level) * (slope * (1 - 2 * self.target.detach())).square()
+        curvature = (ones + zeros) * probability * (1 - probability)
+        return torch.where(curvature > 0, variance / curvature, 0.0)

@@ -1,0 +1,211 @@
+"""Cross-entropy and ``nll_loss``, with each label flipped to one of the other classes."""
+
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..support.checks import flip_below_chance
+from .family import LabelLaw, LossCall, Root
+
+
+def _shifts(like: Tensor, flip: float, classes: int, generator: torch.Generator) -> Tensor:
+    """Each of ``1 … K − 1`` with probability ``flip / (K − 1)``, and else ``K``."""
+    flip_below_chance(flip, classes)
+    # float32 is too coarse to spread a small flip evenly over a vocabulary. MPS has no float64.
+    dtype = torch.float32 if like.is_mps else torch.float64
+    draws = torch.empty(like.shape, dtype=dtype, device=like.device)
+    draws.uniform_(1, 1 + (classes - 1) / flip, generator=generator)
+    return draws.clamp_max_(classes).long()
+
+
+def flip_classes(target: Tensor, flip: float, classes: int, generator: torch.Generator) -> Tensor:
+    """Move each class index, with probability ``flip``, to one of the other classes."""
+    shifted = _shifts(target, flip, classes, generator).add_(target).remainder_(classes)
+    # Labels out of range stay as they are: the loss ignores them, or reports them.
+    return torch.where(target.clamp(0, classes - 1) == target, shifted.to(target.dtype), target)
+
+
+def flip_rows(target: Tensor, flip: float, generator: torch.Generator) -> Tensor:
+    """Rotate rows of class probabilities, which for a one-hot row is ``flip_classes``."""
+    axis = min(1, target.dim() - 1)
+    rows, classes = target.movedim(axis, -1), target.shape[axis]
+    shifts = _shifts(rows[..., :1], flip, classes, generator)
+    source = (torch.arange(classes, device=target.device) - shifts) % classes
+    return rows.gather(-1, source).movedim(-1, axis)
+
+
+def expected_rows(target: Tensor, flip: float, axis: int) -> Tensor:
+    """The mean of ``flip_rows``, with the classes along ``axis``."""
+    classes = target.shape[axis]
+    flip_below_chance(flip, classes)
+    share = flip / max(classes - 1, 1)
+    return target * (1 - flip - share) + share * target.sum(axis, keepdim=True)
+
+
+class SoftmaxRoot:
+    """The Cholesky factor of ``mass · (diag p − p pᵀ)``, applied in linear time.
+
+    Column ``k`` weighs class ``k + 1`` against all before it. Where two classes share nearly all
+    the probability, one column holds nearly all the curvature, so a ±1 probe is nearly exact.
+    """
+
+    def __init__(self, probabilities: Tensor, mass: Tensor) -> None:
+        self._probabilities = probabilities
+        totals = probabilities.cumsum(-1).clamp_min_(torch.finfo(probabilities.dtype).tiny)
+        self._before = totals[..., :-1]
+        self._length = (self._before / totals[..., 1:]).mul_(probabilities[..., 1:])
+        self._length.mul_(mass[..., None]).sqrt_()
+        self.shape = self._length.shape
+
+    def apply(self, vector: Tensor) -> Tensor:
+        own = self._length * vector
+        later = (own / self._before).flip(-1).cumsum(-1).flip(-1)
+        result = F.pad(own, (1, 0))
+        result[..., :-1] -= self._probabilities[..., :-1] * later
+        return result
+
+    def transpose(self, outputs: Tensor) -> Tensor:
+        mean_before = (self._probabilities * outputs)[..., :-1].cumsum(-1) / self._before
+        return self._length * (outputs[..., 1:] - mean_before)
+
+
+class CrossEntropy(LossCall):
+    """Each term is ``−Σₖ mₖ log pₖ``, where ``m`` is the smoothed target times the class weights."""
+
+    functions = (F.cross_entropy, F.nll_loss)
+    level_name = "flip"
+
+    def _classes_last(self, tensor: Tensor) -> Tensor:
+        if tensor.dim() == 2:
+            return tensor
+        return tensor[None] if tensor.dim() == 1 else tensor.movedim(1, -1)
+
+    @cached_property
+    def outputs(self) -> Tensor:
+        return self._classes_last(self.input)
+
+    @property
+    def term_shape(self) -> torch.Size:
+        return self.input.shape[:1] + self.input.shape[2:] if self.input.dim() > 1 else torch.Size()
+
+    @property
+    def _classes(self) -> int:
+        return self.input.shape[min(1, self.input.dim() - 1)]
+
+    @property
+    def _is_soft(self) -> bool:
+        return self.target.is_floating_point()
+
+    @property
+    def _ignore_index(self) -> int:
+        return self.options.get("ignore_index", -100)
+
+    @property
+    def _smoothing(self) -> float:
+        return self.options.get("label_smoothing", 0.0)
+
+    @cached_property
+    def _counted(self) -> Tensor:
+        if self._is_soft:
+            return self.input.new_ones(self.outputs.shape[:-1], dtype=torch.bool)
+        return torch.atleast_1d(self.target != self._ignore_index)
+
+    @property
+    def examples(self) -> int:
+        return int(self._counted.sum())
+
+    @property
+    def is_canonical(self) -> bool:
+        if self.function is F.cross_entropy:
+            return True
+        # On log-probabilities, and only there, nll_loss is cross-entropy.
+        outputs = self.outputs.detach()
+        return bool(outputs.logsumexp(-1).abs().max() < 100 * torch.finfo(outputs.dtype).eps)
+
+    def _rows(self) -> Tensor:
+        """The clean target as rows of probabilities, zero where it is ignored."""
+        if self._is_soft:
+            return self._classes_last(self.target.detach()).to(self.input.dtype)
+        index = (torch.atleast_1d(self.target) * self._counted).long()[..., None]
+        rows = torch.zeros(self.outputs.shape, dtype=self.input.dtype, device=self.input.device)
+        return rows.scatter_(-1, index, self._counted[..., None].to(rows.dtype))
+
+    def _weigh(self, rows: Tensor) -> Tensor:
+        if self._smoothing:
+            uniform = self._counted[..., None].to(rows.dtype) / self._classes
+            rows = rows * (1 - self._smoothing) + self._smoothing * uniform
+        weight = self.options.get("weight")
+        return rows if weight is None else rows * weight.detach()
+
+    def _expected_rows(self) -> Tensor:
+        return expected_rows(self._rows(), self.level, -1) if self.level else self._rows()
+
+    @cached_property
+    def _masses(self) -> Tensor:
+        return self._weigh(self._expected_rows())
+
+    @property
+    def denominator(self) -> Tensor | int:
+        weight = self.options.get("weight")
+        if weight is None or self._is_soft:
+            return self._counted.sum()
+        return (self._expected_rows() * weight.detach()).sum()
+
+    def perturbed(self, noise: LabelLaw, generator: torch.Generator) -> Tensor:
+        flip = noise.flip or 0.0
+        if self._is_soft:
+            return self.with_target(flip_rows(self.target, flip, generator))
+        target, options = self.target, self.options
+        if 0 <= self._ignore_index < self._classes:
+            # A label that is flipped onto the ignored class must still count.
+            target = target.long().masked_fill(target == self._ignore_index, -100)
+            options = {**options, "ignore_index": -100}
+        flipped = flip_classes(target, flip, self._classes, generator)
+        return self.function(self.input, flipped, **options)
+
+    def expected(self) -> Tensor:
+        if not self.level:
+            return self.with_target(self.target)
+        if self._is_soft:
+            axis = min(1, self.target.dim() - 1)
+            return self.with_target(expected_rows(self.target, self.level, axis))
+        is_logits = self.function is F.cross_entropy
+        log_probabilities = self.outputs.log_softmax(-1) if is_logits else self.outputs
+        return self.reduce(-(self._masses * log_probabilities).sum(-1))
+
+    def gradient(self, scale: Tensor) -> Tensor:
+        total = self._masses.sum(-1, keepdim=True)
+        return self.outputs.detach().softmax(-1).mul_(total).sub_(self._masses).mul_(scale[..., None])
+
+    def root(self, scale: Tensor, outputs: Tensor) -> Root:
+        return SoftmaxRoot(outputs.softmax(-1), scale * self._masses.sum(-1))
+
+    def ideal(self) -> Tensor:
+        total = self._masses.sum(-1, keepdim=True)
+        return torch.where(total > 0, (self._masses / total).log(), 0.0)
+
+    def excess(self) -> Tensor:
+        gap = self.ideal() - self.outputs.detach().log_softmax(-1)
+        return torch.where(self._masses > 0, self._masses * gap, 0.0).sum(-1)
+
+    def noise_ratio(self) -> Tensor | None:
+        if self._is_soft or self._smoothing or self.options.get("weight") is not None:
+            return None
+        return self._counted.to(self.input.dtype)
+
+    def noise_blocks(self) -> Tensor:
+        """One column for each rotation of the label, weighted by the root of its probability."""
+        rows, ideal = self._rows(), self.ideal()
+        probabilities, total = ideal.softmax(-1), self._masses.sum(-1, keepdim=True)
+        root = self.root(total.new_ones(()), ideal)
+        columns = []
+        for shift in range(self._classes):
+            masses = self._weigh(rows.roll(shift, -1))
+            gradient = probabilities * masses.sum(-1, keepdim=True) - masses
+            chance = self.level / (self._classes - 1) if shift else 1 - self.level
+            # The gradient sums to zero, so dividing by the masses inverts S Sᵀ on it.
+            solved = torch.where(total > 0, gradient / self._masses, 0.0)
+            columns.append(chance**0.5 * root.transpose(solved))
+        return torch.stack(columns, -1)

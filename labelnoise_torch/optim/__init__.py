@@ -1,0 +1,1 @@
+"""The optimizer wrapper, its random streams, and its adapter for a Trainer."""

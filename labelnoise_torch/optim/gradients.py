@@ -1,0 +1,111 @@
+"""Noise that is added to the gradient itself."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..noise import CovarianceNoise, IsotropicNoise, factor_at
+from ..support.randomness import normal
+from .streams import Streams
+
+# Draws are batched up to this many numbers: within the cache on a CPU, few launches on a GPU.
+_BUCKET = {"cpu": 2**17}
+_DEFAULT_BUCKET = 2**24
+
+
+def is_sharded(parameter: Tensor) -> bool:
+    return hasattr(parameter, "device_mesh")
+
+
+def refuse_unservable(
+    noise: IsotropicNoise | CovarianceNoise,
+    optimizer: torch.optim.Optimizer,
+    parameters: list[Tensor],
+) -> None:
+    name = type(noise).__name__
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError(
+            f"LBFGS needs a gradient that belongs to its loss, and {name} gives it none. "
+            "Use LabelNoise, or another optimizer."
+        )
+    if any(p.is_complex() for p in parameters):
+        raise ValueError(f"{name} needs real parameters. Store complex ones as pairs of reals.")
+    if any(getattr(p, "_fsdp_flattened", False) or hasattr(p, "_is_flat_param") for p in parameters):
+        raise ValueError(f"{name} cannot tell the shards of FSDP1 apart. Use FSDP2 (fully_shard).")
+    if isinstance(noise, CovarianceNoise) and any(map(is_sharded, parameters)):
+        raise ValueError(
+            "CovarianceNoise needs all the parameters on one rank, and these are sharded. "
+            "Use DDP, or IsotropicNoise or LabelNoise."
+        )
+
+
+@torch.no_grad()
+def add_gradient_noise(
+    noise: IsotropicNoise | CovarianceNoise, parameters: list[Tensor], streams: Streams
+) -> None:
+    """Add one draw to the gradient of every parameter, also of those that the loss left out."""
+    streams.agree_on_seed()
+    sparse = []
+    gradients = []
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is None:
+            gradient = parameter.grad = torch.zeros_like(parameter)
+        elif gradient.is_sparse:
+            dimensions, gradient = gradient.sparse_dim(), gradient.to_dense()
+            sparse.append((parameter, gradient, dimensions))
+        gradients.append(gradient)
+    if isinstance(noise, IsotropicNoise):
+        _add_isotropic(noise.std, gradients, streams)
+    else:
+        _add_correlated(noise, parameters, gradients, streams)
+    # The optimizer's state may have been built for sparse gradients.
+    for parameter, gradient, dimensions in sparse:
+        parameter.grad = gradient.to_sparse(dimensions)
+
+
+def _shard_of(gradient: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """The local part of a gradient, and which shard that is."""
+    if type(gradient) is Tensor or not is_sharded(gradient):
+        return gradient, ()
+    coordinates = gradient.device_mesh.get_coordinate()  # type: ignore[attr-defined]
+    pairs = zip(coordinates, gradient.placements, strict=True)  # type: ignore[attr-defined]
+    shard = tuple(-1 if placement.is_replicate() else place for place, placement in pairs)
+    if any(placement.is_partial() for placement in gradient.placements):  # type: ignore[attr-defined]
+        raise RuntimeError("IsotropicNoise needs gradients that are already summed over the ranks.")
+    return gradient.to_local(), shard  # type: ignore[attr-defined]
+
+
+def _add_isotropic(std: float, gradients: list[Tensor], streams: Streams) -> None:
+    kinds: dict[tuple, list[Tensor]] = defaultdict(list)
+    for gradient in gradients:
+        local, shard = _shard_of(gradient)
+        kinds[local.device, local.dtype == torch.float64, shard].append(local)
+    for index, ((device, is_double, shard), members) in enumerate(kinds.items()):
+        generator = streams.for_gradients(device, index, shard)
+        dtype = torch.float64 if is_double else torch.float32
+        for bucket, sizes in _buckets(members, _BUCKET.get(device.type, _DEFAULT_BUCKET)):
+            draw = torch.randn(sum(sizes), dtype=dtype, device=device, generator=generator)
+            pieces = torch._utils._unflatten_dense_tensors(draw, bucket)
+            torch._foreach_add_(bucket, pieces, alpha=std)
+
+
+def _buckets(tensors: list[Tensor], limit: int) -> Iterator[tuple[list[Tensor], list[int]]]:
+    sizes = [tensor.numel() for tensor in tensors]
+    start = total = 0
+    for end, size in enumerate(sizes, 1):
+        total += size
+        if total >= limit or end == len(sizes):
+            yield tensors[start:end], sizes[start:end]
+            start, total = end, 0
+
+
+def _add_correlated(
+    noise: CovarianceNoise, parameters: list[Tensor], gradients: list[Tensor], streams: Streams
+) -> None:
+    x = torch.cat([parameter.reshape(-1) for parameter in parameters])
+    factor = factor_at(noise, x.to(torch.promote_types(x.dtype, torch.float32)))
+    draw = factor @ normal(factor.shape[1:], factor, streams.for_gradients(x.device))
+    torch._foreach_add_(gradients, torch._utils._unflatten_dense_tensors(draw, gradients))

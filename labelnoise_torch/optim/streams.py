@@ -1,0 +1,63 @@
+"""Random streams that are a function of the seed and the step, so that they resume exactly."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from ..support.randomness import mix, resolve_seed
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def default_seed(parameters: list[torch.Tensor]) -> int:
+    """Repeatable after Lightning's ``seed_everything``, and fresh otherwise."""
+    if "PL_GLOBAL_SEED" not in os.environ:
+        return resolve_seed(None)
+    # The global state is only read. The weights tell apart two optimizers of one model.
+    first = parameters[0].detach()
+    first = first.to_local() if hasattr(first, "to_local") else first
+    weights = [] if first.is_meta else first.flatten()[:8].tolist()
+    return mix(torch.get_rng_state().numpy().tobytes(), weights)
+
+
+class Streams:
+    """Each draw gets a generator seeded from the step, its place in the step, and its owner."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        self.step = 0
+        self.label_draws = 0
+        self._rank: int | None = None
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def __getstate__(self) -> dict:
+        return {**self.__dict__, "_rank": None, "_generators": {}}
+
+    def agree_on_seed(self) -> None:
+        """Adopt the seed of rank 0, which is the one that a checkpoint keeps."""
+        if self._rank is None and is_distributed():
+            seeds = [self.seed]
+            dist.broadcast_object_list(seeds, src=0)
+            self.seed, self._rank = seeds[0], dist.get_rank()
+
+    def for_labels(self, device: torch.device) -> torch.Generator:
+        """Differs between ranks, which hold different examples."""
+        self.label_draws += 1
+        return self._seeded(device, "labels", self._rank or 0, self.label_draws)
+
+    def for_gradients(self, device: torch.device, *shard: object) -> torch.Generator:
+        """Equal on all ranks that hold the same shard, or the replicas would drift apart."""
+        return self._seeded(device, "gradients", *shard)
+
+    def advance(self) -> None:
+        self.step += 1
+        self.label_draws = 0
+
+    def _seeded(self, device: torch.device, *keys: object) -> torch.Generator:
+        generator = self._generators.get(device)
+        if generator is None:
+            generator = self._generators[device] = torch.Generator(device)
+        return generator.manual_seed(mix(self.seed, self.step, *keys))

@@ -1,0 +1,57 @@
+"""Attach label noise to a Lightning Trainer, without importing Lightning.
+
+An optimizer never sees labels, and no official hook surrounds ``training_step`` in every set-up.
+So this wraps ``trainer.strategy.training_step``; a test names the cause if Lightning moves it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..noise import on_labels
+from .labels import perturbing
+
+_UNSERVED_STRATEGIES = ("DeepSpeedStrategy", "XLAStrategy", "XLAFSDPStrategy")
+
+
+class _NoisyTrainingStep:
+    """Looks the optimizers up at every step, so those of an earlier ``fit`` drop out."""
+
+    def __init__(self, strategy: Any, training_step: Callable[..., Any]) -> None:
+        self.strategy = strategy
+        self.training_step = training_step
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        runs = [getattr(optimizer, "_run", None) for optimizer in self.strategy.optimizers]
+        runs = [run for run in runs if getattr(run, "is_attached", False) and on_labels(run.noise)]
+        if not runs:
+            return self.training_step(*args, **kwargs)
+        if any(run.noise != runs[0].noise for run in runs[1:]):
+            raise ValueError(
+                "Several optimizers ask for different label noise on one training_step. Give them "
+                "the same noise, or leave out module= and call each one's perturb() on its target."
+            )
+        with perturbing([run.labels for run in runs], runs[0].noise):
+            return self.training_step(*args, **kwargs)
+
+
+def attach(module: Any) -> None:
+    """Have the Trainer of ``module`` perturb labels inside ``training_step``."""
+    if not hasattr(type(module), "trainer"):
+        raise TypeError(
+            f"module= must be a LightningModule, got {type(module).__name__}. In a plain loop, "
+            "leave it out and compute the loss inside `with optimizer.noisy():`."
+        )
+    try:
+        strategy: Any = module.trainer.strategy
+    except RuntimeError:
+        strategy = None
+    if not hasattr(strategy, "training_step"):
+        # configure_optimizers was called by hand or under Fabric. The first step checks the noise.
+        return
+    if any(base.__name__ in _UNSERVED_STRATEGIES for base in type(strategy).__mro__):
+        raise ValueError(
+            f"{type(strategy).__name__} takes the optimizer step out of our hands. "
+            "Use DDP, or FSDP2 through ModelParallelStrategy."
+        )
+    if not isinstance(strategy.training_step, _NoisyTrainingStep):
+        strategy.training_step = _NoisyTrainingStep(strategy, strategy.training_step)

@@ -1,0 +1,153 @@
+"""The optimizer that users hold."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..losses.interception import perturb_stand_in
+from ..noise import Noise, on_labels
+from ..support.randomness import resolve_seed
+from .labels import perturbing
+from .record import KEY, Record
+from .run import NoisyRun
+from .streams import default_seed
+from .trainer import attach
+
+
+def _inner_attribute(name: str) -> Any:
+    """Loading a state replaces these on the inner optimizer, so an alias would go stale."""
+    return property(
+        lambda self: getattr(self._run.inner, name),
+        lambda self, value: setattr(self._run.inner, name, value),
+    )
+
+
+class NoisyOptimizer(torch.optim.Optimizer):
+    """Any torch optimizer, with noise on the labels or on the gradient.
+
+    Args:
+        optimizer: The optimizer that takes the steps.
+        noise: ``LabelNoise``, ``IsotropicNoise``, ``CovarianceNoise``, or ``None`` for no noise.
+        module: The ``LightningModule``, in whose ``training_step`` labels are then perturbed.
+        seed: Fixes the noise. Without one it follows ``seed_everything``, or else is fresh.
+
+    >>> import labelnoise_torch as ln
+    >>> model, x, y = torch.nn.Linear(4, 3), torch.eye(4), torch.tensor([0, 1, 2, 0])
+    >>> sgd = torch.optim.SGD(model.parameters(), lr=0.5)
+    >>> optimizer = ln.NoisyOptimizer(sgd, ln.LabelNoise(flip=0.2))
+    >>> with optimizer.noisy():
+    ...     loss = torch.nn.functional.cross_entropy(model(x), y)
+    >>> loss.backward()
+    >>> optimizer.step()
+    >>> optimizer.slow_time
+    0.25
+    """
+
+    # Only these are forwarded. Forwarding everything would, for one, tell GradScaler that we
+    # unscale gradients as a fused optimizer does.
+    param_groups = _inner_attribute("param_groups")
+    state = _inner_attribute("state")
+    defaults = _inner_attribute("defaults")
+    _optimizer_step_pre_hooks = _inner_attribute("_optimizer_step_pre_hooks")
+    _optimizer_step_post_hooks = _inner_attribute("_optimizer_step_post_hooks")
+    _optimizer_state_dict_pre_hooks = _inner_attribute("_optimizer_state_dict_pre_hooks")
+    _optimizer_state_dict_post_hooks = _inner_attribute("_optimizer_state_dict_post_hooks")
+    _optimizer_load_state_dict_pre_hooks = _inner_attribute("_optimizer_load_state_dict_pre_hooks")
+    _optimizer_load_state_dict_post_hooks = _inner_attribute(
+        "_optimizer_load_state_dict_post_hooks"
+    )
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        noise: Noise | None,
+        *,
+        module: torch.nn.Module | None = None,
+        seed: int | None = None,
+    ) -> None:
+        if not isinstance(optimizer, torch.optim.Optimizer) or hasattr(optimizer, "_run"):
+            raise TypeError(
+                "optimizer must be a plain torch optimizer, such as "
+                f"torch.optim.SGD(model.parameters(), lr=0.1), got {type(optimizer).__name__}."
+            )
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        seed = default_seed(parameters) if seed is None else resolve_seed(seed)
+        self._run = NoisyRun(optimizer, noise, seed)
+        if module is not None:
+            attach(module)
+            self._run.is_attached = True
+
+    @property
+    def noise(self) -> Noise | None:
+        """The noise of the next step. Assign to it for a schedule; ``None`` turns it off."""
+        return self._run.noise
+
+    @noise.setter
+    def noise(self, noise: Noise | None) -> None:
+        self._run.set_noise(noise)
+
+    @property
+    def slow_time(self) -> float | None:
+        """``Σ η²`` over the steps taken. ``None`` unless all were SGD steps with one rate."""
+        return self._run.slow_time
+
+    def noisy(self) -> AbstractContextManager[None]:
+        """A context in which known losses see perturbed labels. For plain loops and Fabric."""
+        noise = on_labels(self.noise)
+        if noise is None or perturb_stand_in.get() is not None:
+            return nullcontext()
+        return perturbing([self._run.labels], noise)
+
+    @torch.compiler.disable
+    def perturb(self, target: Tensor, num_classes: int | None = None) -> Tensor:
+        """Noisy labels, for a hand-written loss or for one loss among several.
+
+        Give ``num_classes`` for class indices and for rows of class probabilities. Once this has
+        been used, no other loss is perturbed.
+        """
+        stand_in = perturb_stand_in.get()
+        if stand_in is not None:
+            return stand_in(target, num_classes)
+        noise = on_labels(self.noise)
+        return target if noise is None else self._run.labels.by_hand(target, num_classes, noise)
+
+    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        """Add the noise, or check that it came through the labels, and take the step."""
+        return self._run.step(closure, **kwargs)
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self._run.inner.zero_grad(*args, **kwargs)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._run.inner.add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state of the inner optimizer, which can load it too, with ours inside."""
+        state = self._run.inner.state_dict()
+        first, *others = state["param_groups"]
+        return {**state, "param_groups": [{**first, KEY: self._run.record().dumps()}, *others]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load the state of a wrapper or of a bare optimizer. On an error, nothing changes."""
+        if not state_dict.get("param_groups") or "state" not in state_dict:
+            raise ValueError(
+                "This is not an optimizer's state: it needs the keys 'state' and 'param_groups', "
+                f"and has {list(state_dict)}. Nothing was loaded."
+            )
+        groups = [dict(group) for group in state_dict["param_groups"]]
+        record = Record.loads(groups[0].pop(KEY)) if KEY in groups[0] else None
+        self._run.inner.load_state_dict({**state_dict, "param_groups": groups})
+        if record is not None:
+            self._run.restore(record)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_run": self._run}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+
+    def __repr__(self) -> str:
+        return f"NoisyOptimizer({self._run.inner!r}, {self.noise!r})"
