@@ -60,6 +60,18 @@ def batch_size(batch: Any) -> int:
     return (leading_shape(batch) or (1,))[0]
 
 
+def take(batch: Any, examples: Tensor) -> Any:
+    """Some examples of a batch. This is a guess at its layout, so check what comes of it."""
+    size = batch_size(batch)
+
+    def cut(tensor: Tensor) -> Tensor:
+        if not tensor.dim() or len(tensor) % size:
+            return tensor
+        return tensor.unflatten(0, (size, -1))[examples].flatten(0, 1)
+
+    return map_tensors(batch, cut)
+
+
 def as_batches(data: Any, has_criterion: bool) -> Iterable[Any]:
     """A loader, a list of batches or one batch, as something to iterate over many times."""
     if isinstance(data, Dataset):

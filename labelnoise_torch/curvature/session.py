@@ -97,6 +97,17 @@ class Session:
         self._held: Evaluation | None = None
         self._weights: list[float] | None = None
 
+    def over(self, batches: Iterable[Any]) -> "Session":
+        """The same model at the same point, on other data."""
+        other = copy.copy(self)
+        other.loss, other.is_single = self.loss.replace(batches=batches), known_length(batches) == 1
+        other._held = other._weights = None
+        return other
+
+    def release(self) -> None:
+        """Let go of the graph that is kept for a single batch."""
+        self._held = None
+
     def evaluate(self, batch: Any, index: int) -> Evaluation:
         loss, dtype = self.loss, self.x.dtype
         widen = any(p.dtype != dtype for p in loss.sandbox.parameters)
@@ -192,6 +203,10 @@ class Sweep(Generic[T]):
     def __init__(self, session: Session, build: Callable[[Evaluation], T]) -> None:
         self._session, self._build = session, build
         self._kept: T | None = None
+
+    def release(self) -> None:
+        self._kept = None
+        self._session.release()
 
     def visit(self, use: Callable[[Evaluation, T], None]) -> None:
         def on_batch(evaluation: Evaluation) -> None:

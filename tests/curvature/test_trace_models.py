@@ -178,6 +178,11 @@ def test_transformers_model_with_padded_labels(family):
     ids = torch.randint(7, (5, 6))
     mask = torch.arange(6) < torch.tensor([6, 3, 2, 5, 4])[:, None]
     labels = ids.masked_fill(~mask, -100)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    for _ in range(100):
+        optimizer.zero_grad()
+        model.eval()(ids, attention_mask=mask, labels=labels).loss.backward()
+        optimizer.step()
     # These models compute in float32 here and there, so the reference needs a long step.
     twin = copy.deepcopy(model)
     truth = dense_hessian(twin, lambda: twin(ids, attention_mask=mask, labels=labels).loss, 1e-3).trace().item()

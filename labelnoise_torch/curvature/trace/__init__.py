@@ -11,7 +11,8 @@ from ..objective import Objective, unwrap
 from ..session import Session
 from .estimate import Estimate
 from .exact import LIMIT, exact_trace
-from .sampling import can_split, sampled_trace
+from .sampler import can_split
+from .sampling import sampled_trace
 from .xtrace import sketch_limit, xtrace
 
 _BUDGETS = {"auto": 1000, "hutchinson": 10_000, "xtrace": 1000, "exact": LIMIT}

@@ -75,6 +75,7 @@ class RemainderProbes:
         self._entries = list(entries.values())
         self._inputs = [self._leaves[key] if isinstance(key, int) else key for key in entries]
         self._gradients = backward(outputs, self._inputs, cotangents, create_graph=True)
+        self.spread: Tensor | None = None  # the variance that each example brings, roughly
 
     def sample(self) -> Tensor:
         generator, gradients, probes = self._generator, [], {}
@@ -89,9 +90,22 @@ class RemainderProbes:
                         for _, operand in entry
                     ]
         images = backward(gradients, self._inputs, [sum(p[1:], p[0]) for p in probes.values()])
+        if self.spread is None:
+            self.spread = self._spread(images)
         rows = [self._leaves[0].new_zeros(())] * len(self._leaves)
         for at, own in probes.items():
             if (image := images[at]) is not None:
                 for (place, _), probe in zip(self._entries[at], own, strict=True):
                     rows[place] = (image * probe).sum()
         return torch.stack(rows)[:, None]
+
+    @torch.no_grad()
+    def _spread(self, images: list[Tensor | None]) -> Tensor:
+        """A probe ``v`` of a matrix ``M`` has a variance of about ``2 ‖Mv‖²``."""
+        norms = (
+            operand.norms(image)
+            for entry, image in zip(self._entries, images, strict=True)
+            for _, operand in entry
+            if operand is not None and image is not None
+        )
+        return 2 * sum(norms, self._leaves[0].new_zeros(1))

@@ -1,0 +1,197 @@
+"""The wall time to a 1% standard error on the Hessian trace, for us and for other tools."""
+
+import argparse
+import math
+import statistics
+import warnings
+from contextlib import nullcontext
+from functools import partial
+
+import common
+import networks
+import torch
+import torch.nn.functional as F
+import trace_cases
+from matplotlib import pyplot
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from tqdm import tqdm
+from trace_cases import Case
+from trace_methods import BACKPACK, METHODS, OURS, PLAIN, Method, Run
+
+import labelnoise_torch as ln
+
+TARGET = 0.01
+
+
+def repeat(run: Run, budget: int, case: Case, seconds: float, least: int) -> dict:
+    """Errors against the reference, over as many runs as the time allows."""
+    errors, times = [], []
+    while len(times) < least or (sum(times) < seconds and len(times) < 300):
+        value, elapsed = common.timed(partial(run, budget))
+        errors.append(value / case.trace - 1)
+        times.append(elapsed)
+    bias, scatter = statistics.fmean(errors), statistics.stdev(errors)
+    doubt = math.hypot(scatter / len(errors) ** 0.5, case.trace_stderr / case.trace)
+    return {
+        "budget": budget,
+        "runs": len(errors),
+        "seconds": statistics.median(times),
+        "error": math.hypot(*errors) / len(errors) ** 0.5,
+        "bias": bias if abs(bias) > max(4 * doubt, TARGET) and len(errors) >= 8 else None,
+    }
+
+
+def time_to_target(method: Method, case: Case, args: argparse.Namespace) -> dict:
+    def set_up() -> Run:
+        return method.set_up(case.model, case.batches[0])
+
+    first = {"fixed": 0, "average": 1, "sketch": 6}[method.law]
+    set_up()(min(first, 1) if method.law != "sketch" else 6)
+    run, setting_up = common.timed(set_up)
+    if method.law == "sketch":
+        rungs = [repeat(run, first, case, args.seconds / 8, args.runs // 4)]
+        while rungs[-1]["error"] > TARGET and rungs[-1]["seconds"] * args.runs < 2 * args.seconds:
+            rungs.append(repeat(run, 2 * rungs[-1]["budget"], case, args.seconds / 4, args.runs // 4))
+        # The error of a sketch falls like 1 / budget, or faster if that is what we saw.
+        last, start = rungs[-1], rungs[max(len(rungs) - 3, 0)]
+        seen = math.log(start["error"] / last["error"]) / math.log(max(last["budget"] / start["budget"], 2))
+        factor = (last["error"] / TARGET) ** (1 / max(seen, 1))
+        factor = max(factor, 0.5 if len(rungs) > 1 else 1.0)
+    else:
+        # A tool that rebuilds its graph at every call may share it among the products of one.
+        budget = first * (4 if case_is_light(run, first, args) else 1)
+        rungs = [repeat(run, budget, case, args.seconds, args.runs if first else args.runs // 2)]
+        last = rungs[0]
+        factor = (last["error"] / TARGET) ** 2 if first else max((last["error"] / TARGET) ** 2, 1)
+    memory_budget = last["budget"] if method.law != "sketch" else min(last["budget"], 24)
+    return {
+        "seconds": setting_up + factor * last["seconds"],
+        "extrapolated": factor > 1,
+        "megabytes": common.peak_megabytes(lambda: set_up()(memory_budget), args.device),
+        "bias": last["bias"],
+        "rungs": rungs,
+    }
+
+
+def case_is_light(run: Run, budget: int, args: argparse.Namespace) -> bool:
+    return bool(budget) and common.timed(partial(run, budget))[1] * 8 * args.runs < args.seconds
+
+
+def compare(name: str, case: Case, args: argparse.Namespace) -> dict:
+    (x, y), parameters = case.batches[0], list(case.model.parameters())
+
+    def gradient() -> None:
+        torch.autograd.grad(F.cross_entropy(case.model(x), y), parameters)
+
+    results: dict = {
+        "parameters": sum(p.numel() for p in parameters),
+        "examples": len(x),
+        "reference": (case.trace, case.trace_stderr),
+        "gradient_seconds": statistics.median(common.timed(gradient)[1] for _ in range(9)),
+        "methods": {},
+    }
+    for label, method in tqdm(METHODS.items(), name, leave=False):
+        # Fused attention has no second derivative, and only we turn it off unasked.
+        with nullcontext() if label == OURS else sdpa_kernel(SDPBackend.MATH):
+            try:
+                results["methods"][label] = time_to_target(method, case, args)
+            except Exception as error:
+                if label == OURS:
+                    raise
+                results["methods"][label] = {"failure": f"{type(error).__name__}: {error}"[:200]}
+    results["data_scaling"] = {
+        count: cost(ln.Objective(case.model, case.batches[:count], criterion=F.cross_entropy), args)
+        for count in (1, 10)
+    }
+    return results
+
+
+def cost(objective: ln.Objective, args: argparse.Namespace) -> dict:
+    work = partial(ln.hessian_trace, objective)
+    seconds = statistics.median(common.timed(work)[1] for _ in range(3))
+    return {"seconds": seconds, "megabytes": common.peak_megabytes(work, args.device)}
+
+
+def parameter_scaling(args: argparse.Namespace) -> dict:
+    batch, costs = common.images(args, args.examples), {}
+    for width in args.widths:
+        model = networks.mlp(784, width, width, 10).to(args.device)
+        size = sum(p.numel() for p in model.parameters())
+        costs[size] = cost(ln.Objective(model, batch, criterion=F.cross_entropy), args)
+    return costs
+
+
+def usable_seconds(entry: dict) -> float:
+    return math.inf if "failure" in entry or entry["bias"] else entry["seconds"]
+
+
+def describe(entry: dict) -> str:
+    if "failure" in entry:
+        return "fails"
+    if entry["bias"]:
+        return f"biased by {entry['bias']:+.1%}"
+    return f"{'~' * entry['extrapolated']}{entry['seconds']:.3g} s, {entry['megabytes']:.0f} MB"
+
+
+def report(results: dict) -> None:
+    cases = results["models"]
+    rows = [[label, *(describe(c["methods"][label]) for c in cases.values())] for label in METHODS]
+    figures = {}
+    for case in cases.values():
+        seconds = {label: usable_seconds(entry) for label, entry in case["methods"].items()}
+        best = min(seconds[label] for label, method in METHODS.items() if method.is_peer)
+        one, ten = case["data_scaling"][1], case["data_scaling"][10]
+        for label, value in {
+            "our error against the reference, %": 100 * case["methods"][OURS]["rungs"][0]["error"],
+            "our time in gradients": seconds[OURS] / case["gradient_seconds"],
+            "speed-up over the best peer": best / seconds[OURS],
+            "speed-up over plain Hutchinson": seconds[PLAIN] / seconds[OURS],
+            "speed-up over BackPACK": seconds[BACKPACK] / seconds[OURS],
+            "time at ten times the data": ten["seconds"] / one["seconds"],
+            "memory at ten times the data": ten["megabytes"] / one["megabytes"],
+        }.items():
+            figures.setdefault(label, []).append(value)
+    common.print_table(["", *cases], rows + [[label, *values] for label, values in figures.items()])
+    results["geometric_mean"] = statistics.geometric_mean(figures["speed-up over the best peer"])
+    print(f"\nGeometric mean over the best peer: {results['geometric_mean']:.1f}")
+    rows = [[f"{size:,}", *cost.values()] for size, cost in results["parameter_scaling"].items()]
+    common.print_table(["parameters", "seconds", "MB"], rows)
+
+
+def plot(cases: dict) -> pyplot.Figure:
+    figure, axes = pyplot.subplots(
+        1, len(cases), figsize=(2 + 2.3 * len(cases), 3.4), sharey=True, squeeze=False, layout="constrained"
+    )
+    for ax, (name, case) in zip(axes[0], cases.items(), strict=True):
+        for place, (label, entry) in enumerate(case["methods"].items()):
+            if math.isinf(usable_seconds(entry)):
+                ax.text(0.03, place, describe(entry), va="center", transform=ax.get_yaxis_transform())
+            else:
+                ax.barh(place, entry["seconds"], color="C1" if label == OURS else "C0")
+        ax.set(xscale="log", title=name, xlabel="seconds to 1%", ylim=(len(METHODS) - 0.5, -0.5))
+        ax.set_yticks(range(len(METHODS)), METHODS)
+    return figure
+
+
+def main() -> None:
+    options = common.parser(__doc__)
+    common.add_data_options(options)
+    names = list(trace_cases.MODELS)
+    options.add_argument("--models", nargs="+", default=names, choices=names, help="what to run")
+    options.add_argument("--examples", type=int, default=256, help="images in the measured batch")
+    options.add_argument("--seconds", type=float, default=12, help="rough time for each method")
+    options.add_argument("--runs", type=int, default=20, help="fewest runs (a quarter for sketches)")
+    options.add_argument("--widths", type=int, nargs="+", default=[256, 1024, 4096], help="of MLPs")
+    args = common.parse(
+        options, models=["cnn", "vit"], examples=8, seconds=0.0, runs=8, widths=[8], generated=True
+    )
+    warnings.simplefilter("ignore")
+    torch.backends.cudnn.allow_tf32 = False
+    cases = {name: compare(name, trace_cases.load(name, args), args) for name in args.models}
+    results = {"models": cases, "parameter_scaling": parameter_scaling(args)}
+    report(results)
+    common.save(args, "trace", results, plot(cases))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""The error that an estimate reports is the error that it has."""
+
+import gc
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import labelnoise_torch as ln
+
+from ..reference import dense_hessian, mlp
+
+
+def trained(examples, activation=nn.Tanh, steps=60):
+    model, x = mlp(6, 12, 10, activation=activation), torch.randn(examples, 6)
+    y = torch.randint(10, (examples,))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    return model, x, y
+
+
+@pytest.mark.parametrize(
+    ("method", "rtol", "activation", "batch_size"),
+    [
+        ("auto", 0.01, nn.Tanh, 48),
+        ("auto", 0.05, nn.Tanh, 48),
+        ("auto", 0.03, nn.Tanh, 20),
+        ("auto", 0.05, nn.ReLU, 48),
+        ("hutchinson", 0.08, nn.Tanh, 48),
+        ("xtrace", 0.05, nn.Tanh, 48),
+    ],
+)
+def test_two_standard_errors_cover_the_truth(float64, method, rtol, activation, batch_size):
+    model, x, y = trained(48, activation)
+    truth = dense_hessian(model, lambda: F.cross_entropy(model(x), y)).trace().item()
+    batches = list(zip(x.split(batch_size), y.split(batch_size), strict=True))
+    objective = ln.Objective(model, batches, criterion=F.cross_entropy)
+    runs = [ln.hessian_trace(objective, rtol=rtol, method=method, seed=seed) for seed in range(200)]
+    assert all(run.converged and run.stderr <= rtol * run.value for run in runs)
+    assert sum(run.stderr > 0 for run in runs) > 150
+    assert sum(abs(run.value - truth) <= 2 * run.stderr + 1e-6 for run in runs) >= 180
+
+
+def test_xtrace_is_exact_on_a_hessian_of_low_rank(float64):
+    rows = torch.randn(5, 300)
+    objective = ln.Objective.from_function(lambda x: (rows @ x).square().sum() / 2, torch.ones(300))
+    estimate = ln.hessian_trace(objective, seed=0)
+    assert estimate.route == "XTrace"
+    assert estimate.value == pytest.approx(rows.square().sum().item(), rel=1e-9)
+
+
+def test_a_vocabulary_is_sampled():
+    model = nn.Sequential(nn.Embedding(2000, 8), nn.Linear(8, 2000))
+    x = torch.randint(2000, (16, 12))
+    objective = ln.Objective(model, (x, x), criterion=lambda z, y: F.cross_entropy(z.mT, y))
+    estimate = ln.hessian_trace(objective, seed=0)
+    assert estimate.converged and estimate.probes < 20 and "sampled" in estimate.route
+
+
+@pytest.mark.parametrize("method", ["auto", "hutchinson", "xtrace"])
+def test_a_spent_budget_is_reported(method):
+    model, x, y = trained(48)
+    objective = ln.Objective(model, (x, y), criterion=F.cross_entropy)
+    estimate = ln.hessian_trace(objective, rtol=1e-6, probes=5, method=method, seed=3)
+    assert not estimate.converged and "NOT converged" in str(estimate)
+    assert estimate == ln.hessian_trace(objective, rtol=1e-6, probes=5, method=method, seed=3)
+
+
+def test_memory_does_not_grow():
+    model, x, y = trained(16)
+    objective = ln.Objective(model, [(x, y), (x, y)], criterion=F.cross_entropy)
+
+    def live_tensors():
+        return sum(type(value) is torch.Tensor for value in gc.get_objects())
+
+    ln.hessian_trace(objective, rtol=0.1)
+    gc.collect()
+    # With the collector off, a graph that is held by a cycle would pile up too.
+    gc.disable()
+    try:
+        before = live_tensors()
+        for _ in range(100):
+            ln.hessian_trace(objective, rtol=0.1)
+        assert live_tensors() <= before
+    finally:
+        gc.enable()
+
+
+def test_bad_requests_are_refused_at_once():
+    def never(model, batch):
+        raise AssertionError
+
+    objective = ln.Objective(nn.Linear(2000, 1000), torch.ones(1), loss_fn=never)
+    with pytest.raises(ValueError, match=r'50,000.*method="auto"'):
+        ln.hessian_trace(objective, method="exact")
+    for name, value in [("method", "fast"), ("rtol", -1), ("probes", 0)]:
+        with pytest.raises(ValueError, match=name):
+            ln.hessian_trace(objective, **{name: value})
