@@ -46,7 +46,7 @@ def time_to_target(method: Method, case: Case, args: argparse.Namespace) -> dict
         return method.set_up(case.model, case.batches[0])
 
     first = {"fixed": 0, "average": 1, "sketch": 6}[method.law]
-    set_up()(min(first, 1) if method.law != "sketch" else 6)
+    set_up()(first)
     run, setting_up = common.timed(set_up)
     if method.law == "sketch":
         rungs = [repeat(run, first, case, args.seconds / 8, args.runs // 4)]
@@ -183,11 +183,14 @@ def main() -> None:
     options.add_argument("--runs", type=int, default=20, help="fewest runs (a quarter for sketches)")
     options.add_argument("--widths", type=int, nargs="+", default=[256, 1024, 4096], help="of MLPs")
     args = common.parse(
-        options, models=["cnn", "vit"], examples=8, seconds=0.0, runs=8, widths=[8], generated=True
+        options, models=["cnn"], examples=8, seconds=0.0, runs=8, widths=[8], generated=True
     )
     warnings.simplefilter("ignore")
     torch.backends.cudnn.allow_tf32 = False
-    cases = {name: compare(name, trace_cases.load(name, args), args) for name in args.models}
+    cases = {}
+    for name in args.models:
+        cases[name] = compare(name, trace_cases.load(name, args), args)
+        print(name, {label: describe(e) for label, e in cases[name]["methods"].items()}, flush=True)
     results = {"models": cases, "parameter_scaling": parameter_scaling(args)}
     report(results)
     common.save(args, "trace", results, plot(cases))

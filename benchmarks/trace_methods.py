@@ -86,7 +86,13 @@ def _eigenthings(estimator: str) -> Callable[[nn.Module, Batch], Run]:
             is_better = rough_time < exact_time and (rough - exact).norm() < 0.01 * exact.norm()
             chosen[id(model)] = "finite_difference" if is_better else "autograd"
         best = operator(chosen[id(model)])
-        return lambda budget: eigenthings.trace(best, num_matvecs=budget, method=estimator).estimate
+
+        def run(budget: int) -> float:
+            # Without a seed it draws the same probes at every call.
+            seed = int(torch.randint(2**31, ()))
+            return eigenthings.trace(best, num_matvecs=budget, method=estimator, seed=seed).estimate
+
+        return run
 
     return set_up
 

@@ -1,5 +1,6 @@
 """What the autograd graph says about a model, whatever code built it."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
@@ -83,6 +84,11 @@ class Graph:
     @cached_property
     def kinds(self) -> frozenset[str]:
         return frozenset(map(kind, self.inputs))
+
+    @property
+    def numbers(self) -> int:
+        """How many numbers the operations put out: a guide to the memory that the graph holds."""
+        return sum(math.prod(each.shape) for node in self.inputs for each in node._input_metadata)
 
     @cached_property
     def uses(self) -> Counter[Node]:

@@ -1,0 +1,1 @@
+"""The manifold of minimisers, and the diffusion that SGD follows on it."""

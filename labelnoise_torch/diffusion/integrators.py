@@ -1,0 +1,198 @@
+"""Steps along the manifold: adaptive Runge-Kutta for a flow, and Euler steps for a diffusion."""
+
+import math
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from .dense import HessianFrame
+from .dynamics import Dynamics
+from .frame import Frame
+from .geometry import retract
+from .landscape import AssumptionError
+
+FLOW_RTOL, DIFFUSION_RTOL = 1e-5, 0.02
+_ESCAPE = 1e6
+_LOST_RANK = "the Hessian lost rank, or the manifold ended"
+_ESCAPED = "the path ran off to infinity"
+
+# Dormand and Prince's pair of orders 5 and 4. Its last stage is the first of the next step.
+_STAGES = (
+    (1 / 5,),
+    (3 / 40, 9 / 40),
+    (44 / 45, -56 / 15, 32 / 9),
+    (19372 / 6561, -25360 / 2187, 64448 / 6561, -212 / 729),
+    (9017 / 3168, -355 / 33, 46732 / 5247, 49 / 176, -5103 / 18656),
+    (35 / 384, 0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84),
+)
+_ERROR = (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
+# Its interpolant of order 4, as Hairer, Nørsett and Wanner give it.
+_DENSE = (
+    -12715105075 / 11282082432,
+    0,
+    87487479700 / 32700410799,
+    -10690763975 / 1880347072,
+    701980252875 / 199316789632,
+    -1453857185 / 822651844,
+    69997945 / 29380423,
+)
+
+
+def _combine(weights: tuple[float, ...], slopes: list[Tensor]) -> Tensor:
+    return torch.tensordot(slopes[0].new_tensor(weights), torch.stack(slopes), 1)
+
+
+class Stepper:
+    """Paths that advance together. One that has exited stays where it stopped."""
+
+    def __init__(self, dynamics: Dynamics, frame: Frame, time: float, bar: tqdm) -> None:
+        self.dynamics, self.frame, self.time, self._bar = dynamics, frame, time, bar
+        self.velocity = dynamics.velocity(frame)
+        self.exit_time = [math.inf] * len(frame.x)
+        self.exit_reason: list[str | None] = [None] * len(frame.x)
+        self._scale = 1 + frame.x[0].norm().item()
+        self._closeness = torch.finfo(frame.x.dtype).eps ** 0.5
+
+    def _pass(self, step: float) -> None:
+        self.time += step
+        self._bar.update(step)
+
+    def _exit(self, path: int, reason: str) -> None:
+        self.exit_time[path], self.exit_reason[path] = self.time, reason
+
+
+class FlowStepper(Stepper):
+    """One deterministic path. ``rtol`` bounds each step's error against the distance moved."""
+
+    def __init__(self, dynamics: Dynamics, frame: Frame, end: float, rtol: float, bar: tqdm) -> None:
+        super().__init__(dynamics, frame, 0.0, bar)
+        self._start, self._end, self._rtol = frame.x, end, rtol
+        speed = self.velocity.norm().item()
+        self._step = 0.05 * self._scale / speed if speed else end
+        self._last: tuple[Tensor, float, list[Tensor]] | None = None
+
+    def advance_to(self, time: float) -> Tensor | None:
+        """The point at ``time``, or ``None`` if the noise has turned tangent before then."""
+        while self.time < time and self.exit_reason[0] is None:
+            if self.dynamics.is_random(self.frame):
+                return None
+            self._try_step()
+        if self.time <= time or self._last is None:
+            return self.frame.x
+        start, step, slopes = self._last
+        share, change = 1 - (self.time - time) / step, self.frame.x - start
+        first = step * slopes[0] - change
+        inner = change - step * slopes[-1] - first + (1 - share) * step * _combine(_DENSE, slopes)
+        guess = start + share * (change + (1 - share) * (first + share * inner))
+        return retract(self.frame, guess, self._closeness)[0]
+
+    def _try_step(self) -> None:
+        step, x = min(self._step, self._end - self.time), self.frame.x
+        try:
+            frame, slopes = self._stages(step)
+            moved = max((x - self._start).norm().item(), (frame.x - x).norm().item())
+            tolerance = self._rtol * min(moved, self._scale) + self._closeness * self._scale
+            error = step * _combine(_ERROR, slopes).norm().item() / tolerance
+        except AssumptionError:
+            error = math.inf
+        factor = 0.9 * max(error, 1e-10) ** -0.2 if math.isfinite(error) else 0.3
+        self._step = step * min(max(factor, 0.2), 6.0)
+        if error <= 1:
+            self.frame, self.velocity, self._last = frame, slopes[-1], (x, step, slopes)
+            is_last = step == self._end - self.time
+            self._pass(step)
+            self.time = self._end if is_last else self.time
+            if frame.x.norm() > _ESCAPE * self._scale:
+                self._exit(0, _ESCAPED)
+        elif self._step < 1e-7 * max(self.time, 1e-6 * self._end):
+            self._exit(0, _ESCAPED if x.norm() > 100 * self._scale else _LOST_RANK)
+
+    def _stages(self, step: float) -> tuple[Frame, list[Tensor]]:
+        frame, slopes = self.frame, [self.velocity]
+        for weights in _STAGES:
+            point = self.frame.x + step * _combine(weights, slopes)
+            # Off the manifold a residual still gives a smooth field. A bare Hessian does not.
+            if weights is _STAGES[-1] or isinstance(frame, HessianFrame):
+                point, is_on = retract(frame, point, self._closeness)
+                if not is_on:
+                    raise AssumptionError(_LOST_RANK)
+            frame = frame.moved(point)
+            if not frame.is_regular():
+                raise AssumptionError(_LOST_RANK)
+            slopes.append(self.dynamics.velocity(frame))
+        return frame, slopes
+
+
+class DiffusionStepper(Stepper):
+    """Euler steps in the tangent space, each followed by a return to the manifold.
+
+    ``rtol`` bounds how much the coefficients change over a step, on average over the paths. The
+    error of an expectation is proportional to it.
+    """
+
+    def __init__(
+        self,
+        dynamics: Dynamics,
+        frame: Frame,
+        time: float,
+        rtol: float,
+        generator: torch.Generator,
+        bar: tqdm,
+    ) -> None:
+        super().__init__(dynamics, frame, time, bar)
+        self._rtol, self._generator = rtol, generator
+        self._is_live = torch.ones(len(frame.x), dtype=torch.bool, device=frame.x.device)
+        self._step = math.nan
+
+    def advance_to(self, time: float) -> Tensor:
+        while self.time < time and self._is_live.any():
+            if math.isnan(self._step):
+                self._find_first_step(time - self.time)
+            # Equal steps that land on the time asked for.
+            pieces = math.ceil((time - self.time) / self._step)
+            step = (time - self.time) / pieces
+            self.frame, self.velocity, is_on, roughness = self._trial(step)
+            self._pass(step)
+            self.time = time if pieces == 1 else self.time
+            is_near = self.frame.x.norm(dim=1) < _ESCAPE * self._scale
+            for path in (self._is_live & ~(is_on & is_near)).nonzero().flatten().tolist():
+                self._exit(path, _LOST_RANK if is_near[path] else _ESCAPED)
+            self._is_live &= is_on & is_near
+            # The size follows past steps only. Rejecting a step for its own noise would bias it.
+            wanted = step * self._rtol / max(roughness, 1e-12)
+            self._step *= min(max(wanted / self._step, 0.1), 4.0) ** 0.3
+            self._step = max(self._step, 1e-6 * time)
+        return self.frame.x
+
+    def _find_first_step(self, span: float) -> None:
+        kick = self.dynamics.kick(self.frame, self.dynamics.draw(self.frame, self._generator))
+        rate = kick.square().sum(1).mean() / self._scale**2 + self.velocity.norm(dim=1).mean() / self._scale
+        self._step = min(span, self._rtol / max(rate.item(), 1e-300))
+        for _ in range(30):
+            _, _, is_on, roughness = self._trial(self._step)
+            if is_on.all() and roughness <= 2 * self._rtol:
+                break
+            self._step *= min(0.5, max(self._rtol / max(roughness, 1e-12), 0.1))
+
+    def _trial(self, step: float) -> tuple[Frame, Tensor, Tensor, float]:
+        dynamics, old = self.dynamics, self.frame
+        draw = dynamics.draw(old, self._generator)
+        kick = dynamics.kick(old, draw)
+        move = (step * self.velocity + step**0.5 * kick) * self._is_live[:, None]
+        points, is_on = retract(old, old.x + move, self._closeness)
+        frame = old.moved(torch.where((is_on & self._is_live)[:, None], points, old.x))
+        if not (is_regular := frame.is_regular()).all():
+            frame = old.moved(torch.where(is_regular[:, None], frame.x, old.x))
+        velocity, is_on = dynamics.velocity(frame), is_on & is_regular
+        counted = is_on & self._is_live
+
+        def power(vectors: Tensor) -> float:
+            return vectors[counted].square().sum().item()
+
+        turn = step * power(dynamics.kick(frame, draw) - kick) / 2
+        swerve = step * math.sqrt(power(velocity - self.velocity) * power(move))
+        # Short steps near a vanishing wall, or a path could cross it and return unseen.
+        softening = (frame.eigenvalues[:, -1] / old.eigenvalues[:, -1] - 1).square().clamp_max(1)
+        wall = torch.where(is_on, softening, 1.0)[self._is_live].mean().item()
+        return frame, velocity, is_on, max((turn + swerve) / max(power(move), 1e-300), wall)
