@@ -31,7 +31,6 @@ class Sandbox:
         self.names = [name.replace("_orig_mod.", "") for name in trainable]
         self.parameters = list(trainable.values())
         self.sizes = [p.numel() for p in self.parameters]
-        self._model = model
         self._modules = list(dict.fromkeys(m for root in (model, *others) for m in root.modules()))
         self._slots = [dict(module._parameters) for module in self._modules]
         refuse_unmeasurable(model)

@@ -87,7 +87,9 @@ class NoisyOptimizer(torch.optim.Optimizer):
 
     @noise.setter
     def noise(self, noise: Noise | None) -> None:
-        self._run.set_noise(noise)
+        # A monitor that replays training_step must not advance a schedule written there.
+        if perturb_stand_in.get() is None:
+            self._run.set_noise(noise)
 
     @property
     def slow_time(self) -> float | None:
@@ -116,6 +118,8 @@ class NoisyOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         """Add the noise, or check that it came through the labels, and take the step."""
+        if perturb_stand_in.get() is not None:
+            raise RuntimeError("A loss that is being measured must not step the optimizer.")
         return self._run.step(closure, **kwargs)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:

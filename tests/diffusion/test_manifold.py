@@ -78,7 +78,8 @@ def test_distance_is_that_to_the_projection_when_near(case, dtype):
     assert manifold.distance(x).value < 1e-7
     x = x + 2e-3 * F.normalize(torch.randn_like(x), dim=0)
     truth = (x - manifold.project(x)).norm().item()
-    objective._loss.sandbox._model.to(dtype)
+    for parameter in objective._loss.sandbox.parameters:
+        parameter.data = parameter.data.to(dtype)
     found = manifold.distance(x.to(dtype))
     assert found.converged and found.value == pytest.approx(truth, rel=0.01)
     short = manifold.distance(x.to(dtype), max_iterations=2)

@@ -25,7 +25,7 @@ def test_closed_forms(distribution):
     problem.objective(model).load(point)
     hessian = dense_hessian(model, lambda: problem.criterion(model(problem.inputs), problem.targets))
     torch.testing.assert_close(problem.trace(point), hessian.trace())
-    end = problem.label_noise_flow(x, 7).abs()
+    end = problem.label_noise_flow(x, 9).abs()
     torch.testing.assert_close(end, problem.canonical(problem.sparse_solution()), rtol=0, atol=0.02)
 
 

@@ -1,0 +1,1 @@
+"""Lightning monitors and the TensorBoard dashboard."""

@@ -1,0 +1,200 @@
+"""The monitor that runs the limiting diffusion beside real training."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..curvature.batches import batch_size
+from ..curvature.objective import Objective, unwrap
+from ..curvature.ranks import Ranks
+from ..curvature.trace import hessian_trace
+from ..diffusion.landscape import AssumptionError
+from ..diffusion.limit import LimitingDiffusion
+from ..diffusion.manifold import Manifold
+from ..noise import LabelNoise, Noise, active
+from ..optim.clock import effective_lr
+from ..optim.record import describe, is_storable, rebuild
+from ..support.checks import count, non_negative, positive
+from .monitor import Monitor, noisy_runs
+from .source import Source
+
+_ALL_EXAMPLES = 4096
+
+
+@dataclass
+class _Stretch:
+    """Steps with one noise and much the same weight decay for each unit of slow time."""
+
+    noise: Noise | None
+    decays: list[float]  # λ / η, for each parameter group
+    time: float = 0.0
+    time_per_example: float = 0.0  # Σ η² / B
+    mean_decays: list[float] | None = None
+
+    def admits(self, noise: Noise | None, decays: list[float]) -> bool:
+        pairs = zip(self.decays, decays, strict=False)
+        is_alike = len(decays) == len(self.decays) and all(abs(a - b) <= 0.1 * a for a, b in pairs)
+        return noise == self.noise and is_alike
+
+    def add(self, time: float, examples: int, decays: list[float]) -> None:
+        self.time += time
+        self.time_per_example += time / examples
+        pairs = zip(self.mean_decays or decays, decays, strict=True)
+        self.mean_decays = [mean + (new - mean) * time / self.time for mean, new in pairs]
+
+
+class LimitMonitor(Monitor):
+    """Logs the predicted trace, ``limit/trace``, and ``limit/gap``: ``‖Φ(iterate) − prediction‖``.
+
+    The prediction starts from the weights at ``start_step``, or where noise is first on after it,
+    and follows the run's learning rate, momentum, weight decay, batch size and noise. It needs all
+    the training data, a smooth model, and a ``NoisyOptimizer`` round SGD. For a noise with a
+    tangent part, the trace is the mean over ``paths`` and the gap their root mean square.
+
+    ``rtol`` is the accuracy of the simulation. The other arguments, which all monitors share, are
+    ``data`` (here all of it, on every process), ``loss_fn``, ``noise``, ``prefix`` and ``examples``.
+    """
+
+    keys = ("limit/trace", "limit/gap")
+
+    def __init__(
+        self,
+        every_n_steps: int | None = None,
+        *,
+        start_step: int = 0,
+        rtol: float = 1e-3,
+        paths: int = 4,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(every_n_steps, **kwargs)
+        self._start_step, self._rtol = non_negative("start_step", start_step), positive("rtol", rtol)
+        self._paths = count("paths", paths)
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._points: Tensor | None = None
+        self._stretches: list[_Stretch] = []
+        self._unstorable: list[_Stretch] = []
+        self._examples_in_step = 0
+        self._step_settings: tuple[Noise | None, list[float], float] | None = None
+
+    def _make_source(self, trainer: Any) -> Source:
+        source = Source(trainer, self._data, self._loss_fn, self._examples or _ALL_EXAMPLES, Ranks())
+        if not source.is_whole:
+            raise ValueError(
+                "LimitMonitor needs all the training data, which defines the manifold, and could "
+                f"not take it from the loader. Raise examples= (now "
+                f"{self._examples or _ALL_EXAMPLES}), or pass data=."
+            )
+        for stretch in self._unstorable:
+            stretch.noise = self._noise(trainer)
+        return source
+
+    def _outside_the_theory(self, trainer: Any) -> str | None:
+        runs = noisy_runs(trainer)
+        if len(trainer.optimizers) != 1 or not runs:
+            return "it needs a single optimizer, which is a NoisyOptimizer"
+        if runs[0].slow_time is None:
+            return "the limit holds for SGD with one learning rate for all parameters"
+        if trainer.gradient_clip_val:
+            return "gradient clipping changes the noise"
+        return None
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._step_settings = None
+        if trainer.global_step < self._start_step or self._outside_the_theory(trainer):
+            return
+        run, noise = noisy_runs(trainer)[0], active(self._noise(trainer))
+        rate = float(effective_lr(run.inner) or 0)
+        if self._points is None and noise is not None:
+            trainable = [p.detach().reshape(-1) for p in pl_module.parameters() if p.requires_grad]
+            self._points = torch.cat(trainable)[None]
+        if self._points is not None and rate:
+            self._examples_in_step += batch_size(batch) * trainer.world_size
+            decays = [float(group["weight_decay"]) / rate for group in run.inner.param_groups]
+            self._step_settings = noise, decays, float(run.elapsed)
+
+    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if self._step_settings is not None and trainer.global_step != self._seen_step:
+            noise, decays, before = self._step_settings
+            if (time := float(noisy_runs(trainer)[0].elapsed) - before) > 0:
+                if not self._stretches or not self._stretches[-1].admits(noise, decays):
+                    self._stretches.append(_Stretch(noise, decays))
+                self._stretches[-1].add(time, self._examples_in_step, decays)
+            self._examples_in_step = 0
+        super().on_train_batch_end(trainer, *args, **kwargs)
+
+    def _measure(self, trainer: Any, objective: Objective) -> dict[str, float]:
+        if reason := self._outside_the_theory(trainer):
+            raise AssumptionError(f"This run is outside the theory: {reason}.")
+        if self._points is None:
+            return {}
+        # After a failure, the prediction starts again from the weights of that moment.
+        points, stretches, self._points, self._stretches = self._points, self._stretches, None, []
+        results = torch.zeros(2, dtype=torch.float64)
+        if trainer.is_global_zero:
+            points = points.to(objective.point())
+            for index, stretch in enumerate(stretches):
+                points = self._advance(trainer, objective, points, stretch, index)
+            manifold = Manifold(objective)
+            if not stretches:
+                points = torch.stack([manifold.project(point, rtol=self._rtol) for point in points])
+            traces = [hessian_trace(objective, point, rtol=0.003, seed=0).value for point in points]
+            gaps = (points - manifold.project(rtol=self._rtol)).square().sum(1)
+            results = results.new_tensor([sum(traces) / len(traces), gaps.mean().sqrt().item()])
+        trace, gap = self._ranks(trainer).sum(results).tolist()
+        self._points = points
+        return {"limit/trace": trace, "limit/gap": gap}
+
+    def _advance(
+        self, trainer: Any, objective: Objective, points: Tensor, stretch: _Stretch, index: int
+    ) -> Tensor:
+        loss, groups = unwrap(objective), noisy_runs(trainer)[0].inner.param_groups
+        pairs = zip(groups, stretch.mean_decays or stretch.decays, strict=False)
+        decay_of = {id(p): decay for group, decay in pairs for p in group["params"]}
+        if any(id(p) not in decay_of for p in loss.sandbox.parameters):
+            raise AssumptionError("Some trainable parameters are not in the optimizer. Freeze them.")
+        if stretch.noise is None and not any(stretch.decays):
+            return points
+        decays = torch.cat([points.new_full((p.numel(),), decay_of[id(p)]) for p in loss.sandbox.parameters])
+        with loss.at(points[0]) as session:
+            # A language model's batch size counts tokens.
+            terms = session.mean(
+                lambda b: points.new_tensor(batch_size(b.batch) / (b.parts[0].call.examples if b.parts else 1)),
+                points.new_zeros(()),
+            )
+        diffusion = LimitingDiffusion(
+            objective,
+            stretch.noise,
+            batch_size=round(stretch.time / stretch.time_per_example / terms.item(), 4),
+            extra_drift=(lambda x: -decays * x) if decays.any() else None,
+        )
+        is_flow = stretch.noise is None or isinstance(stretch.noise, LabelNoise)
+        ends = []
+        for place, point in enumerate(points):
+            trajectory = diffusion.simulate(
+                [stretch.time],
+                point,
+                paths=1 if is_flow or len(points) > 1 else self._paths,
+                rtol=self._rtol if is_flow else None,
+                seed=hash((trainer.global_step, index, place)),
+            )
+            if reason := next(filter(None, trajectory.exit_reason), None):
+                raise AssumptionError(f"The prediction has ended: {reason}.")
+            ends.append(trajectory.points[:, 0])
+        return torch.cat(ends)
+
+    def state_dict(self) -> dict[str, Any]:
+        stretches = [{**vars(each), "noise": describe(each.noise)} for each in self._stretches]
+        return {**super().state_dict(), "points": self._points, "stretches": stretches}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._points, self._stretches, self._unstorable = state_dict["points"], [], []
+        for fields in state_dict["stretches"]:
+            can_rebuild = is_storable(fields["noise"])
+            stretch = _Stretch(**{**fields, "noise": rebuild(fields["noise"]) if can_rebuild else None})
+            self._stretches.append(stretch)
+            self._unstorable += [] if can_rebuild else [stretch]

@@ -1,0 +1,60 @@
+"""The monitor of the Hessian's spectrum."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+
+from ..curvature.objective import Objective
+from ..curvature.spectrum import SpectralDensity, spectral_density, top_eigenvalues
+from ..optim.clock import stability_limit
+from ..support.checks import positive
+from .dashboard import tensorboard_writers
+from .monitor import Monitor, noisy_runs
+
+
+class SpectrumMonitor(Monitor):
+    """Logs ``curvature/top_eigenvalue``, beside ``curvature/stability_limit`` for SGD.
+
+    With ``density``, the spectral density goes to TensorBoard as the image ``curvature/density``.
+    ``rtol`` is that of ``top_eigenvalues``. The other arguments, which all monitors share, are
+    ``data``, ``loss_fn``, ``noise``, ``prefix`` and ``examples``.
+    """
+
+    keys = ("curvature/top_eigenvalue", "curvature/stability_limit")
+
+    def __init__(
+        self, every_n_steps: int | None = None, *, rtol: float = 0.01, density: bool = True, **kwargs: Any
+    ) -> None:
+        super().__init__(every_n_steps, **kwargs)
+        self._rtol, self._density = positive("rtol", rtol), density
+
+    def _measure(self, trainer: Any, objective: Objective) -> dict[str, float]:
+        step = trainer.global_step
+        top = top_eigenvalues(objective, rtol=self._rtol, seed=step)
+        if not top.converged:
+            self._warn_once("unconverged", f"the top eigenvalue at step {step} is a lower bound.")
+        metrics = {"curvature/top_eigenvalue": top.values.item()}
+        limit = None
+        if len(trainer.optimizers) == 1:
+            limit = stability_limit(next((r.inner for r in noisy_runs(trainer)), trainer.optimizers[0]))
+        if limit is not None:
+            metrics["curvature/stability_limit"] = limit
+        if self._density and (writers := tensorboard_writers(trainer.loggers)):
+            density = spectral_density(objective, probes=2, steps=30, seed=step)
+            for writer in writers if trainer.is_global_zero else ():
+                picture = _picture(density, limit)
+                writer.add_image(f"{self._prefix}curvature/density", picture, step, dataformats="HWC")
+        return metrics
+
+
+def _picture(density: SpectralDensity, limit: float | None) -> np.ndarray:
+    figure = Figure(figsize=(5, 3), layout="constrained")
+    ax = density.plot(figure.subplots())
+    if limit is not None and limit < 2 * density.grid[-1]:
+        ax.axvline(limit, color="C3", linestyle="--", label="stability limit")
+        ax.legend()
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3]
