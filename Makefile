@@ -11,7 +11,7 @@ test: $(VENV)/.dev $(VENV)/.bench
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadfile
 
 bench-env: $(VENV)/.bench
 

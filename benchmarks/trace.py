@@ -50,13 +50,14 @@ def time_to_target(method: Method, case: Case, args: argparse.Namespace) -> dict
     run, setting_up = common.timed(set_up)
     if method.law == "sketch":
         rungs = [repeat(run, first, case, args.seconds / 8, args.runs // 4)]
-        while rungs[-1]["error"] > TARGET and rungs[-1]["seconds"] * args.runs < 2 * args.seconds:
+        while rungs[-1]["error"] > TARGET and rungs[-1]["seconds"] < args.seconds / 4:
             rungs.append(repeat(run, 2 * rungs[-1]["budget"], case, args.seconds / 4, args.runs // 4))
-        # The error of a sketch falls like 1 / budget, or faster if that is what we saw.
-        last, start = rungs[-1], rungs[max(len(rungs) - 3, 0)]
-        seen = math.log(start["error"] / last["error"]) / math.log(max(last["budget"] / start["budget"], 2))
-        factor = (last["error"] / TARGET) ** (1 / max(seen, 1))
-        factor = max(factor, 0.5 if len(rungs) > 1 else 1.0)
+        # The error of a sketch falls like 1 / budget. Two rungs steady the estimate.
+        last = rungs[-1]
+        factor = statistics.geometric_mean(r["error"] * r["budget"] for r in rungs[-2:])
+        factor /= TARGET * last["budget"]
+        if last["error"] <= TARGET:
+            factor = min(max(factor, 0.5), 1) if len(rungs) > 1 else 1
     else:
         # A tool that rebuilds its graph at every call may share it among the products of one.
         budget = first * (4 if case_is_light(run, first, args) else 1)
@@ -179,7 +180,7 @@ def main() -> None:
     names = list(trace_cases.MODELS)
     options.add_argument("--models", nargs="+", default=names, choices=names, help="what to run")
     options.add_argument("--examples", type=int, default=256, help="images in the measured batch")
-    options.add_argument("--seconds", type=float, default=12, help="rough time for each method")
+    options.add_argument("--seconds", type=float, default=6, help="rough time for each method")
     options.add_argument("--runs", type=int, default=20, help="fewest runs (a quarter for sketches)")
     options.add_argument("--widths", type=int, nargs="+", default=[256, 1024, 4096], help="of MLPs")
     args = common.parse(

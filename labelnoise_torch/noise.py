@@ -11,8 +11,13 @@ from .support.checks import non_negative
 _DISTRIBUTIONS = ("rademacher", "gaussian")
 
 
+class _Description:
+    """Without a plain base class, LightningCLI ignores the ``class_path`` of a dataclass in a
+    union, and would build the first kind of noise that has a ``std``."""
+
+
 @dataclass(frozen=True)
-class LabelNoise:
+class LabelNoise(_Description):
     """Labels that are redrawn at every step.
 
     Args:
@@ -50,7 +55,7 @@ class LabelNoise:
 
 
 @dataclass(frozen=True)
-class IsotropicNoise:
+class IsotropicNoise(_Description):
     """``gradient += std · N(0, I)``, once for each optimizer step."""
 
     std: float
@@ -60,7 +65,7 @@ class IsotropicNoise:
 
 
 @dataclass(frozen=True)
-class CovarianceNoise:
+class CovarianceNoise(_Description):
     """``gradient += factor(x) @ N(0, I)``, once for each optimizer step.
 
     ``factor`` takes the flat parameters, of length ``D``, and returns a ``(D, m)`` tensor. The

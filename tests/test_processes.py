@@ -1,0 +1,106 @@
+"""Real processes, over gloo on loopback: DDP, FSDP2, and a run that is killed and resumed."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import labelnoise_torch as ln
+
+from .training import FLIP, Classifier, blobs, loader, same_state, trainer
+
+
+def launch(folder, stage, world, expected):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(world)}
+    shared |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
+    logs = [folder / f"{stage}_{rank}.log" for rank in range(world)]
+    processes = []
+    try:
+        for rank, log in enumerate(logs):
+            with log.open("w") as file:
+                command = [sys.executable, "-m", "tests.worker", str(folder), stage]
+                environment = {**os.environ, **shared, "LOCAL_RANK": str(rank)}
+                root = Path(__file__).parents[1]
+                processes.append(subprocess.Popen(command, cwd=root, env=environment, stdout=file, stderr=file))
+        for process, log in zip(processes, logs, strict=True):
+            assert process.wait(240) in expected, log.read_text()[-3000:]
+    finally:
+        for process in processes:
+            process.kill()
+    return [torch.load(folder / f"{stage}_{rank}.pt") for rank in range(world)]
+
+
+def both_stages(folder, world):
+    return launch(folder, "first", world, [-signal.SIGKILL]), launch(folder, "second", world, [0]), folder
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    return both_stages(tmp_path_factory.mktemp("two"), 2)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_killed_run_resumes_bit_for_bit(world, two, tmp_path):
+    unbroken, resumed, _ = two if world == 2 else both_stages(tmp_path, 1)
+    for name in ("label", "isotropic"):
+        assert same_state(unbroken[0][name], resumed[-1][name])
+
+
+def test_another_world_size_resumes(two):
+    runner = trainer(max_epochs=2)
+    runner.fit(Classifier(momentum=0.9), loader(), ckpt_path=two[2] / "label.ckpt")
+    assert runner.optimizers[0].slow_time == pytest.approx(3 + 6)
+
+
+def test_ranks_share_isotropic_noise_and_not_label_noise(two):
+    assert same_state(two[0][0]["isotropic"], two[0][1]["isotropic"])
+    flipped = torch.stack([results["draw"][:, 0] > 0 for results in two[1]]).float()
+    assert flipped.mean().item() == pytest.approx(0.2, abs=0.07)
+    assert flipped.corrcoef()[0, 1].abs() < 0.25
+
+
+@pytest.mark.parametrize("examples", [5, 1])
+def test_monitors_report_one_global_figure(two, examples):
+    (state, first), (_, second) = (results[examples] for results in two[1])
+    module = Classifier(middle=lambda: nn.BatchNorm1d(12) if examples > 1 else nn.Identity())
+    module.load_state_dict(state)
+    objective = ln.Objective(module.net, blobs(examples), criterion=F.cross_entropy).under(FLIP)
+    assert first == second
+    exact = ln.hessian_trace(objective, method="exact").value
+    assert abs(first["curvature/trace"] - exact) <= 4 * first["curvature/trace_stderr"] + 1e-5
+    assert first["manifold/distance"].item() == pytest.approx(ln.Manifold(objective).distance().value, rel=0.01)
+    top = ln.top_eigenvalues(objective).values.item()
+    assert first["curvature/top_eigenvalue"].item() == pytest.approx(top, rel=1e-3)
+
+
+def test_a_failure_on_one_rank_stops_nothing(two):
+    for results, words in zip(two[1], ("failed on rank 1", "out of memory"), strict=True):
+        steps, messages, metrics = results["failure"]
+        assert steps == 9 and sum(words in message for message in messages) == 1
+        assert metrics == two[1][0]["failure"][2]
+
+
+def test_fsdp2_shards_get_independent_noise(two):
+    noise = two[1][0]["fsdp_noise"]["net.0.weight"] - Classifier().net[0].weight.detach()
+    assert noise.std().item() == pytest.approx(1, abs=0.3)
+    assert noise.view(2, -1).corrcoef()[0, 1].abs() < 0.6
+
+
+@pytest.mark.parametrize("name", ["label", "isotropic"])
+def test_fsdp2_resumes_bit_for_bit(two, name):
+    whole, resumed, slow_time = two[1][0][f"fsdp_{name}"]
+    assert same_state(whole, resumed) and slow_time == pytest.approx(6 * 0.01)
+
+
+def test_monitors_refuse_sharded_parameters(two):
+    assert "sharded" in two[1][0]["fsdp_monitor"]

@@ -1,0 +1,129 @@
+"""One rank of the multi-process tests: ``python -m tests.worker FOLDER STAGE``."""
+
+import os
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import lightning as L
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+import labelnoise_torch as ln
+
+from .training import FLIP, Classifier, loader, trainer
+
+WORLD, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0))
+NOISES = {"label": FLIP, "isotropic": ln.IsotropicNoise(0.05)}
+
+
+def run(module, data=None, start=None, **options):
+    runner = trainer(**{"devices": WORLD, "strategy": "ddp" if WORLD > 1 else "auto", **options})
+    runner.fit(module, data or loader(), ckpt_path=start)
+    return runner
+
+
+class Recording(Classifier):
+    def training_step(self, batch, batch_idx):
+        probe = torch.zeros(200, 3, requires_grad=True)
+        (self.draw,) = torch.autograd.grad(F.cross_entropy(probe, torch.zeros(200).long()), probe)
+        return super().training_step(batch, batch_idx)
+
+
+class FailsOnRankOne(Classifier):
+    def training_step(self, batch, batch_idx):
+        if not self.training and RANK == 1 and self.global_step == 3:
+            raise torch.OutOfMemoryError("out of memory")
+        return super().training_step(batch, batch_idx)
+
+
+class Sharded(Classifier):
+    def configure_model(self):
+        if not hasattr(self.net[0].weight, "device_mesh"):
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+
+class Flat(Sharded):
+    def training_step(self, batch, batch_idx):
+        return 0 * super().training_step(batch, batch_idx)
+
+
+def sharded(module, **options):
+    strategy = ModelParallelStrategy(data_parallel_size=WORLD, tensor_parallel_size=1)
+    runner = run(module, strategy=strategy, **options)
+    return runner, {name: p.full_tensor().detach() for name, p in module.named_parameters()}
+
+
+def monitors():
+    return [
+        ln.HessianTraceMonitor(3, rtol=0.002, probes=500),
+        ln.ManifoldDistanceMonitor(3),
+        ln.SpectrumMonitor(3, rtol=1e-4),
+    ]
+
+
+def shared_work(folder):
+    results = {}
+    L.seed_everything(0)
+    run(module := Recording(seed=None), max_steps=1)
+    results["draw"] = module.draw
+    # Five examples are shared unevenly, and one leaves a rank with nothing.
+    for examples in (5, 1):
+        module = Classifier(middle=lambda: nn.BatchNorm1d(12) if examples > 1 else nn.Identity())  # noqa: B023
+        runner = run(module, loader(examples, 3), max_steps=2, callbacks=monitors())
+        results[examples] = module.state_dict(), dict(runner.callback_metrics)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        runner = run(FailsOnRankOne(), max_steps=9, callbacks=monitors()[:1])
+    results["failure"] = runner.global_step, [str(w.message) for w in caught], dict(runner.callback_metrics)
+    results["fsdp_noise"] = sharded(Flat(ln.IsotropicNoise(1.0), lr=1.0), max_steps=1)[1]
+    for name, noise in NOISES.items():
+        saver = ModelCheckpoint(folder / f"fsdp_{name}", "{epoch}", save_top_k=-1)
+        _, whole = sharded(Sharded(noise), max_epochs=2, callbacks=[saver], enable_checkpointing=True)
+        start = folder / f"fsdp_{name}" / "epoch=0.ckpt"
+        runner, resumed = sharded(Sharded(noise, seed=5), max_epochs=2, start=start)
+        results[f"fsdp_{name}"] = whole, resumed, runner.optimizers[0].slow_time
+    try:
+        sharded(Sharded(), max_steps=1, callbacks=monitors())
+    except ValueError as error:
+        results["fsdp_monitor"] = str(error)
+    return results
+
+
+class Doomed(Classifier):
+    def on_train_batch_start(self, batch, batch_idx):
+        if self.current_epoch == 1 and batch_idx == 1:
+            self.trainer.strategy.barrier()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def main(folder, stage):
+    torch.set_num_threads(1)
+    results = {}
+    for name, noise in NOISES.items():
+        if stage == "first":
+            # Each rank comes with another seed.
+            run(module := Classifier(noise, seed=7 + RANK, momentum=0.9), max_epochs=3)
+        else:
+            run(module := Classifier(noise, seed=None, momentum=0.9), start=folder / f"{name}.ckpt", max_epochs=3)
+        results[name] = module.state_dict()
+    if stage == "second" and WORLD > 1:
+        results |= shared_work(folder)
+    torch.save(results, folder / f"{stage}_{RANK}.pt")
+    if stage == "first":
+        for name, kind in zip(NOISES, (Classifier, Doomed), strict=True):
+            saver = ModelCheckpoint(folder, name, enable_version_counter=False)
+            module = kind(NOISES[name], seed=7 + RANK, momentum=0.9)
+            run(module, max_epochs=1 + (kind is Doomed), callbacks=[saver], enable_checkpointing=True)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])
