@@ -38,9 +38,9 @@ def label_noise(args: argparse.Namespace) -> dict:
     return {"errors": errors, "floor": floor.item()}
 
 
-def circle_sgd(args: argparse.Namespace, lr: float, time: float) -> Tensor:
+def circle_sgd(args: argparse.Namespace, lr: float, time: float, runs: int) -> Tensor:
     circle = ln.problems.Circle()
-    start = torch.tensor([0.0, 1.0], dtype=torch.float64).repeat(args.runs, 1)
+    start = torch.tensor([0.0, 1.0], dtype=torch.float64).repeat(runs, 1)
     stages = [(round(time / lr**2), lr, ln.IsotropicNoise(1))]
     return final(start, lambda x: vmap(circle.loss)(x).sum(), stages, args.seed, f"circle, η={lr}")
 
@@ -51,7 +51,7 @@ def isotropic_noise(args: argparse.Namespace) -> dict:
     start = torch.tensor([0.0, 1.0], dtype=torch.float64)
     limit = diffusion.simulate([args.time], start, paths=2 * args.runs, seed=args.seed).points[:, 0, 0]
     errors = {
-        lr: wasserstein_distance(circle_sgd(args, lr, args.time)[:, 0].numpy(), limit.numpy())
+        lr: wasserstein_distance(circle_sgd(args, lr, args.time, args.runs)[:, 0].numpy(), limit.numpy())
         for lr in rates(0.1, args)
     }
     return {"errors": errors, "floor": wasserstein_distance(*limit.view(2, -1).numpy())}
@@ -101,18 +101,20 @@ def main() -> None:
         ax.legend()
         rows.append([name, lrs[0], *errors, result["floor"], result["order"]])
 
-    lr, grid = 0.04, torch.linspace(-math.pi, math.pi, 200)
-    settled = angles(circle_sgd(args, lr, 14 * args.time))
-    axes[3].hist(settled.numpy(), 36, density=True, alpha=0.5, label=f"SGD, η = {lr}")
+    grid, means = torch.linspace(-math.pi, math.pi, 200), {}
+    for lr in rates(0.08, args):
+        settled = angles(circle_sgd(args, lr, 10 * args.time, args.runs // 4))
+        means[lr] = settled.cos().mean().item(), settled.cos().std().item() / len(settled) ** 0.5
+    axes[3].hist(settled.numpy(), 24, density=True, alpha=0.5, label=f"SGD, η = {lr}")
     axes[3].plot(grid, ln.problems.Circle().stationary_density(grid), label="limit")
     axes[3].set(title="circle: stationary density", xlabel="angle")
     axes[3].legend()
     halvings = [f"η / {2**k}" for k in range(args.rates)]
     common.print_table(["", "η", *halvings, "sampling error", "order"], rows)
-    mean, stderr = settled.cos().mean().item(), settled.cos().std().item() / args.runs**0.5
-    print(f"\nStationary mean of x₁: {mean:.3f} ± {stderr:.3f}; in the limit {3**0.5 - 2:.3f}")
-    print(f"Motor's mean rate: {results['motor: RMS error of the angle']['mean rate']:.3f}; in the limit 0.5")
-    common.save(args, "convergence", {**results, "stationary mean": (mean, stderr)}, figure)
+    header = ["η", "stationary mean of x₁ (the limit: −0.268)", "standard error"]
+    common.print_table(header, [[lr, *mean] for lr, mean in means.items()])
+    print(f"\nMotor's mean rate: {results['motor: RMS error of the angle']['mean rate']:.3f}; in the limit 0.5")
+    common.save(args, "convergence", {**results, "stationary mean": means}, figure)
 
 
 if __name__ == "__main__":

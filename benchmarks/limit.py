@@ -1,6 +1,7 @@
 """The limit against real SGD: time to an accuracy, cost by size, and a network of real size."""
 
 import argparse
+import copy
 import resource
 import statistics
 import sys
@@ -76,7 +77,7 @@ def time_to_accuracy(args: argparse.Namespace) -> dict:
         return ((point - truth).norm() / (truth - start).norm()).item()
 
     results: dict = {"limit": {}, "SGD": {}}
-    for rtol in (3e-2, 1e-3, 1e-5):
+    for rtol in (5e-2, 1e-2, 1e-3, 1e-5):
         runs = [common.timed(partial(diffusion.simulate, [args.time], rtol=rtol)) for _ in range(7)]
         results["limit"][rtol] = statistics.median(s for _, s in runs), error(runs[0][0].points[0, 0])
     for lr in (0.02, 0.01, 0.005):
@@ -108,16 +109,21 @@ def real_size(args: argparse.Namespace) -> dict:
     model, data = networks.mlp(784, args.hidden, 10).to(args.device), common.images(args, args.examples)
     model[1].weight.data *= 3
     noise, size = ln.LabelNoise(flip=0.18), 16
-    model.double()
-    fit(model, lambda: F.cross_entropy(model(data[0].double()), data[1], label_smoothing=0.2), args.fitting)
-    objective = ln.Objective(model.float(), data, criterion=F.cross_entropy).under(noise)
-    start, times = objective.point(), torch.linspace(0, args.network_time, 7).tolist()
+
+    def fitted(iterations: int) -> Tensor:
+        """The weights at a minimiser near the model's."""
+        twin, x = copy.deepcopy(model).double(), data[0].double()
+        fit(twin, lambda: F.cross_entropy(twin(x), data[1], label_smoothing=0.2), iterations)
+        return nn.utils.parameters_to_vector(twin.parameters()).detach().float()
+
+    objective = ln.Objective(model, data, criterion=F.cross_entropy).under(noise)
+    start, times = fitted(args.fitting), torch.linspace(0, args.network_time, 5).tolist()
 
     def trace(x: Tensor | None = None) -> float:
         return ln.hessian_trace(objective, x, rtol=0.002, seed=0).value
 
     diffusion = ln.LimitingDiffusion(objective, noise, batch_size=size)
-    path, seconds = common.timed(partial(diffusion.simulate, times, rtol=0.01, observe=trace))
+    path, seconds = common.timed(partial(diffusion.simulate, times, start, rtol=0.01, observe=trace))
     # Linux counts kilobytes and macOS bytes.
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
     predicted = path.points[0].tolist()
@@ -125,8 +131,11 @@ def real_size(args: argparse.Namespace) -> dict:
     for lr in args.rates:
         objective.load(start)
         run = sgd(model, data, F.cross_entropy, noise, lr, size, times)
-        traces, seconds = common.timed(lambda run=run: [trace() for _ in run])
-        results["runs"][f"SGD, η={lr:g}"] = seconds, traces
+        # The iterate jitters about the manifold, so its trace is also taken back on it.
+        pauses = [(common.timed(partial(next, run))[1], trace(), trace(fitted(args.fitting // 8))) for _ in times]
+        seconds, raw, settled = zip(*pauses, strict=True)
+        results["runs"][f"SGD, η={lr:g}, returned"] = sum(seconds), settled
+        results["runs"][f"SGD, η={lr:g}, as it is"] = sum(seconds), raw
     rows = [
         [name, seconds, *traces, max(abs(a / b - 1) for a, b in zip(traces, predicted, strict=True))]
         for name, (seconds, traces) in results["runs"].items()
@@ -146,8 +155,8 @@ def main() -> None:
     options.add_argument("--counts", type=int, nargs="+", default=[32, 128, 512], help="for the costs")
     options.add_argument("--hidden", type=int, default=128, help="width of the large network")
     options.add_argument("--examples", type=int, default=256, help="images for the large network")
-    options.add_argument("--fitting", type=int, default=1500, help="its LBFGS iterations")
-    options.add_argument("--network-time", type=float, default=30.0, help="its slow time")
+    options.add_argument("--fitting", type=int, default=1000, help="its LBFGS iterations")
+    options.add_argument("--network-time", type=float, default=36.0, help="its slow time")
     options.add_argument("--rates", type=float, nargs="+", default=[0.04, 0.02], help="of its SGD")
     args = common.parse(
         options, generated=True, time=0.005, widths=[4, 8], counts=[3, 4], hidden=10, examples=3, fitting=300, network_time=0.01

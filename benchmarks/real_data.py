@@ -24,8 +24,8 @@ FLIP, SMOOTHING = 0.18, 0.2
 STARTS = {"ordinary": 1, "sharp": 6}
 # name: (network, gradient evaluations, the largest learning rate tried)
 MODELS = {
-    "mlp": (lambda channels, side: networks.mlp(channels * side**2, 96, 96, 10, activation=nn.ReLU), 8000, 0.1),
-    "cnn": (lambda *_: networks.cnn(6), 3000, 0.1),
+    "mlp": (lambda channels, side: networks.mlp(channels * side**2, 96, 96, 10, activation=nn.ReLU), 6000, 0.1),
+    "cnn": (lambda *_: networks.cnn(6), 2000, 0.1),
     "resnet18": (lambda channels, _: networks.resnet18(channels), 20_000, 0.2),
 }
 # Four tries each, as (share of the largest learning rate, level).

@@ -49,8 +49,8 @@ class Sandbox:
         return torch.cat([p.detach().reshape(-1) for p in self.parameters]).to(self.dtype)
 
     def split(self, x: Tensor) -> list[Tensor]:
-        pairs = zip(x.split(self.sizes), self.parameters, strict=True)
-        return [piece.view(p.shape) for piece, p in pairs]
+        pairs = zip(x.split_with_sizes(self.sizes), self.parameters, strict=True)
+        return [piece if p.dim() == 1 else piece.view(p.shape) for piece, p in pairs]
 
     @contextmanager
     def holding(self, values: Sequence[Tensor]) -> Iterator[dict[int, Tensor]]:

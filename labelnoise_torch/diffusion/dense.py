@@ -61,6 +61,18 @@ class HessianFrame(_ExplicitFrame):
         return self._is_finite & (self.eigenvalues > MINIMUM_GAP * rest[:, None]).all(1)
 
 
+def _singular_triples(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Left vectors, values and right vectors, as rows. The Gram matrix is quicker, where the
+    digits that it loses can be spared."""
+    if matrix.shape[1] <= matrix.shape[2]:
+        squares, left = torch.linalg.eigh(matrix @ matrix.mT)
+        if (squares[:, 0] > torch.finfo(matrix.dtype).eps ** 0.3 * squares[:, -1]).all():
+            left, values = left.flip(2).mT, squares.flip(1).sqrt()
+            return left, values, left / values[..., None] @ matrix
+    right, values, left = torch.linalg.svd(matrix.mT, full_matrices=False)
+    return left, values, right.mT
+
+
 class JacobianFrame(_ExplicitFrame):
     """From the singular vectors of ``A``, which needs first derivatives only."""
 
@@ -68,22 +80,25 @@ class JacobianFrame(_ExplicitFrame):
         super().__init__(landscape, x)
         identity, chunk = torch.eye(landscape.outputs).to(x), landscape.chunk(len(x))
 
-        def derivatives(x: Tensor) -> tuple[Tensor, Tensor]:
-            residual, pull_back = vjp(landscape.residual, x)  # type: ignore[misc]
-            return residual, vmap(pull_back, chunk_size=chunk)(identity)[0]
+        def pull_back(row: Tensor) -> Tensor:
+            cotangent = row.expand_as(residual)
+            return torch.autograd.grad(residual, self._leaf, cotangent, create_graph=True)[0]
 
         # The graph stays, so that ∇ tr H costs one more backward pass.
         with torch.enable_grad():
             self._leaf = x.detach().requires_grad_()
-            residual, self._jacobian = each_row(derivatives, self._leaf)
+            residual = landscape.residuals(self._leaf)
+            self._jacobian = vmap(pull_back, out_dims=1, chunk_size=chunk)(identity)
         self._residual, jacobian = residual.detach(), self._jacobian.detach()
         self._is_finite = jacobian.sum((1, 2)).isfinite()
-        basis, values, left = torch.linalg.svd(jacobian.nan_to_num(0, 0, 0).mT, full_matrices=False)
+        if not self._is_finite.all():
+            jacobian = jacobian.nan_to_num(0, 0, 0)
+        left, values, basis = _singular_triples(jacobian)
         if rank is None:
             rank, gap = numerical_rank(values[0], torch.finfo(x.dtype).eps ** 0.7)
             self.gap = gap**2
         self.rank, self._values = rank, values[:, :rank]
-        self._basis, self.output_axes = basis.mT[:, :rank], left[:, :rank]
+        self._basis, self.output_axes = basis[:, :rank], left[:, :rank]
 
     @cached_property
     def eigenvalues(self) -> Tensor:
@@ -93,11 +108,7 @@ class JacobianFrame(_ExplicitFrame):
         return JacobianFrame(self.landscape, points, self.rank)
 
     def residual(self, points: Tensor) -> Tensor:
-        if points is self.x:
-            return self._residual
-        with torch.enable_grad():
-            residual = self.landscape.residual
-            return each_row(lambda x: vjp(residual, x)[0], points).detach()
+        return self._residual if points is self.x else self.landscape.residuals(points).detach()
 
     def correction(self, points: Tensor) -> Tensor:
         coordinates = self.residual(points)[:, None] @ self.output_axes.mT

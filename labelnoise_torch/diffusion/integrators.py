@@ -11,36 +11,12 @@ from .dynamics import Dynamics
 from .frame import Frame
 from .geometry import retract
 from .landscape import AssumptionError
+from .tableaux import BOGACKI_SHAMPINE, DORMAND_PRINCE, combine
 
 FLOW_RTOL, DIFFUSION_RTOL = 1e-5, 0.02
 _ESCAPE = 1e6
 _LOST_RANK = "the Hessian lost rank, or the manifold ended"
 _ESCAPED = "the path ran off to infinity"
-
-# Dormand and Prince's pair of orders 5 and 4. Its last stage is the first of the next step.
-_STAGES = (
-    (1 / 5,),
-    (3 / 40, 9 / 40),
-    (44 / 45, -56 / 15, 32 / 9),
-    (19372 / 6561, -25360 / 2187, 64448 / 6561, -212 / 729),
-    (9017 / 3168, -355 / 33, 46732 / 5247, 49 / 176, -5103 / 18656),
-    (35 / 384, 0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84),
-)
-_ERROR = (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
-# Its interpolant of order 4, as Hairer, Nørsett and Wanner give it.
-_DENSE = (
-    -12715105075 / 11282082432,
-    0,
-    87487479700 / 32700410799,
-    -10690763975 / 1880347072,
-    701980252875 / 199316789632,
-    -1453857185 / 822651844,
-    69997945 / 29380423,
-)
-
-
-def _combine(weights: tuple[float, ...], slopes: list[Tensor]) -> Tensor:
-    return torch.tensordot(slopes[0].new_tensor(weights), torch.stack(slopes), 1)
 
 
 class Stepper:
@@ -68,6 +44,7 @@ class FlowStepper(Stepper):
     def __init__(self, dynamics: Dynamics, frame: Frame, end: float, rtol: float, bar: tqdm) -> None:
         super().__init__(dynamics, frame, 0.0, bar)
         self._start, self._end, self._rtol = frame.x, end, rtol
+        self._tableau = BOGACKI_SHAMPINE if rtol >= 1e-3 else DORMAND_PRINCE
         speed = self.velocity.norm().item()
         self._step = 0.05 * self._scale / speed if speed else end
         self._last: tuple[Tensor, float, list[Tensor]] | None = None
@@ -78,14 +55,11 @@ class FlowStepper(Stepper):
             if self.dynamics.is_random(self.frame):
                 return None
             self._try_step()
-        if self.time <= time or self._last is None:
-            return self.frame.x
-        start, step, slopes = self._last
-        share, change = 1 - (self.time - time) / step, self.frame.x - start
-        first = step * slopes[0] - change
-        inner = change - step * slopes[-1] - first + (1 - share) * step * _combine(_DENSE, slopes)
-        guess = start + share * (change + (1 - share) * (first + share * inner))
-        return retract(self.frame, guess, self._closeness)[0]
+        point = self.frame.x
+        if self.time > time and self._last is not None:
+            start, step, slopes = self._last
+            point = self._tableau.interpolate(start, point, step, slopes, 1 - (self.time - time) / step)
+        return retract(self.frame, point, self._closeness)[0]
 
     def _try_step(self) -> None:
         step, x = min(self._step, self._end - self.time), self.frame.x
@@ -93,10 +67,10 @@ class FlowStepper(Stepper):
             frame, slopes = self._stages(step)
             moved = max((x - self._start).norm().item(), (frame.x - x).norm().item())
             tolerance = self._rtol * min(moved, self._scale) + self._closeness * self._scale
-            error = step * _combine(_ERROR, slopes).norm().item() / tolerance
+            error = step * combine(self._tableau.error, slopes).norm().item() / tolerance
         except AssumptionError:
             error = math.inf
-        factor = 0.9 * max(error, 1e-10) ** -0.2 if math.isfinite(error) else 0.3
+        factor = 0.9 * max(error, 1e-10) ** (-1 / self._tableau.order) if math.isfinite(error) else 0.3
         self._step = step * min(max(factor, 0.2), 6.0)
         if error <= 1:
             self.frame, self.velocity, self._last = frame, slopes[-1], (x, step, slopes)
@@ -110,11 +84,15 @@ class FlowStepper(Stepper):
 
     def _stages(self, step: float) -> tuple[Frame, list[Tensor]]:
         frame, slopes = self.frame, [self.velocity]
-        for weights in _STAGES:
-            point = self.frame.x + step * _combine(weights, slopes)
+        stages, is_bare = self._tableau.stages, isinstance(frame, HessianFrame)
+        # Between steps it is enough to be as near as the steps are accurate.
+        length = step * self.velocity.norm().item() / self._scale
+        closeness = self._closeness if is_bare else max(self._closeness, self._rtol * length)
+        for weights in stages:
+            point = self.frame.x + step * combine(weights, slopes)
             # Off the manifold a residual still gives a smooth field. A bare Hessian does not.
-            if weights is _STAGES[-1] or isinstance(frame, HessianFrame):
-                point, is_on = retract(frame, point, self._closeness)
+            if weights is stages[-1] or is_bare:
+                point, is_on = retract(frame, point, closeness)
                 if not is_on:
                     raise AssumptionError(_LOST_RANK)
             frame = frame.moved(point)

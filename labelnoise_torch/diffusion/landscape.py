@@ -18,6 +18,7 @@ from ..losses.family import Root
 T = TypeVar("T")
 _WORKING_NUMBERS = 2**25
 
+_NO_CHECKPOINTING = "The geometry of the manifold needs activation checkpointing turned off."
 NO_MINIMISER = (
     "The loss has no finite minimiser: cross-entropy on hard labels falls for ever as the logits "
     "grow, so there is no manifold. Use objective.under(LabelNoise(flip=...)) or label smoothing."
@@ -128,16 +129,24 @@ class Landscape:
     def _over_batches(self, x: Tensor, use: Callable[[Evaluation], T]) -> list[T]:
         leaves = self.loss.sandbox.split(x)
         with torch.enable_grad(), self.loss.holding(x, leaves, higher_order=True) as session:
-            return [use(session.evaluate(b, i)) for i, b in session.batches() if i in self.shares]
+            return [use(batch) for batch in self.evaluations(session)]
 
     def value(self, x: Tensor) -> Tensor:
         """``L(x)``. ``x`` has to require a gradient, or be inside ``grad``."""
         terms = self._over_batches(x, lambda batch: self.shares[batch.index] * batch.loss)
         return sum(terms[1:], terms[0])
 
-    def residual(self, x: Tensor) -> Tensor:
-        """``ρ(x)``. ``x`` has to require a gradient, or be inside ``grad``."""
+    def _residual(self, x: Tensor) -> Tensor:
         return torch.cat(self._over_batches(x, self.batch_residual))
+
+    def residuals(self, points: Tensor) -> Tensor:
+        """``ρ`` at each row."""
+        with torch.enable_grad():
+            if len(points) > 1:
+                # Under vmap alone, nothing would show which losses depend on the parameters.
+                return vmap(lambda x: torch.func.vjp(self._residual, x)[0])(points)
+            x = points[0] if points.requires_grad else points[0].detach().requires_grad_()
+            return self._residual(x)[None]
 
     def batch_residual(self, batch: Evaluation) -> Tensor:
         pieces = [
@@ -147,7 +156,9 @@ class Landscape:
         return torch.cat(pieces)
 
     def evaluations(self, session: Session) -> list[Evaluation]:
-        return [session.evaluate(b, i) for i, b in session.batches() if i in self.shares]
+        """Graphs that are used after the session, when a recomputation would see other weights."""
+        with torch.autograd.graph.disable_saved_tensors_hooks(_NO_CHECKPOINTING):
+            return [session.evaluate(b, i) for i, b in session.batches() if i in self.shares]
 
     def third(self, x: Tensor, left: Tensor, right: Tensor) -> Tensor:
         """``Σⱼ T[leftⱼ, rightⱼ]`` at each point. The directions have the shape ``(paths, j, D)``."""

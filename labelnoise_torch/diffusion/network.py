@@ -143,9 +143,7 @@ class NetworkFrame(Frame):
         return -0.25 * self.tangent(self.trace_gradient()[:, None], is_warm=True)[:, 0]
 
     def residual(self, points: Tensor) -> Tensor:
-        if points is self.x:
-            return self._residual[None]
-        return self.landscape.residual(points[0].detach().requires_grad_()).detach()[None]
+        return self._residual[None] if points is self.x else self.landscape.residuals(points).detach()
 
     def correction(self, points: Tensor) -> Tensor:
         residual = self.residual(points)[0]
