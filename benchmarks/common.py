@@ -58,7 +58,9 @@ def images(
         x = 0.3 * patterns[y] + torch.randn(count, *shape, generator=generator)
     elif name == "cifar-10":
         data = torchvision.datasets.CIFAR10(args.data_dir, train, download=True)
-        x = (torch.as_tensor(data.data[:count]).permute(0, 3, 1, 2).contiguous() / 255 - 0.473) / 0.252
+        x = (
+            torch.as_tensor(data.data[:count]).permute(0, 3, 1, 2).contiguous() / 255 - 0.473
+        ) / 0.252
         y = torch.as_tensor(data.targets[:count])
     else:
         data = torchvision.datasets.FashionMNIST(args.data_dir, train, download=True)

@@ -49,9 +49,13 @@ def isotropic_noise(args: argparse.Namespace) -> dict:
     """The Wasserstein distance between the ensembles, in the first coordinate, as SGD leaves it."""
     diffusion = ln.LimitingDiffusion(ln.problems.Circle().objective(), ln.IsotropicNoise(1))
     start = torch.tensor([0.0, 1.0], dtype=torch.float64)
-    limit = diffusion.simulate([args.time], start, paths=2 * args.runs, seed=args.seed).points[:, 0, 0]
+    limit = diffusion.simulate([args.time], start, paths=2 * args.runs, seed=args.seed).points[
+        :, 0, 0
+    ]
     errors = {
-        lr: wasserstein_distance(circle_sgd(args, lr, args.time, args.runs)[:, 0].numpy(), limit.numpy())
+        lr: wasserstein_distance(
+            circle_sgd(args, lr, args.time, args.runs)[:, 0].numpy(), limit.numpy()
+        )
         for lr in rates(0.1, args)
     }
     return {"errors": errors, "floor": wasserstein_distance(*limit.view(2, -1).numpy())}
@@ -70,14 +74,18 @@ def motor(args: argparse.Namespace) -> dict:
     errors, start = {}, problem.objective().point().repeat(runs, 1)
     for lr in rates(0.16, args):
         stages = [(round(time / lr**2), lr, ln.CovarianceNoise(factor))]
-        points = final(start, lambda x: vmap(problem.loss)(x).sum(), stages, args.seed, f"motor, η={lr}")
+        points = final(
+            start, lambda x: vmap(problem.loss)(x).sum(), stages, args.seed, f"motor, η={lr}"
+        )
         errors[lr] = (angles(points) - angles(flow)).square().mean().sqrt().item()
     return {"errors": errors, "floor": 0.0, "mean rate": angles(points).mean().item() / time}
 
 
 def main() -> None:
     options = common.parser(__doc__)
-    options.add_argument("--runs", type=int, default=10_000, help="a tenth for the OLM, 1% for the motor")
+    options.add_argument(
+        "--runs", type=int, default=10_000, help="a tenth for the OLM, 1% for the motor"
+    )
     options.add_argument("--rates", type=int, default=4, help="learning rates, each half the last")
     options.add_argument("--time", type=float, default=1.0, help="scales the slow time")
     args = common.parse(options, runs=40, rates=2, time=0.05)
@@ -92,7 +100,9 @@ def main() -> None:
         lrs, errors = np.array(list(result["errors"].items())).T
         result["order"], offset = np.polyfit(np.log(lrs), np.log(errors), 1)
         ax.loglog(lrs, errors, "o")
-        ax.loglog(lrs, np.exp(offset) * lrs ** result["order"], label=f"order {result['order']:.2f}")
+        ax.loglog(
+            lrs, np.exp(offset) * lrs ** result["order"], label=f"order {result['order']:.2f}"
+        )
         if result["floor"]:
             ax.axhline(result["floor"], color="0.5", linestyle=":", label="sampling error")
         ax.set(title=name, xlabel="η")
@@ -113,7 +123,9 @@ def main() -> None:
     common.print_table(["", "η", *halvings, "sampling error", "order"], rows)
     header = ["η", "stationary mean of x₁ (the limit: −0.268)", "standard error"]
     common.print_table(header, [[lr, *mean] for lr, mean in means.items()])
-    print(f"\nMotor's mean rate: {results['motor: RMS error of the angle']['mean rate']:.3f}; in the limit 0.5")
+    print(
+        f"\nMotor's mean rate: {results['motor: RMS error of the angle']['mean rate']:.3f} of 0.5"
+    )
     common.save(args, "convergence", {**results, "stationary mean": means}, figure)
 
 

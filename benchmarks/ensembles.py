@@ -25,7 +25,7 @@ def descend(
     optimizer = ln.NoisyOptimizer(torch.optim.SGD([x]), None, seed=seed)
     total, step = sum(stage[0] for stage in stages), 0
     with tqdm(desc=name, total=total, leave=False, mininterval=1) as bar:
-        for steps, optimizer.param_groups[0]["lr"], optimizer.noise in stages:  # noqa: B020
+        for steps, optimizer.param_groups[0]["lr"], optimizer.noise in stages:
             for _ in range(steps):
                 if every and step % every == 0:
                     yield step, x.detach().clone()

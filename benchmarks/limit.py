@@ -26,7 +26,13 @@ def half_squared_error(output: Tensor, target: Tensor) -> Tensor:
 
 
 def sgd(
-    model: nn.Module, data: tuple, criterion: object, noise: object, lr: float, size: int, times: list
+    model: nn.Module,
+    data: tuple,
+    criterion: object,
+    noise: object,
+    lr: float,
+    size: int,
+    times: list,
 ) -> Iterator[None]:
     """Trains the model in place, and pauses at each of the slow times."""
     optimizer = ln.NoisyOptimizer(torch.optim.SGD(model.parameters(), lr=lr), noise, seed=0)
@@ -79,7 +85,10 @@ def time_to_accuracy(args: argparse.Namespace) -> dict:
     results: dict = {"limit": {}, "SGD": {}}
     for rtol in (5e-2, 1e-2, 1e-3, 1e-5):
         runs = [common.timed(partial(diffusion.simulate, [args.time], rtol=rtol)) for _ in range(7)]
-        results["limit"][rtol] = statistics.median(s for _, s in runs), error(runs[0][0].points[0, 0])
+        results["limit"][rtol] = (
+            statistics.median(s for _, s in runs),
+            error(runs[0][0].points[0, 0]),
+        )
     for lr in (0.02, 0.01, 0.005):
         objective.load(start)
         run = sgd(model, data, half_squared_error, UNIT_NOISE, lr, 1, [args.time])
@@ -88,7 +97,9 @@ def time_to_accuracy(args: argparse.Namespace) -> dict:
     rows = [[f"limit, rtol={key:g}", *value] for key, value in results["limit"].items()]
     rows += [[f"SGD, η={key:g}", *value] for key, value in results["SGD"].items()]
     slowest = results["SGD"][0.005][0]
-    common.print_table(["", "seconds", "error", "speed-up"], [[*row, slowest / row[1]] for row in rows])
+    common.print_table(
+        ["", "seconds", "error", "speed-up"], [[*row, slowest / row[1]] for row in rows]
+    )
     return results
 
 
@@ -106,7 +117,10 @@ def cost_by_size(args: argparse.Namespace) -> list:
 
 def real_size(args: argparse.Namespace) -> dict:
     torch.manual_seed(args.seed)
-    model, data = networks.mlp(784, args.hidden, 10).to(args.device), common.images(args, args.examples)
+    model, data = (
+        networks.mlp(784, args.hidden, 10).to(args.device),
+        common.images(args, args.examples),
+    )
     model[1].weight.data *= 3
     noise, size = ln.LabelNoise(flip=0.18), 16
 
@@ -123,21 +137,33 @@ def real_size(args: argparse.Namespace) -> dict:
         return ln.hessian_trace(objective, x, rtol=0.002, seed=0).value
 
     diffusion = ln.LimitingDiffusion(objective, noise, batch_size=size)
-    path, seconds = common.timed(partial(diffusion.simulate, times, start, rtol=0.01, observe=trace))
+    path, seconds = common.timed(
+        partial(diffusion.simulate, times, start, rtol=0.01, observe=trace)
+    )
     # Linux counts kilobytes and macOS bytes.
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        1e9 if sys.platform == "darwin" else 1e6
+    )
     predicted = path.points[0].tolist()
     results = {"times": times, "gigabytes": peak, "runs": {"limit": (seconds, predicted)}}
     for lr in args.rates:
         objective.load(start)
         run = sgd(model, data, F.cross_entropy, noise, lr, size, times)
         # The iterate jitters about the manifold, so its trace is also taken back on it.
-        pauses = [(common.timed(partial(next, run))[1], trace(), trace(fitted(args.fitting // 8))) for _ in times]
+        pauses = [
+            (common.timed(partial(next, run))[1], trace(), trace(fitted(args.fitting // 8)))
+            for _ in times
+        ]
         seconds, raw, settled = zip(*pauses, strict=True)
         results["runs"][f"SGD, η={lr:g}, returned"] = sum(seconds), settled
         results["runs"][f"SGD, η={lr:g}, as it is"] = sum(seconds), raw
     rows = [
-        [name, seconds, *traces, max(abs(a / b - 1) for a, b in zip(traces, predicted, strict=True))]
+        [
+            name,
+            seconds,
+            *traces,
+            max(abs(a / b - 1) for a, b in zip(traces, predicted, strict=True)),
+        ]
         for name, (seconds, traces) in results["runs"].items()
     ]
     common.print_table(["", "seconds", *(f"t={t:.3g}" for t in times), "largest gap"], rows)
@@ -149,17 +175,31 @@ def main() -> None:
     options = common.parser(__doc__)
     common.add_data_options(options)
     parts = {"network": real_size, "accuracy": time_to_accuracy, "size": cost_by_size}
-    options.add_argument("--parts", nargs="+", default=list(parts), choices=list(parts), help="to run")
+    options.add_argument(
+        "--parts", nargs="+", default=list(parts), choices=list(parts), help="to run"
+    )
     options.add_argument("--time", type=float, default=2.0, help="slow time of the small network")
-    options.add_argument("--widths", type=int, nargs="+", default=[32, 256, 2048], help="for the costs")
-    options.add_argument("--counts", type=int, nargs="+", default=[32, 128, 512], help="for the costs")
+    options.add_argument(
+        "--widths", type=int, nargs="+", default=[32, 256, 2048], help="for the costs"
+    )
+    options.add_argument(
+        "--counts", type=int, nargs="+", default=[32, 128, 512], help="for the costs"
+    )
     options.add_argument("--hidden", type=int, default=128, help="width of the large network")
     options.add_argument("--examples", type=int, default=256, help="images for the large network")
     options.add_argument("--fitting", type=int, default=1000, help="its LBFGS iterations")
     options.add_argument("--network-time", type=float, default=36.0, help="its slow time")
     options.add_argument("--rates", type=float, nargs="+", default=[0.04, 0.02], help="of its SGD")
     args = common.parse(
-        options, generated=True, time=0.005, widths=[4, 8], counts=[3, 4], hidden=10, examples=3, fitting=300, network_time=0.01
+        options,
+        generated=True,
+        time=0.005,
+        widths=[4, 8],
+        counts=[3, 4],
+        hidden=10,
+        examples=3,
+        fitting=300,
+        network_time=0.01,
     )
     results = {name: parts[name](args) for name in parts if name in args.parts}
     figure, (accuracy, network) = pyplot.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
@@ -168,7 +208,9 @@ def main() -> None:
         accuracy.legend()
     accuracy.set(title="16-64-1 tanh network", xlabel="seconds", ylabel="error / distance moved")
     for name, (_, traces) in results.get("network", {}).get("runs", {}).items():
-        network.plot(results["network"]["times"], traces, "-" if name == "limit" else "o", label=name)
+        network.plot(
+            results["network"]["times"], traces, "-" if name == "limit" else "o", label=name
+        )
         network.legend()
     network.set(title=f"784-{args.hidden}-10 tanh network", xlabel="slow time", ylabel="trace")
     common.save(args, "limit", results, figure)

@@ -50,14 +50,24 @@ class Classifier(L.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         sgd = torch.optim.SGD(self.parameters(), lr=1e-3)
-        noises = {"noise off": None, "label noise": ln.LabelNoise(flip=FLIP), "isotropic": ln.IsotropicNoise(STD)}
-        return ln.NoisyOptimizer(sgd, noises[self.variant], module=self) if self.variant in noises else sgd
+        noises = {
+            "noise off": None,
+            "label noise": ln.LabelNoise(flip=FLIP),
+            "isotropic": ln.IsotropicNoise(STD),
+        }
+        return (
+            ln.NoisyOptimizer(sgd, noises[self.variant], module=self)
+            if self.variant in noises
+            else sgd
+        )
 
 
 def step_seconds(net: nn.Module, variant: str, batch: tuple, steps: int, device: str) -> float:
     """The median over one short ``fit``. The data is in memory, so the step is all there is."""
     module = Classifier(net, variant)
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    quiet = dict.fromkeys(
+        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+    )
     loader = torch.utils.data.DataLoader([batch] * (steps + 1), batch_size=None)
     L.Trainer(accelerator=device, devices=1, max_epochs=1, **quiet).fit(module, loader)
     return torch.tensor(module.clock, dtype=torch.float64).diff().quantile(0.5).item()
@@ -81,7 +91,9 @@ def compare(name: str, args: argparse.Namespace) -> dict:
             "ms": 1e3 * statistics.median(each[variant] for each in rounds),
             "extra, %": 100 * ratios.quantile(0.5).item(),
             "its standard error": 125 * ratios.std().item() / len(rounds) ** 0.5,
-            "peak MB": common.peak_megabytes(lambda v=variant: step_seconds(net, v, batch, 1, args.device), args.device),
+            "peak MB": common.peak_megabytes(
+                lambda v=variant: step_seconds(net, v, batch, 1, args.device), args.device
+            ),
         }
     common.print_table([name, *results["bare"]], [[v, *row.values()] for v, row in results.items()])
     return results
@@ -91,15 +103,21 @@ def main() -> None:
     options = common.parser(__doc__)
     options.add_argument("--device", default="cpu", help="cpu or cuda")
     options.add_argument("--rounds", type=int, default=15, help="turns of each variant")
-    options.add_argument("--models", nargs="+", default=list(MODELS), choices=list(MODELS), help="to time")
+    options.add_argument(
+        "--models", nargs="+", default=list(MODELS), choices=list(MODELS), help="to time"
+    )
     args = common.parse(options, rounds=2, models=["demo network"])
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     torch.manual_seed(args.seed)
     results = {name: compare(name, args) for name in args.models}
-    figure, axes = pyplot.subplots(1, len(results), figsize=(9, 2.8), sharey=True, squeeze=False, layout="constrained")
+    figure, axes = pyplot.subplots(
+        1, len(results), figsize=(9, 2.8), sharey=True, squeeze=False, layout="constrained"
+    )
     for ax, (name, rows) in zip(axes[0], results.items(), strict=True):
-        extra, error = ([row[key] for row in rows.values()] for key in ("extra, %", "its standard error"))
+        extra, error = (
+            [row[key] for row in rows.values()] for key in ("extra, %", "its standard error")
+        )
         ax.barh(VARIANTS, extra, xerr=error)
         ax.set(title=name, xlabel="extra time for a step, %")
     common.save(args, "overhead", results, figure)

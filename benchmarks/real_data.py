@@ -24,7 +24,11 @@ FLIP, SMOOTHING = 0.18, 0.2
 STARTS = {"ordinary": 1, "sharp": 6}
 # name: (network, gradient evaluations, the largest learning rate tried)
 MODELS = {
-    "mlp": (lambda channels, side: networks.mlp(channels * side**2, 96, 96, 10, activation=nn.ReLU), 6000, 0.1),
+    "mlp": (
+        lambda channels, side: networks.mlp(channels * side**2, 96, 96, 10, activation=nn.ReLU),
+        6000,
+        0.1,
+    ),
     "cnn": (lambda *_: networks.cnn(6), 2000, 0.1),
     "resnet18": (lambda channels, _: networks.resnet18(channels), 20_000, 0.2),
 }
@@ -80,7 +84,9 @@ def train(args: argparse.Namespace, job: tuple) -> tuple[nn.Module, nn.Module]:
 
     for step, batch in enumerate(torch.randint(len(x), (steps, args.batch_size)).to(x.device)):
         # A short warm-up for the sharp start, and a decay over the last fifth.
-        optimizer.param_groups[0]["lr"] = lr * min(1, 20 * (step + 1) / steps, 5 * (1 - step / steps))
+        optimizer.param_groups[0]["lr"] = lr * min(
+            1, 20 * (step + 1) / steps, 5 * (1 - step / steps)
+        )
         gradient(batch)
         optimizer.step(partial(gradient, batch) if method == "SAM" else None)
     return model.eval(), expected
@@ -89,7 +95,10 @@ def train(args: argparse.Namespace, job: tuple) -> tuple[nn.Module, nn.Module]:
 @torch.no_grad()
 def accuracy(model: nn.Module, split: str) -> float:
     x, y = _data[split]
-    return 100 * (torch.cat([model(part) for part in x.split(250)]).argmax(1) == y).float().mean().item()
+    return (
+        100
+        * (torch.cat([model(part) for part in x.split(250)]).argmax(1) == y).float().mean().item()
+    )
 
 
 def validate(args: argparse.Namespace, job: tuple) -> float:
@@ -117,19 +126,42 @@ def spread(runs: list[dict], key: str) -> tuple[float, float]:
 def main() -> None:
     options = common.parser(__doc__)
     common.add_data_options(options)
-    options.add_argument("--dataset", default="fashion-mnist", choices=["fashion-mnist", "cifar-10"], help="the images")
-    options.add_argument("--models", nargs="+", default=["mlp", "cnn"], choices=list(MODELS), help="to train")
-    options.add_argument("--starts", nargs="+", default=list(STARTS), choices=list(STARTS), help="to try")
+    options.add_argument(
+        "--dataset",
+        default="fashion-mnist",
+        choices=["fashion-mnist", "cifar-10"],
+        help="the images",
+    )
+    options.add_argument(
+        "--models", nargs="+", default=["mlp", "cnn"], choices=list(MODELS), help="to train"
+    )
+    options.add_argument(
+        "--starts", nargs="+", default=list(STARTS), choices=list(STARTS), help="to try"
+    )
     options.add_argument("--seeds", type=int, default=5, help="runs of each tuned method")
     options.add_argument("--tries", type=int, default=4, help="settings tried, at most 4")
     options.add_argument("--examples", type=int, default=1000, help="training images")
-    options.add_argument("--held-out", type=int, default=2000, help="to validate; 5 times as many test")
+    options.add_argument(
+        "--held-out", type=int, default=2000, help="to validate; 5 times as many test"
+    )
     options.add_argument("--measured", type=int, default=256, help="images for the curvature")
     options.add_argument("--batch-size", type=int, default=16, help="images in a step")
-    options.add_argument("--steps", type=int, help="gradient evaluations; by default the model's own")
+    options.add_argument(
+        "--steps", type=int, help="gradient evaluations; by default the model's own"
+    )
     options.add_argument("--workers", type=int, default=2, help="processes")
     args = common.parse(
-        options, generated=True, starts=["sharp"], seeds=2, tries=1, examples=16, held_out=4, measured=4, batch_size=4, steps=4, workers=1
+        options,
+        generated=True,
+        starts=["sharp"],
+        seeds=2,
+        tries=1,
+        examples=16,
+        held_out=4,
+        measured=4,
+        batch_size=4,
+        steps=4,
+        workers=1,
     )
     if args.dataset == "cifar-10" and "cnn" in args.models:
         options.error("the small CNN is for Fashion-MNIST. With CIFAR-10, pass --models resnet18.")
@@ -142,7 +174,10 @@ def main() -> None:
             results = tqdm(pool.map(partial(work, args), jobs), work.__name__, len(jobs))
             return dict(zip(jobs, results, strict=True))
 
-        tries = {case: [(case, each, args.seed) for each in GRIDS[case[2]][: args.tries]] for case in cases}
+        tries = {
+            case: [(case, each, args.seed) for each in GRIDS[case[2]][: args.tries]]
+            for case in cases
+        }
         scores = run_all(validate, [job for jobs in tries.values() for job in jobs])
         chosen = {case: max(jobs, key=scores.get)[1] for case, jobs in tries.items()}
         seeds = range(args.seed + 1, args.seed + 1 + args.seeds)
@@ -157,16 +192,28 @@ def main() -> None:
     ]
     common.print_table(["model", "start", "method", "lr", "level", *keys], rows)
     settings = list(itertools.product(args.models, args.starts))
-    figure, axes = pyplot.subplots(1, len(settings), figsize=(2 + 3 * len(settings), 3.2), squeeze=False, layout="constrained")
+    figure, axes = pyplot.subplots(
+        1, len(settings), figsize=(2 + 3 * len(settings), 3.2), squeeze=False, layout="constrained"
+    )
     for ax, setting in zip(axes[0], settings, strict=True):
         for method in GRIDS:
             own = runs[*setting, method]
             ax.plot([r["trace"] for r in own], [r["test accuracy"] for r in own], "o", label=method)
-        ax.set(title="{}, {} start".format(*setting), xlabel="trace", ylabel="test accuracy, %", xscale="log")
+        ax.set(
+            title="{}, {} start".format(*setting),
+            xlabel="trace",
+            ylabel="test accuracy, %",
+            xscale="log",
+        )
         ax.tick_params("x", which="minor", labelbottom=False)
     figure.legend(*ax.get_legend_handles_labels(), loc="outside right center")
     results = [
-        {"case": case, "setting": chosen[case], "validation": [scores[job] for job in tries[case]], "runs": runs[case]}
+        {
+            "case": case,
+            "setting": chosen[case],
+            "validation": [scores[job] for job in tries[case]],
+            "runs": runs[case],
+        }
         for case in cases
     ]
     common.save(args, f"real_data_{args.dataset}", results, figure)

@@ -14,7 +14,9 @@ import labelnoise_torch as ln
 DISTRIBUTIONS = ("gaussian", "rademacher")
 
 
-def problems(args: argparse.Namespace, count: int, *sizes: int, distribution: str = "gaussian") -> list:
+def problems(
+    args: argparse.Namespace, count: int, *sizes: int, distribution: str = "gaussian"
+) -> list:
     seeds = range(args.seed, args.seed + count)
     return [ln.problems.OLM(*sizes, distribution=distribution, seed=seed) for seed in seeds]
 
@@ -61,7 +63,13 @@ def main() -> None:
     options.add_argument("--flow-trials", type=int, default=8, help="problems for each flow point")
     options.add_argument("--flow-time", type=float, default=6.0, help="slow time of a flow")
     args = common.parse(
-        options, dimensions=[10], sparsities=[1, 2], trials=2, points=3, flow_trials=1, flow_time=0.2
+        options,
+        dimensions=[10],
+        sparsities=[1, 2],
+        trials=2,
+        points=3,
+        flow_trials=1,
+        flow_time=0.2,
     )
     cases = list(itertools.product(args.dimensions, args.sparsities, DISTRIBUTIONS))
     curves = [recovery_curve(args, *case) for case in tqdm(cases, "linear programs", leave=False)]
@@ -69,7 +77,9 @@ def main() -> None:
     examples = [round(share * d) for share in np.linspace(0.1, 0.9, args.points // 2 + 1)]
     flows = {n: solver_errors(args, n, d, sparsity) for n in tqdm(examples, "flows", leave=False)}
 
-    figure, (rates, thresholds, kernel) = pyplot.subplots(1, 3, figsize=(13, 3.8), layout="constrained")
+    figure, (rates, thresholds, kernel) = pyplot.subplots(
+        1, 3, figsize=(13, 3.8), layout="constrained"
+    )
     slopes = {}
     for distribution, colour in zip(DISTRIBUTIONS, ("C0", "C1"), strict=True):
         own = [curve for curve in curves if curve["distribution"] == distribution]
@@ -79,7 +89,9 @@ def main() -> None:
             rates.plot(np.array(curve["examples"]) / scale, curve["recovered"], colour, alpha=0.5)
         slope = scales @ needed / (scales @ scales)
         slopes[distribution] = slope, (needed / scales).min(), (needed / scales).max()
-        thresholds.plot(scales, needed, "o", color=colour, label=f"{distribution}: {slope:.2f} κ ln d")
+        thresholds.plot(
+            scales, needed, "o", color=colour, label=f"{distribution}: {slope:.2f} κ ln d"
+        )
         thresholds.plot([0, scales.max()], [0, slope * scales.max()], colour, linewidth=1)
     rates.set(xlabel="n / (κ ln d)", ylabel="share recovered", title="Linear program, each d and κ")
     thresholds.set(xlabel="κ ln d", ylabel="n for 50% recovery", title="Linear program: threshold")
@@ -90,9 +102,15 @@ def main() -> None:
     kernel.set(xlabel="n", ylabel="squared relative error", title=f"d = {d}, κ = {sparsity}")
     thresholds.legend()
     kernel.legend()
-    common.print_table(["data", "threshold / (κ ln d)", "least", "most"], [[k, *v] for k, v in slopes.items()])
-    common.print_table(["n", *styles, "1 − n/d"], [[n, *flows[n].values(), 1 - n / d] for n in examples])
-    common.save(args, "sample_complexity", {"curves": curves, "flows": flows, "slopes": slopes}, figure)
+    common.print_table(
+        ["data", "threshold / (κ ln d)", "least", "most"], [[k, *v] for k, v in slopes.items()]
+    )
+    common.print_table(
+        ["n", *styles, "1 − n/d"], [[n, *flows[n].values(), 1 - n / d] for n in examples]
+    )
+    common.save(
+        args, "sample_complexity", {"curves": curves, "flows": flows, "slopes": slopes}, figure
+    )
 
 
 if __name__ == "__main__":

@@ -51,7 +51,9 @@ def main() -> None:
     curves["gradient descent"][args.steps] = list(curves["gradient descent"].values())[-1]
 
     # The flow depends on the noise only through c t = Σ η² δ².
-    clock = torch.cat([torch.zeros(1)] + [torch.full((n,), (lr * std) ** 2) for n, lr, std in schedule])
+    clock = torch.cat(
+        [torch.zeros(1)] + [torch.full((n,), (lr * std) ** 2) for n, lr, std in schedule]
+    )
     steps = list(curves["label-noise SGD"])
     times = clock.double().cumsum(0)[steps]
     flows = [

@@ -51,7 +51,9 @@ def time_to_target(method: Method, case: Case, args: argparse.Namespace) -> dict
     if method.law == "sketch":
         rungs = [repeat(run, first, case, args.seconds / 8, args.runs // 4)]
         while rungs[-1]["error"] > TARGET and rungs[-1]["seconds"] < args.seconds / 4:
-            rungs.append(repeat(run, 2 * rungs[-1]["budget"], case, args.seconds / 4, args.runs // 4))
+            rungs.append(
+                repeat(run, 2 * rungs[-1]["budget"], case, args.seconds / 4, args.runs // 4)
+            )
         # The error of a sketch falls like 1 / budget. Two rungs steady the estimate.
         last = rungs[-1]
         factor = statistics.geometric_mean(r["error"] * r["budget"] for r in rungs[-2:])
@@ -161,12 +163,19 @@ def report(results: dict) -> None:
 
 def plot(cases: dict) -> pyplot.Figure:
     figure, axes = pyplot.subplots(
-        1, len(cases), figsize=(2 + 2.3 * len(cases), 3.4), sharey=True, squeeze=False, layout="constrained"
+        1,
+        len(cases),
+        figsize=(2 + 2.3 * len(cases), 3.4),
+        sharey=True,
+        squeeze=False,
+        layout="constrained",
     )
     for ax, (name, case) in zip(axes[0], cases.items(), strict=True):
         for place, (label, entry) in enumerate(case["methods"].items()):
             if math.isinf(usable_seconds(entry)):
-                ax.text(0.03, place, describe(entry), va="center", transform=ax.get_yaxis_transform())
+                ax.text(
+                    0.03, place, describe(entry), va="center", transform=ax.get_yaxis_transform()
+                )
             else:
                 ax.barh(place, entry["seconds"], color="C1" if label == OURS else "C0")
         ax.set(xscale="log", title=name, xlabel="seconds to 1%", ylim=(len(METHODS) - 0.5, -0.5))
@@ -181,7 +190,9 @@ def main() -> None:
     options.add_argument("--models", nargs="+", default=names, choices=names, help="what to run")
     options.add_argument("--examples", type=int, default=256, help="images in the measured batch")
     options.add_argument("--seconds", type=float, default=6, help="rough time for each method")
-    options.add_argument("--runs", type=int, default=20, help="fewest runs (a quarter for sketches)")
+    options.add_argument(
+        "--runs", type=int, default=20, help="fewest runs (a quarter for sketches)"
+    )
     options.add_argument("--widths", type=int, nargs="+", default=[256, 1024, 4096], help="of MLPs")
     args = common.parse(
         options, models=["cnn"], examples=8, seconds=0.0, runs=8, widths=[8], generated=True

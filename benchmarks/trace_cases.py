@@ -121,7 +121,10 @@ def _remainder(model: nn.Module, x: Tensor, y: Tensor, goal: float) -> tuple[flo
     samples = [[draw()[0] for _ in range(10)] for draw in draws]
     with tqdm(desc="reference", leave=False) as bar:
         while sum(variances := [statistics.variance(s) / len(s) for s in samples]) > goal**2:
-            gains = [v / len(s) / (len(g) + 30) for v, s, g in zip(variances, samples, groups, strict=True)]
+            gains = [
+                v / len(s) / (len(g) + 30)
+                for v, s, g in zip(variances, samples, groups, strict=True)
+            ]
             best = gains.index(max(gains))
             samples[best] += [draws[best]()[0] for _ in range(50)]
             bar.update(50)

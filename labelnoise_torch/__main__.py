@@ -27,12 +27,18 @@ def _parser() -> argparse.ArgumentParser:
         "and isotropic noise. sparse recovers a sparse vector, beside the limit's prediction.",
     )
     problems = ["digits", "fashion-mnist", "sparse"]
-    demo.add_argument("problem", nargs="?", default="digits", choices=problems, help="default: digits")
-    demo.add_argument("--steps", type=_steps, help="steps of each run (default: 12000; sparse: 60000)")
+    demo.add_argument(
+        "problem", nargs="?", default="digits", choices=problems, help="default: digits"
+    )
+    demo.add_argument(
+        "--steps", type=_steps, help="steps of each run (default: 12000; sparse: 60000)"
+    )
     demo.add_argument("--seed", type=int, default=0, help="default: 0")
     demo.add_argument("--logdir", type=Path, default="labelnoise_logs", help="default: %(default)s")
     demo.add_argument("--accelerator", default="cpu", help="cpu (default), cuda or auto")
-    demo.add_argument("--data-dir", type=Path, default="data", help="for Fashion-MNIST (default: data)")
+    demo.add_argument(
+        "--data-dir", type=Path, default="data", help="for Fashion-MNIST (default: data)"
+    )
     return parser
 
 

@@ -1,5 +1,7 @@
 """Slow answers that use nothing of the package: first derivatives and finite differences."""
 
+from itertools import pairwise
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -16,7 +18,9 @@ def flat(tensors):
 def gradient(model, loss):
     model.zero_grad()
     loss().backward()
-    return flat(torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in trainable(model))
+    return flat(
+        torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in trainable(model)
+    )
 
 
 def dense_hessian(model, loss, step=1e-6):
@@ -37,7 +41,7 @@ def dense_hessian(model, loss, step=1e-6):
 
 
 def mlp(*sizes, activation=nn.Tanh):
-    layers = [part for pair in zip(sizes, sizes[1:], strict=False) for part in (nn.Linear(*pair), activation())]
+    layers = [part for pair in pairwise(sizes) for part in (nn.Linear(*pair), activation())]
     return nn.Sequential(*layers[:-1])
 
 

@@ -41,7 +41,9 @@ def test_limit(monkeypatch, dense):
         return ln.LimitingDiffusion(ln.Objective(model, data, criterion=F.mse_loss), noise)
 
     noise = ln.LabelNoise(std=0.5)
-    expected, found = (limit(m, noise).simulate([0.3]).points for m in (model, copy.deepcopy(model).cuda()))
+    expected, found = (
+        limit(m, noise).simulate([0.3]).points for m in (model, copy.deepcopy(model).cuda())
+    )
     torch.testing.assert_close(found, expected.cuda(), rtol=0, atol=1e-4)
     assert limit(model.cuda(), ln.IsotropicNoise(0.1)).simulate([0.1], paths=2).points.is_cuda
 
@@ -49,7 +51,9 @@ def test_limit(monkeypatch, dense):
 @pytest.mark.parametrize("kind", NOISES)
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
 def test_size_of_the_noise(kind, precision):
-    module = fit(Module(NOISES[kind], fused=True), accelerator="cuda", devices=1, precision=precision)
+    module = fit(
+        Module(NOISES[kind], fused=True), accelerator="cuda", devices=1, precision=precision
+    )
     assert module.table.weight.std().item() == pytest.approx(LR * UNIT * STEPS**0.5, rel=0.04)
 
 
@@ -74,7 +78,9 @@ def test_no_step_waits_for_the_device(noise):
 def test_monitors_change_nothing():
     def run(monitors):
         module = Classifier(middle=torch.nn.Dropout)
-        runner = trainer(accelerator="cuda", devices=1, max_epochs=2, precision="16-mixed", callbacks=monitors)
+        runner = trainer(
+            accelerator="cuda", devices=1, max_epochs=2, precision="16-mixed", callbacks=monitors
+        )
         runner.fit(module, loader(6, 2, shuffle=True))
         return module, runner.callback_metrics
 

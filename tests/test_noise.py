@@ -27,7 +27,9 @@ def test_other_bad_descriptions():
         ln.CovarianceNoise([[1.0]])
 
 
-@pytest.mark.parametrize("noise", [ln.LabelNoise(0.1, 0.2), ln.IsotropicNoise(1), ln.CovarianceNoise(abs)])
+@pytest.mark.parametrize(
+    "noise", [ln.LabelNoise(0.1, 0.2), ln.IsotropicNoise(1), ln.CovarianceNoise(abs)]
+)
 def test_immutable_and_picklable(noise):
     assert pickle.loads(pickle.dumps(noise)) == noise
     with pytest.raises(dataclasses.FrozenInstanceError):

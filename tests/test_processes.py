@@ -22,7 +22,10 @@ def launch(folder, stage, world, expected):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(world)}
-    shared |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
+    shared |= {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
     logs = [folder / f"{stage}_{rank}.log" for rank in range(world)]
     processes = []
     try:
@@ -31,7 +34,9 @@ def launch(folder, stage, world, expected):
                 command = [sys.executable, "-m", "tests.worker", str(folder), stage]
                 environment = {**os.environ, **shared, "LOCAL_RANK": str(rank)}
                 root = Path(__file__).parents[1]
-                processes.append(subprocess.Popen(command, cwd=root, env=environment, stdout=file, stderr=file))
+                processes.append(
+                    subprocess.Popen(command, cwd=root, env=environment, stdout=file, stderr=file)
+                )
         for process, log in zip(processes, logs, strict=True):
             assert process.wait(240) in expected, log.read_text()[-3000:]
     finally:
@@ -41,7 +46,11 @@ def launch(folder, stage, world, expected):
 
 
 def both_stages(folder, world):
-    return launch(folder, "first", world, [-signal.SIGKILL]), launch(folder, "second", world, [0]), folder
+    return (
+        launch(folder, "first", world, [-signal.SIGKILL]),
+        launch(folder, "second", world, [0]),
+        folder,
+    )
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +87,9 @@ def test_monitors_report_one_global_figure(two, examples):
     assert first == second
     exact = ln.hessian_trace(objective, method="exact").value
     assert abs(first["curvature/trace"] - exact) <= 4 * first["curvature/trace_stderr"] + 1e-5
-    assert first["manifold/distance"].item() == pytest.approx(ln.Manifold(objective).distance().value, rel=0.01)
+    assert first["manifold/distance"].item() == pytest.approx(
+        ln.Manifold(objective).distance().value, rel=0.01
+    )
     top = ln.top_eigenvalues(objective).values.item()
     assert first["curvature/top_eigenvalue"].item() == pytest.approx(top, rel=1e-3)
 

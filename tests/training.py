@@ -51,5 +51,7 @@ class Classifier(L.LightningModule):
 
 
 def same_state(first, second):
-    first, second = (each if isinstance(each, dict) else each.state_dict() for each in (first, second))
+    first, second = (
+        each if isinstance(each, dict) else each.state_dict() for each in (first, second)
+    )
     return all(torch.equal(a, b) for a, b in zip(first.values(), second.values(), strict=True))

@@ -81,11 +81,17 @@ def shared_work(folder):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         runner = run(FailsOnRankOne(), max_steps=9, callbacks=monitors()[:1])
-    results["failure"] = runner.global_step, [str(w.message) for w in caught], dict(runner.callback_metrics)
+    results["failure"] = (
+        runner.global_step,
+        [str(w.message) for w in caught],
+        dict(runner.callback_metrics),
+    )
     results["fsdp_noise"] = sharded(Flat(ln.IsotropicNoise(1.0), lr=1.0), max_steps=1)[1]
     for name, noise in NOISES.items():
         saver = ModelCheckpoint(folder / f"fsdp_{name}", "{epoch}", save_top_k=-1)
-        _, whole = sharded(Sharded(noise), max_epochs=2, callbacks=[saver], enable_checkpointing=True)
+        _, whole = sharded(
+            Sharded(noise), max_epochs=2, callbacks=[saver], enable_checkpointing=True
+        )
         start = folder / f"fsdp_{name}" / "epoch=0.ckpt"
         runner, resumed = sharded(Sharded(noise, seed=5), max_epochs=2, start=start)
         results[f"fsdp_{name}"] = whole, resumed, runner.optimizers[0].slow_time
@@ -111,7 +117,11 @@ def main(folder, stage):
             # Each rank comes with another seed.
             run(module := Classifier(noise, seed=7 + RANK, momentum=0.9), max_epochs=3)
         else:
-            run(module := Classifier(noise, seed=None, momentum=0.9), start=folder / f"{name}.ckpt", max_epochs=3)
+            run(
+                module := Classifier(noise, seed=None, momentum=0.9),
+                start=folder / f"{name}.ckpt",
+                max_epochs=3,
+            )
         results[name] = module.state_dict()
     if stage == "second" and WORLD > 1:
         results |= shared_work(folder)
@@ -120,7 +130,12 @@ def main(folder, stage):
         for name, kind in zip(NOISES, (Classifier, Doomed), strict=True):
             saver = ModelCheckpoint(folder, name, enable_version_counter=False)
             module = kind(NOISES[name], seed=7 + RANK, momentum=0.9)
-            run(module, max_epochs=1 + (kind is Doomed), callbacks=[saver], enable_checkpointing=True)
+            run(
+                module,
+                max_epochs=1 + (kind is Doomed),
+                callbacks=[saver],
+                enable_checkpointing=True,
+            )
     if dist.is_initialized():
         dist.destroy_process_group()
 

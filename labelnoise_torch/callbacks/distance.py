@@ -44,7 +44,9 @@ class ManifoldDistanceMonitor(Monitor):
         except AssumptionError as error:
             if loss.ranks.size > 1:
                 raise  # another rank may not have met it
-            self._warn_once("undefined", f"the distance is undefined, and training goes on. {error}")
+            self._warn_once(
+                "undefined", f"the distance is undefined, and training goes on. {error}"
+            )
             return metrics
         metrics["manifold/distance"] = distance.value
         return metrics | {"manifold/distance_converged": float(distance.converged)}

@@ -46,7 +46,7 @@ class _Stretch:
 
 
 class LimitMonitor(Monitor):
-    """Logs the predicted trace, ``limit/trace``, and ``limit/gap``: ``‖Φ(iterate) − prediction‖``.
+    """Logs the predicted ``limit/trace``, and ``limit/gap``: ``‖Φ(iterate) − prediction‖``.
 
     The prediction starts from the weights at ``start_step``, or where noise is first on after it,
     and follows the run's learning rate, momentum, weight decay, batch size and noise. It needs all
@@ -69,7 +69,10 @@ class LimitMonitor(Monitor):
         **kwargs: Any,
     ) -> None:
         super().__init__(every_n_steps, **kwargs)
-        self._start_step, self._rtol = non_negative("start_step", start_step), positive("rtol", rtol)
+        self._start_step, self._rtol = (
+            non_negative("start_step", start_step),
+            positive("rtol", rtol),
+        )
         self._paths = count("paths", paths)
 
     def _reset(self) -> None:
@@ -81,7 +84,9 @@ class LimitMonitor(Monitor):
         self._step_settings: tuple[Noise | None, list[float], float] | None = None
 
     def _make_source(self, trainer: Any) -> Source:
-        source = Source(trainer, self._data, self._loss_fn, self._examples or _ALL_EXAMPLES, Ranks())
+        source = Source(
+            trainer, self._data, self._loss_fn, self._examples or _ALL_EXAMPLES, Ranks()
+        )
         if not source.is_whole:
             raise ValueError(
                 "LimitMonitor needs all the training data, which defines the manifold, and could "
@@ -102,7 +107,9 @@ class LimitMonitor(Monitor):
             return "gradient clipping changes the noise"
         return None
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
         self._step_settings = None
         if trainer.global_step < self._start_step or self._outside_the_theory(trainer):
             return
@@ -155,14 +162,20 @@ class LimitMonitor(Monitor):
         pairs = zip(groups, stretch.mean_decays or stretch.decays, strict=False)
         decay_of = {id(p): decay for group, decay in pairs for p in group["params"]}
         if any(id(p) not in decay_of for p in loss.sandbox.parameters):
-            raise AssumptionError("Some trainable parameters are not in the optimizer. Freeze them.")
+            raise AssumptionError(
+                "Some trainable parameters are not in the optimizer. Freeze them."
+            )
         if stretch.noise is None and not any(stretch.decays):
             return points
-        decays = torch.cat([points.new_full((p.numel(),), decay_of[id(p)]) for p in loss.sandbox.parameters])
+        decays = torch.cat(
+            [points.new_full((p.numel(),), decay_of[id(p)]) for p in loss.sandbox.parameters]
+        )
         with loss.at(points[0]) as session:
             # A language model's batch size counts tokens.
             terms = session.mean(
-                lambda b: points.new_tensor(batch_size(b.batch) / (b.parts[0].call.examples if b.parts else 1)),
+                lambda b: points.new_tensor(
+                    batch_size(b.batch) / (b.parts[0].call.examples if b.parts else 1)
+                ),
                 points.new_zeros(()),
             )
         diffusion = LimitingDiffusion(
@@ -195,6 +208,8 @@ class LimitMonitor(Monitor):
         self._points, self._stretches, self._unstorable = state_dict["points"], [], []
         for fields in state_dict["stretches"]:
             can_rebuild = is_storable(fields["noise"])
-            stretch = _Stretch(**{**fields, "noise": rebuild(fields["noise"]) if can_rebuild else None})
+            stretch = _Stretch(
+                **{**fields, "noise": rebuild(fields["noise"]) if can_rebuild else None}
+            )
             self._stretches.append(stretch)
             self._unstorable += [] if can_rebuild else [stretch]

@@ -15,7 +15,15 @@ from ..curvature.batches import as_batches
 from ..curvature.objective import Objective
 from ..curvature.ranks import PeerFailedError, Ranks
 from ..curvature.sandbox import refuse_unmeasurable
-from ..noise import CovarianceNoise, IsotropicNoise, LabelNoise, Noise, active, check_noise, on_labels
+from ..noise import (
+    CovarianceNoise,
+    IsotropicNoise,
+    LabelNoise,
+    Noise,
+    active,
+    check_noise,
+    on_labels,
+)
 from ..optim.run import NoisyRun
 from ..support.checks import count
 from .dashboard import layout, tensorboard_writers
@@ -171,7 +179,9 @@ class Monitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: 
         metrics = {}
         try:
             with self._ranks(trainer).together():
-                metrics = self._measure(trainer, self._source.objective().under(self._noise(trainer)))
+                metrics = self._measure(
+                    trainer, self._source.objective().under(self._noise(trainer))
+                )
         except Exception as error:
             metrics = {}
             if trainer.is_global_zero or not isinstance(error, PeerFailedError):

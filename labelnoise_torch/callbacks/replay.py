@@ -72,7 +72,9 @@ def replica_of(module: Any, trainer: Any) -> nn.Module:
                 is_wrapper = hasattr(child, "_orig_mod")
                 vars(child).update({name: child._orig_mod}) if is_wrapper else delattr(child, name)
         if hasattr(child, "log_dict"):
-            vars(child).update(log=_mute, log_dict=_mute, print=_mute, all_gather=_refuse_collective)
+            vars(child).update(
+                log=_mute, log_dict=_mute, print=_mute, all_gather=_refuse_collective
+            )
     replica.trainer = _QuietTrainer(trainer)
     return replica
 

@@ -39,7 +39,9 @@ def draw_sample(loaders: Any, examples: int, ranks: Ranks) -> Sample:
     loaders = getattr(loaders, "iterables", loaders)
     members = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
     if not isinstance(members, list | tuple):
-        raise TypeError(f"A sample cannot be drawn from a {type(loaders).__name__}. {_ASK_FOR_DATA}")
+        raise TypeError(
+            f"A sample cannot be drawn from a {type(loaders).__name__}. {_ASK_FOR_DATA}"
+        )
     samples = [draw_sample(member, examples, ranks) for member in members]
 
     def batches(_: int) -> list[Any]:

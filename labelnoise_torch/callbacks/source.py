@@ -52,7 +52,9 @@ class Source:
         with borrowed_global_state(trainer.lightning_module.device) as seed:
             seed(0)
             if data is None:
-                self._sample = draw_sample(trainer.train_dataloader, examples or DEFAULT_EXAMPLES, ranks)
+                self._sample = draw_sample(
+                    trainer.train_dataloader, examples or DEFAULT_EXAMPLES, ranks
+                )
                 self._batches, self.is_whole = self._regrouped(1), self._sample.is_whole
             else:
                 batches = as_batches(data, has_criterion=False)
@@ -81,7 +83,9 @@ class Source:
                 raise
             replica = module
         self._share_buffers(replica, module)
-        batch_loss = training_step_loss(replica) if loss_fn is None else lambda b: loss_fn(replica, b)
+        batch_loss = (
+            training_step_loss(replica) if loss_fn is None else lambda b: loss_fn(replica, b)
+        )
         # Hooks and closures may still lead to the original, so it is in the sandbox too.
         loss = TrainingLoss(Sandbox(replica, [module]), self._batches, batch_loss)
         if self._sample is not None:
@@ -100,7 +104,7 @@ class Source:
                         child._buffers[name] = self.ranks.sum(own)
 
     def _fit_to_model(self, loss: TrainingLoss) -> None:
-        """Once: cut the default sample for a large model, and merge its batches for a small one."""
+        """Cut the default sample for a large model, and merge its batches for a small one."""
         assert self._sample is not None and isinstance(self._batches, list)
         with loss.at(loss.sandbox.point()) as session:
             first = session.first()
@@ -115,7 +119,9 @@ class Source:
         self._sample = None
         if not self.is_whole:
             size = sum(map(batch_size, self._batches)) * self.ranks.size
-            rank_zero_info(f"Monitoring a fixed sample of {size} training examples (see examples=).")
+            rank_zero_info(
+                f"Monitoring a fixed sample of {size} training examples (see examples=)."
+            )
 
     def _merge_if_equal(self, loss: TrainingLoss, factor: int) -> None:
         """A loss that sums over its batch, or compares its examples, changes with the batch size."""

@@ -25,7 +25,12 @@ class SpectrumMonitor(Monitor):
     keys = ("curvature/top_eigenvalue", "curvature/stability_limit")
 
     def __init__(
-        self, every_n_steps: int | None = None, *, rtol: float = 0.01, density: bool = True, **kwargs: Any
+        self,
+        every_n_steps: int | None = None,
+        *,
+        rtol: float = 0.01,
+        density: bool = True,
+        **kwargs: Any,
     ) -> None:
         super().__init__(every_n_steps, **kwargs)
         self._rtol, self._density = positive("rtol", rtol), density
@@ -38,14 +43,18 @@ class SpectrumMonitor(Monitor):
         metrics = {"curvature/top_eigenvalue": top.values.item()}
         limit = None
         if len(trainer.optimizers) == 1:
-            limit = stability_limit(next((r.inner for r in noisy_runs(trainer)), trainer.optimizers[0]))
+            limit = stability_limit(
+                next((r.inner for r in noisy_runs(trainer)), trainer.optimizers[0])
+            )
         if limit is not None:
             metrics["curvature/stability_limit"] = limit
         if self._density and (writers := tensorboard_writers(trainer.loggers)):
             density = spectral_density(objective, probes=2, steps=30, seed=step)
             for writer in writers if trainer.is_global_zero else ():
                 picture = _picture(density, limit)
-                writer.add_image(f"{self._prefix}curvature/density", picture, step, dataformats="HWC")
+                writer.add_image(
+                    f"{self._prefix}curvature/density", picture, step, dataformats="HWC"
+                )
         return metrics
 
 

@@ -19,16 +19,27 @@ class HessianTraceMonitor(Monitor):
     keys = ("curvature/trace", "curvature_by_layer/")
 
     def __init__(
-        self, every_n_steps: int | None = None, *, rtol: float = 0.01, probes: int = 64, **kwargs: Any
+        self,
+        every_n_steps: int | None = None,
+        *,
+        rtol: float = 0.01,
+        probes: int = 64,
+        **kwargs: Any,
     ) -> None:
         super().__init__(every_n_steps, **kwargs)
         self._rtol, self._probes = non_negative("rtol", rtol), count("probes", probes)
 
     def _measure(self, trainer: Any, objective: Objective) -> dict[str, float]:
-        trace = hessian_trace(objective, rtol=self._rtol, probes=self._probes, seed=trainer.global_step)
+        trace = hessian_trace(
+            objective, rtol=self._rtol, probes=self._probes, seed=trainer.global_step
+        )
         layers: dict[str, float] = defaultdict(float)
         for name, share in trace.by_parameter.items():
-            layer = name.partition(".parametrizations.")[0] if ".parametrizations." in name else name.rpartition(".")[0]
+            layer = (
+                name.partition(".parametrizations.")[0]
+                if ".parametrizations." in name
+                else name.rpartition(".")[0]
+            )
             layers[f"curvature_by_layer/{layer or name}"] += share
         return {
             "curvature/trace": trace.value,

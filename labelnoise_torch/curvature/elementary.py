@@ -1,4 +1,4 @@
-"""Layers written out in elementary operations, because torch gets their higher derivatives wrong."""
+"""Layers written in elementary operations, because torch gets their higher derivatives wrong."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -44,8 +44,8 @@ _TWICE_DIFFERENTIABLE = (
     | frozenset(_BILINEAR)
     | {"AccumulateGrad"}
     | _kinds(
-        "Tanh Sigmoid Gelu Silu Elu Softplus Exp Log Sin Cos Pow Div Sqrt Rsqrt Softmax SafeSoftmax "
-        "LogSoftmax NativeLayerNorm NativeGroupNorm MseLoss NllLoss NllLoss2D "
+        "Tanh Sigmoid Gelu Silu Elu Softplus Exp Log Sin Cos Pow Div Sqrt Rsqrt Softmax "
+        "SafeSoftmax LogSoftmax NativeLayerNorm NativeGroupNorm MseLoss NllLoss NllLoss2D "
         "BinaryCrossEntropyWithLogits"
     )
 )

@@ -25,7 +25,9 @@ class DoubleBackward:
         self._gradients = backward([evaluation.loss], self._leaves, create_graph=True)
 
     def __call__(self, v: Tensor) -> Tensor:
-        pairs = [(g, p) for g, p in zip(self._gradients, self._split(v), strict=True) if g is not None]
+        pairs = [
+            (g, p) for g, p in zip(self._gradients, self._split(v), strict=True) if g is not None
+        ]
         products = backward([g for g, _ in pairs], self._leaves, [piece for _, piece in pairs])
         return flattened(products, self._leaves)
 

@@ -130,7 +130,9 @@ def refuse_unmeasurable(model: nn.Module) -> None:
             "checkpoint into an unsharded model and measure that."
         )
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        raise TypeError("model holds TorchScript, which hides its operations. Pass the eager model.")
+        raise TypeError(
+            "model holds TorchScript, which hides its operations. Pass the eager model."
+        )
     if any(p.is_complex() for p in parameters):
         raise TypeError("model has complex parameters. Store them as pairs of reals.")
     devices = {str(p.device) for p in parameters if p.requires_grad}

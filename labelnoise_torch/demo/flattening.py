@@ -34,7 +34,13 @@ def run(setting: Setting, data: Images, steps: int) -> Figure:
     smoothed = nn.CrossEntropyLoss(label_smoothing=FLIP * CLASSES / (CLASSES - 1))
     fitted = seeded(lambda: sharp_network(data.train[0].shape[1]), setting.seed)
     fitting = Stage(min(_FITTING_STEPS, 10 * steps), LEARNING_RATE, None)
-    train(setting, "fitting", Learner(fitted, smoothed, [fitting], setting.seed), data.train, BATCH_SIZE)
+    train(
+        setting,
+        "fitting",
+        Learner(fitted, smoothed, [fitting], setting.seed),
+        data.train,
+        BATCH_SIZE,
+    )
 
     rows, histories, monitoring = [], {}, 0.0
     for name, criterion, noise in [
@@ -43,15 +49,21 @@ def run(setting: Setting, data: Images, steps: int) -> Figure:
         ("isotropic noise", smoothed, IsotropicNoise(_ISOTROPIC_STD)),
     ]:
         net = copy.deepcopy(fitted)
-        monitors = [HessianTraceMonitor(max(steps // 16, 1)), ManifoldDistanceMonitor(max(steps // 4, 1), max_iterations=100)]
+        monitors = [
+            HessianTraceMonitor(max(steps // 16, 1)),
+            ManifoldDistanceMonitor(max(steps // 4, 1), max_iterations=100),
+        ]
         learner = Learner(net, criterion, [Stage(steps, LEARNING_RATE, noise)], setting.seed)
         history = histories[name] = train(setting, name, learner, data.train, BATCH_SIZE, monitors)
         monitoring += sum(monitor.seconds for monitor in monitors)
         rows.append(_row(name, history, _accuracy(net, data.train), _accuracy(net, data.test)))
 
     start = histories["no noise"].series["curvature/trace"].get(0, float("nan"))
-    print(f"\nAfter fitting: trace {start:.1f}, training accuracy {_accuracy(fitted, data.train):.1%}\n")
-    print(f"{'':16}{'trace':>14}{'distance':>12}{'train acc.':>12}{'test acc.':>12}", *rows, sep="\n")
+    accuracy = _accuracy(fitted, data.train)
+    print(f"\nAfter fitting: trace {start:.1f}, training accuracy {accuracy:.1%}\n")
+    print(
+        f"{'':16}{'trace':>14}{'distance':>12}{'train acc.':>12}{'test acc.':>12}", *rows, sep="\n"
+    )
     training = sum(history.seconds for history in histories.values()) - monitoring
     print(f"\nThe monitors took {monitoring / training:.1%} of the training time.")
     return _figure(histories)

@@ -47,9 +47,10 @@ def _fashion_mnist(data_dir: Path) -> tuple[Tensor, Tensor]:
         with contextlib.redirect_stderr(sys.stderr if sys.stderr.isatty() else io.StringIO()):
             data = FashionMNIST(data_dir, download=True)
     except Exception as error:
+        cause, folder = " ".join(str(error).split())[:80], data_dir / "FashionMNIST" / "raw"
         raise DemoError(
-            f"Fashion-MNIST could not be downloaded or read ({' '.join(str(error).split())[:80]}). "
-            f"Put its four gunzipped files in {data_dir / 'FashionMNIST' / 'raw'}, or set --data-dir."
+            f"Fashion-MNIST could not be downloaded or read ({cause}). "
+            f"Put its four gunzipped files in {folder}, or set --data-dir."
         ) from error
     # Centred, which takes out one very steep direction.
     x = data.data[:5000].flatten(1) / 255

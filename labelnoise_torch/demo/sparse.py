@@ -15,7 +15,9 @@ _STAGES = ((0.5, 0.0015, 6.0), (0.35, 0.004, 1.5), (0.08, 0.004, 0.4), (0.07, 0.
 def run(setting: Setting, steps: int) -> Figure:
     problem = OLM(28, 50, 3, distribution="rademacher", seed=setting.seed)
     model, interval = problem.model(), max(steps // 20, 1)
-    stages = [Stage(max(round(share * steps), 1), lr, LabelNoise(std)) for share, lr, std in _STAGES]
+    stages = [
+        Stage(max(round(share * steps), 1), lr, LabelNoise(std)) for share, lr, std in _STAGES
+    ]
     monitors = [HessianTraceMonitor(interval), LimitMonitor(interval)]
     learner = Learner(model, problem.criterion, stages, setting.seed)
     history = train(setting, "label noise", learner, (problem.inputs, problem.targets), 1, monitors)
@@ -28,7 +30,8 @@ def run(setting: Setting, steps: int) -> Figure:
     print(f"\n{'':18}{'relative error':>15}")
     for name, weights in found.items():
         print(f"{name:18}{(weights - problem.truth).norm() / problem.truth.norm():>15.1%}")
-    print(f"\nTrace: {history.last('curvature/trace'):.1f} measured, {history.last('limit/trace'):.1f} predicted")
+    measured, predicted = history.last("curvature/trace"), history.last("limit/trace")
+    print(f"\nTrace: {measured:.1f} measured, {predicted:.1f} predicted")
 
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     traces, entries = figure.subplots(1, 2)

@@ -123,7 +123,9 @@ def train(
         )
         start = time.perf_counter()
         try:
-            trainer.fit(learner, DataLoader(dataset, batch_size, sampler=sampler, generator=generator))
+            trainer.fit(
+                learner, DataLoader(dataset, batch_size, sampler=sampler, generator=generator)
+            )
         except SystemExit:
             # Lightning has flushed the logs, and would end the process without a word.
             if trainer.interrupted:

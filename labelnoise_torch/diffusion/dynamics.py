@@ -135,7 +135,9 @@ class Dynamics:
         elif isinstance(self._noise, IsotropicNoise):
             compensation, stderr = _isotropic_compensation(frame)
             compensation, stderr = (self._noise.std**2 * v for v in (compensation, stderr))  # type: ignore[assignment]
-        first, mixed, regularization, extra = (t[0].to(self._user_dtype) for t in (compensation, *terms))
+        first, mixed, regularization, extra = (
+            t[0].to(self._user_dtype) for t in (compensation, *terms)
+        )
         return Drift(first, mixed, regularization, extra, stderr)
 
 

@@ -57,7 +57,9 @@ class _Exponentials:
         return True
 
     def __call__(self, order: int, step: float) -> Tensor:
-        return self._krylov.lift(self._coordinates(order, step)) if self._krylov.size else self._zero
+        return (
+            self._krylov.lift(self._coordinates(order, step)) if self._krylov.size else self._zero
+        )
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ _DIRECTION_NUMBERS = 2**24
 class Frame(ABC):
     """``H = U diag(λ) Uᵀ`` at each row of ``x``, where ``U`` spans the normal space.
 
-    Vectors come in stacks of shape ``(paths, j, D)``, and their coordinates as ``(paths, j, rank)``.
+    Vectors come in stacks of shape ``(paths, j, D)``, and coordinates as ``(paths, j, rank)``.
     """
 
     def __init__(self, landscape: Landscape, x: Tensor) -> None:

@@ -106,7 +106,11 @@ class Geometry:
             step, previous = (point - previous).norm().item(), point
             if step > 10 * rtol**0.5 * moved:
                 return False
-            frame = self.frame(point) if frame is None or not self.is_network else frame.moved(point[None])
+            frame = (
+                self.frame(point)
+                if frame is None or not self.is_network
+                else frame.moved(point[None])
+            )
             rest = frame.correction(frame.x)
             miss = frame.correction(frame.x - rest).norm().item()
             return miss <= rtol * moved and self._fits(frame, frame.x - rest, 0.1)
@@ -131,7 +135,9 @@ class Geometry:
     def _fits(self, frame: Frame, points: Tensor, reduction: float) -> bool:
         assert isinstance(frame, JacobianFrame | NetworkFrame)
         floor = self.precision**0.5 * self._output_scale
-        return bool(frame.residual(points).norm() <= reduction * frame.residual(frame.x).norm() + floor)
+        return bool(
+            frame.residual(points).norm() <= reduction * frame.residual(frame.x).norm() + floor
+        )
 
     @property
     def _output_scale(self) -> float:
@@ -158,14 +164,18 @@ class Geometry:
             blur = 100 * gradient / (spectrum.abs().max().item() or 1.0)
             if spectrum[-1] < -max(blur, self.precision**0.5) * spectrum.abs().max():
                 raise AssumptionError(_saddle(spectrum[-1].item()))
-            if frame.rank != (rank := int((spectrum > max(blur, self.precision**0.5) * spectrum[0]).sum())):
+            if frame.rank != (
+                rank := int((spectrum > max(blur, self.precision**0.5) * spectrum[0]).sum())
+            ):
                 frame = HessianFrame(self.landscape, frame.x, rank)
         if not frame.correction(frame.x).norm() <= allowed:
             return None
         points, is_done = retract(frame, frame.x, 1e4 * self.precision)
         if not is_done or (points - x).norm() > 2 * allowed:
             return None
-        if (points - x).norm() > 100 * self.precision * (1 + x.norm()) or isinstance(frame, HessianFrame):
+        if (points - x).norm() > 100 * self.precision * (1 + x.norm()) or isinstance(
+            frame, HessianFrame
+        ):
             frame = frame.moved(points) if self.is_network else self.frame(points[0])
         self._check(frame)
         return frame
@@ -179,7 +189,9 @@ class Geometry:
                     "its floor. Equal inputs may have different targets, or the model may be too "
                     "small. The limit needs every example to be fitted."
                 )
-        if isinstance(frame, JacobianFrame | HessianFrame) and not (frame.rank and frame.gap >= MINIMUM_GAP):
+        if isinstance(frame, JacobianFrame | HessianFrame) and not (
+            frame.rank and frame.gap >= MINIMUM_GAP
+        ):
             raise AssumptionError(
                 "The Hessian has no spectral gap: its eigenvalues fade into rounding error, so the "
                 "tangent space is not defined. Examples may be nearly equal, or the minimum flat."
@@ -192,7 +204,9 @@ class Geometry:
         x = frame.x
         direction = frame.tangent(normal(x[None].shape, x, generator_for(x.device, "walk")))[0]
         length = 0.01 * (1 + x.norm().item())
-        points, is_done = retract(frame, x + length * direction / direction.norm(), 1e4 * self.precision)
+        points, is_done = retract(
+            frame, x + length * direction / direction.norm(), 1e4 * self.precision
+        )
         slope = frame.gradient(points).norm().item()
         if is_done and slope > self.precision**0.5 * length * frame.eigenvalues[0, 0]:
             raise AssumptionError(

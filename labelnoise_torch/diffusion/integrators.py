@@ -41,7 +41,9 @@ class Stepper:
 class FlowStepper(Stepper):
     """One deterministic path. ``rtol`` bounds each step's error against the distance moved."""
 
-    def __init__(self, dynamics: Dynamics, frame: Frame, end: float, rtol: float, bar: tqdm) -> None:
+    def __init__(
+        self, dynamics: Dynamics, frame: Frame, end: float, rtol: float, bar: tqdm
+    ) -> None:
         super().__init__(dynamics, frame, 0.0, bar)
         self._start, self._end, self._rtol = frame.x, end, rtol
         self._tableau = BOGACKI_SHAMPINE if rtol >= 1e-3 else DORMAND_PRINCE
@@ -58,7 +60,9 @@ class FlowStepper(Stepper):
         point = self.frame.x
         if self.time > time and self._last is not None:
             start, step, slopes = self._last
-            point = self._tableau.interpolate(start, point, step, slopes, 1 - (self.time - time) / step)
+            point = self._tableau.interpolate(
+                start, point, step, slopes, 1 - (self.time - time) / step
+            )
         return retract(self.frame, point, self._closeness)[0]
 
     def _try_step(self) -> None:
@@ -70,7 +74,9 @@ class FlowStepper(Stepper):
             error = step * combine(self._tableau.error, slopes).norm().item() / tolerance
         except AssumptionError:
             error = math.inf
-        factor = 0.9 * max(error, 1e-10) ** (-1 / self._tableau.order) if math.isfinite(error) else 0.3
+        factor = (
+            0.9 * max(error, 1e-10) ** (-1 / self._tableau.order) if math.isfinite(error) else 0.3
+        )
         self._step = step * min(max(factor, 0.2), 6.0)
         if error <= 1:
             self.frame, self.velocity, self._last = frame, slopes[-1], (x, step, slopes)
@@ -145,7 +151,10 @@ class DiffusionStepper(Stepper):
 
     def _find_first_step(self, span: float) -> None:
         kick = self.dynamics.kick(self.frame, self.dynamics.draw(self.frame, self._generator))
-        rate = kick.square().sum(1).mean() / self._scale**2 + self.velocity.norm(dim=1).mean() / self._scale
+        rate = (
+            kick.square().sum(1).mean() / self._scale**2
+            + self.velocity.norm(dim=1).mean() / self._scale
+        )
         self._step = min(span, self._rtol / max(rate.item(), 1e-300))
         for _ in range(30):
             _, _, is_on, roughness = self._trial(self._step)

@@ -48,7 +48,7 @@ class LabelCovariance:
 
 
 def _refuse_other_batch_size(landscape: Landscape, x: Tensor, examples_per_step: float) -> None:
-    """A loss that sums over its batch depends on the batch size, so the data must have the run's."""
+    """A loss that sums over its batch depends on its size, so the data must have the run's."""
     index, (first, *_) = next(iter(landscape.targets.items()))
     batch, call = landscape.loss.batches[index], first.part.call  # type: ignore[index]
     if call.reduction == "mean" or call.examples == examples_per_step:

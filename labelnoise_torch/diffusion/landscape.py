@@ -156,7 +156,7 @@ class Landscape:
         return torch.cat(pieces)
 
     def evaluations(self, session: Session) -> list[Evaluation]:
-        """Graphs that are used after the session, when a recomputation would see other weights."""
+        """These graphs outlive the session, when a recomputation would see other weights."""
         with torch.autograd.graph.disable_saved_tensors_hooks(_NO_CHECKPOINTING):
             return [session.evaluate(b, i) for i, b in session.batches() if i in self.shares]
 

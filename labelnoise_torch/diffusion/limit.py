@@ -62,7 +62,9 @@ class LimitingDiffusion:
         geometry = Geometry(self._loss, wide, rtol)
         landscape = geometry.landscape
         landscape.require_smooth()
-        dynamics = Dynamics(self._noise, landscape, wide, self._batch_size, self._extra_drift, x.dtype)
+        dynamics = Dynamics(
+            self._noise, landscape, wide, self._batch_size, self._extra_drift, x.dtype
+        )
         return wide, geometry, dynamics
 
     def drift(self, x: Tensor | None = None) -> Drift:
@@ -112,14 +114,19 @@ class LimitingDiffusion:
 
         with progress("slow time", float(moments[-1])) as bar:
             flow = FlowStepper(dynamics, start, moments[-1], flow_rtol, bar)
-            common = []
-            while len(common) < len(moments) and (point := flow.advance_to(moments[len(common)])) is not None:
+            common: list[Tensor] = []
+            while (
+                len(common) < len(moments)
+                and (point := flow.advance_to(moments[len(common)])) is not None
+            ):
                 common.append(record(point))
             columns = [row.expand(paths, *row.shape[1:]) for row in common]
             exits = [(flow.exit_time[0], flow.exit_reason[0])] * paths
             if rest := moments[len(common) :]:
                 groups, exits = [], []
-                for stepper in _diffusions(flow, paths, rtol or DIFFUSION_RTOL, seed, bar, geometry):
+                for stepper in _diffusions(
+                    flow, paths, rtol or DIFFUSION_RTOL, seed, bar, geometry
+                ):
                     groups.append([record(stepper.advance_to(time)) for time in rest])
                     exits += zip(stepper.exit_time, stepper.exit_reason, strict=True)
                 columns += [torch.cat(pieces) for pieces in zip(*groups, strict=True)]
@@ -130,7 +137,9 @@ class LimitingDiffusion:
                 f"{min(exit_times):.4g}: {'; '.join(sorted(found))}. See Trajectory.exit_time.",
                 stacklevel=2,
             )
-        return Trajectory(x.new_tensor(moments), torch.stack(columns, 1), x.new_tensor(exit_times), reasons)
+        return Trajectory(
+            x.new_tensor(moments), torch.stack(columns, 1), x.new_tensor(exit_times), reasons
+        )
 
 
 def _diffusions(
@@ -139,7 +148,7 @@ def _diffusions(
     """Groups of paths, each as large as memory allows, that start where the flow stands."""
     frame: Frame = flow.frame
     size = 1 if geometry.is_network else geometry.landscape.paths_at_once
-    bar.total = flow.time + (bar.total - flow.time) * -(-paths // size)
+    bar.total = flow.time + ((bar.total or 0) - flow.time) * -(-paths // size)
     for first in range(0, paths, size):
         group = frame.moved(frame.x.repeat(min(size, paths - first), 1))
         generator = generator_for(frame.x.device, seed, first)
@@ -156,7 +165,7 @@ def _checked_times(times: Sequence[float] | Tensor) -> list[float]:
     moments = torch.as_tensor(times, dtype=torch.float64, device="cpu")
     if moments.dim() != 1 or not len(moments) or not moments.isfinite().all() or moments.min() < 0:
         raise ValueError(
-            f"times must be a list of finite slow times of 0 or more, such as [0, 0.5, 1], got {times}."
+            f"times must be a list of finite slow times of 0 or more, such as [0, 1], got {times}."
         )
     if len(falls := (moments.diff() < 0).nonzero()):
         place = int(falls[0])

@@ -55,10 +55,16 @@ class Manifold:
             )
         return end.point.to(x.dtype)
 
-    def project(self, x: Tensor | None = None, *, rtol: float = 1e-7, max_steps: int = 2000) -> Tensor:
+    def project(
+        self, x: Tensor | None = None, *, rtol: float = 1e-7, max_steps: int = 2000
+    ) -> Tensor:
         """``Φ(x)``: the limit of gradient flow, which is not the nearest minimiser."""
         x = self._loss.vector("x", x)
-        rtol, max_steps, wide = positive("rtol", rtol), count("max_steps", max_steps), widest(self._loss, x)
+        rtol, max_steps, wide = (
+            positive("rtol", rtol),
+            count("max_steps", max_steps),
+            widest(self._loss, x),
+        )
         return Geometry(self._loss, wide, SOLVE_RTOL).limit(wide, rtol, max_steps).to(x.dtype)
 
     def distance(
@@ -114,7 +120,9 @@ class Manifold:
             chosen = kept & (sign * weights > 0)
             if chosen.any():
                 rows = (axes[:, chosen] * weights[chosen].abs().sqrt()).T[None]
-                total += sign * sum(frame.tangent_drifts(rows), frame.compensation(frame.tangent(rows)))
+                total += sign * sum(
+                    frame.tangent_drifts(rows), frame.compensation(frame.tangent(rows))
+                )
         return 2 * total[0].to(x.dtype)
 
     def diagnose(self, x: Tensor | None = None) -> Diagnosis:
@@ -130,7 +138,10 @@ class Manifold:
             except AssumptionError as error:
                 problems.append(str(error))
             frame = geometry.frame_on_manifold(wide, on_manifold_slack(x))
-            if not isinstance(frame, NetworkFrame) or geometry.landscape.outputs <= _DIAGNOSED_OUTPUTS:
+            if (
+                not isinstance(frame, NetworkFrame)
+                or geometry.landscape.outputs <= _DIAGNOSED_OUTPUTS
+            ):
                 rank, gap = frame.eigenvalues.shape[1], frame.eigenvalues[0, -1].item()
         except (AssumptionError, MemoryError) as error:
             problems.append(str(error))

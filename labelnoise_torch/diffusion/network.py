@@ -46,7 +46,9 @@ class NetworkFrame(Frame):
             self._roots = [[t.root for t in landscape.targets[b.index]] for b in self._batches]
             pairs = zip(self._batches, self._roots, strict=True)
             self._blocks = [WhitenedJacobian(session, batch, roots) for batch, roots in pairs]
-            self._residual = torch.cat([landscape.batch_residual(b).detach() for b in self._batches])
+            self._residual = torch.cat(
+                [landscape.batch_residual(b).detach() for b in self._batches]
+            )
 
     def moved(self, points: Tensor) -> Frame:
         return NetworkFrame(self.landscape, points, self._memory)
@@ -143,11 +145,17 @@ class NetworkFrame(Frame):
         return -0.25 * self.tangent(self.trace_gradient()[:, None], is_warm=True)[:, 0]
 
     def residual(self, points: Tensor) -> Tensor:
-        return self._residual[None] if points is self.x else self.landscape.residuals(points).detach()
+        return (
+            self._residual[None] if points is self.x else self.landscape.residuals(points).detach()
+        )
 
     def correction(self, points: Tensor) -> Tensor:
         residual = self.residual(points)[0]
-        return self._least_norm(residual, None)[None] if residual.isfinite().all() else points * torch.nan
+        return (
+            self._least_norm(residual, None)[None]
+            if residual.isfinite().all()
+            else points * torch.nan
+        )
 
     def trace_gradient(self) -> Tensor:
         """On the manifold ``tr H = ‖A‖²``, a sum of per-example norms."""

@@ -62,7 +62,14 @@ class Trajectory:
                 if content["version"] <= _VERSION:
                     tensors = (content[name] for name in ("times", "points", "exit_time"))
                     return cls(*tensors, tuple(content["exit_reason"]))  # type: ignore[call-arg]
-            except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, LookupError, TypeError) as error:
+            except (
+                pickle.UnpicklingError,
+                RuntimeError,
+                OSError,
+                EOFError,
+                LookupError,
+                TypeError,
+            ) as error:
                 raise ValueError(f"{path} is damaged, or is not a saved Trajectory.") from error
         raise ValueError(
             f"{path} has format {content['version']}, and this release reads up to format "

@@ -60,7 +60,9 @@ class BinaryCrossEntropy(LossCall):
         return self.with_target(flip_bits(self.target, noise.flip or 0.0, generator))
 
     def expected(self) -> Tensor:
-        return self.with_target(expected_bits(self.target, self.level) if self.level else self.target)
+        return self.with_target(
+            expected_bits(self.target, self.level) if self.level else self.target
+        )
 
     def gradient(self, scale: Tensor) -> Tensor:
         (ones, zeros), logits = self._masses, self.outputs.detach()
@@ -83,7 +85,9 @@ class BinaryCrossEntropy(LossCall):
     def noise_ratio(self) -> Tensor:
         ideal, (ones, zeros) = self.ideal(), self._masses
         probability = ideal.sigmoid()
-        slope = self._option("weight") * (probability + self._option("pos_weight") * (1 - probability))
+        slope = self._option("weight") * (
+            probability + self._option("pos_weight") * (1 - probability)
+        )
         variance = self.level * (1 - self.level) * (slope * (1 - 2 * self.target.detach())).square()
         curvature = (ones + zeros) * probability * (1 - probability)
         return torch.where(curvature > 0, variance / curvature, 0.0)

@@ -72,7 +72,7 @@ class SoftmaxRoot:
 
 
 class CrossEntropy(LossCall):
-    """Each term is ``−Σₖ mₖ log pₖ``, where ``m`` is the smoothed target times the class weights."""
+    """Each term is ``−Σₖ mₖ log pₖ``, with ``m`` the smoothed target times the class weights."""
 
     functions = (F.cross_entropy, F.nll_loss)
     level_name = "flip"
@@ -177,7 +177,9 @@ class CrossEntropy(LossCall):
 
     def gradient(self, scale: Tensor) -> Tensor:
         total = self._masses.sum(-1, keepdim=True)
-        return self.outputs.detach().softmax(-1).mul_(total).sub_(self._masses).mul_(scale[..., None])
+        return (
+            self.outputs.detach().softmax(-1).mul_(total).sub_(self._masses).mul_(scale[..., None])
+        )
 
     def root(self, scale: Tensor, outputs: Tensor) -> Root:
         return SoftmaxRoot(outputs.softmax(-1), scale * self._masses.sum(-1))

@@ -32,7 +32,9 @@ def refuse_unservable(
         )
     if any(p.is_complex() for p in parameters):
         raise ValueError(f"{name} needs real parameters. Store complex ones as pairs of reals.")
-    if any(getattr(p, "_fsdp_flattened", False) or hasattr(p, "_is_flat_param") for p in parameters):
+    if any(
+        getattr(p, "_fsdp_flattened", False) or hasattr(p, "_is_flat_param") for p in parameters
+    ):
         raise ValueError(f"{name} cannot tell the shards of FSDP1 apart. Use FSDP2 (fully_shard).")
     if isinstance(noise, CovarianceNoise) and any(map(is_sharded, parameters)):
         raise ValueError(

@@ -54,9 +54,7 @@ class LabelChannel:
         if self.reached:
             self.has_ever_reached = True
         elif self.has_ever_reached:
-            warnings.warn(
-                f"A step was taken without label noise. {_WAYS_TO_CONNECT}", stacklevel=1
-            )
+            warnings.warn(f"A step was taken without label noise. {_WAYS_TO_CONNECT}", stacklevel=1)
         elif self.other_kind:
             loss, level_name = self.other_kind
             given = "flip" if level_name == "std" else "std"

@@ -21,8 +21,8 @@ class _NoisyTrainingStep:
         self.training_step = training_step
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        runs = [getattr(optimizer, "_run", None) for optimizer in self.strategy.optimizers]
-        runs = [run for run in runs if getattr(run, "is_attached", False) and on_labels(run.noise)]
+        runs = [each._run for each in self.strategy.optimizers if hasattr(each, "_run")]
+        runs = [run for run in runs if run.is_attached and on_labels(run.noise)]
         if not runs:
             return self.training_step(*args, **kwargs)
         if any(run.noise != runs[0].noise for run in runs[1:]):

@@ -51,10 +51,14 @@ class OLM:
         distribution: str = "gaussian",
         seed: int | None = None,
     ) -> None:
-        if not max(count("examples", examples) + 1, count("sparsity", sparsity)) <= count("dimensions", dimensions):
+        if not max(count("examples", examples) + 1, count("sparsity", sparsity)) <= count(
+            "dimensions", dimensions
+        ):
             raise ValueError("The OLM needs examples < dimensions and sparsity <= dimensions.")
         if distribution not in ("gaussian", "rademacher"):
-            raise ValueError(f"distribution must be 'gaussian' or 'rademacher', got {distribution!r}.")
+            raise ValueError(
+                f"distribution must be 'gaussian' or 'rademacher', got {distribution!r}."
+            )
         generator = generator_for(torch.device("cpu"), resolve_seed(seed))
         self.truth = torch.zeros(dimensions, dtype=torch.float64)
         support = torch.randperm(dimensions, generator=generator)[:sparsity]
@@ -65,7 +69,7 @@ class OLM:
         self._powers = self.inputs.square().mean(0)
 
     def model(self, scale: float = 1.0, *, linearised: bool = False) -> _Network:
-        """The model at ``u = v = scale``, or its linearisation there. ``.weights()`` gives ``w``."""
+        """The model at ``u = v = scale``, or its linearisation. ``.weights()`` gives ``w``."""
         return _Network(len(self.truth), float(scale), linearised)
 
     @staticmethod
@@ -119,14 +123,16 @@ class OLM:
 
 
 def _balance(logs: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
-    """``log |Φ|``: Newton's method on the convex ``½ Σ (u² e^2θ + v² e^−2θ) − μ·y``, ``θ = Zᵀμ``."""
+    """``log |Φ|``: Newton on the convex ``½ Σ (u² e^2θ + v² e^−2θ) − μ·y``, ``θ = Zᵀμ``."""
     rows = torch.cat([inputs, -inputs], 1)
     for _ in range(500):
         squares = (2 * logs).exp()
         misfit = rows @ squares - targets
         if misfit.norm() <= 100 * torch.finfo(logs.dtype).eps * (rows.abs() @ squares).norm():
             return logs
-        step = torch.linalg.lstsq(2 * rows * squares @ rows.T, misfit[:, None]).solution[:, 0] @ rows
+        step = (
+            torch.linalg.lstsq(2 * rows * squares @ rows.T, misfit[:, None]).solution[:, 0] @ rows
+        )
         # No square may change by more than a factor of e, within which the quadratic model holds.
         logs = logs - step / max(1.0, 2 * step.abs().max().item())
     raise RuntimeError(f"The closed form of Φ did not converge: the misfit is {misfit.norm():.3g}.")

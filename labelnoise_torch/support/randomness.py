@@ -84,10 +84,8 @@ def rewound_generators(owner: Any) -> Iterator[None]:
 
 
 def _rewind_on_exit(value: Any, stack: ExitStack, depth: int) -> None:
-    if isinstance(value, torch.Generator):
-        stack.callback(value.set_state, value.get_state())
-    elif isinstance(value, np.random.RandomState):
-        stack.callback(value.set_state, value.get_state())
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        stack.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
     elif isinstance(value, np.random.Generator):
         stack.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
     elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):

@@ -20,7 +20,9 @@ class Sparse(L.LightningModule):
         return PROBLEM.criterion(self.net(batch[0]), batch[1])
 
     def configure_optimizers(self):
-        optimizer = ln.NoisyOptimizer(torch.optim.SGD(self.parameters(), **self.sgd), ln.LabelNoise(2), module=self, seed=0)
+        optimizer = ln.NoisyOptimizer(
+            torch.optim.SGD(self.parameters(), **self.sgd), ln.LabelNoise(2), module=self, seed=0
+        )
         return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, [300], 0.5)]
 
 
@@ -28,7 +30,9 @@ def fit(epochs, start=None):
     module = Sparse(lr=0.02, momentum=0.6, dampening=0.6, weight_decay=0.01)
     monitors = [ln.LimitMonitor(500), ln.HessianTraceMonitor(10**6)]
     runner = trainer(max_epochs=epochs, accumulate_grad_batches=2, callbacks=monitors)
-    runner.fit(module, DataLoader(TensorDataset(PROBLEM.inputs, PROBLEM.targets), 2), ckpt_path=start)
+    runner.fit(
+        module, DataLoader(TensorDataset(PROBLEM.inputs, PROBLEM.targets), 2), ckpt_path=start
+    )
     return runner
 
 
@@ -49,7 +53,9 @@ class Adaptive(Classifier):
         return ln.NoisyOptimizer(torch.optim.Adam(self.parameters()), self.noise, module=self)
 
 
-@pytest.mark.parametrize(("make", "words"), [(Adaptive, "SGD"), (lambda: Classifier(middle=nn.ReLU), "ReLU")])
+@pytest.mark.parametrize(
+    ("make", "words"), [(Adaptive, "SGD"), (lambda: Classifier(middle=nn.ReLU), "ReLU")]
+)
 def test_no_number_outside_the_theory(make, words):
     runner = trainer(max_steps=4, callbacks=[ln.LimitMonitor(2)])
     with pytest.warns(UserWarning, match=words):

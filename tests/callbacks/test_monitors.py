@@ -25,12 +25,20 @@ pytestmark = pytest.mark.filterwarnings("error:.*Monitor. ")
 def exact_trace(net, data, smoothing=0.3, scale=1):
     x, y = data
     net = net.double()
-    return scale * dense_hessian(net, lambda: F.cross_entropy(net(x.double()), y, label_smoothing=smoothing)).trace().item()
+    return (
+        scale
+        * dense_hessian(net, lambda: F.cross_entropy(net(x.double()), y, label_smoothing=smoothing))
+        .trace()
+        .item()
+    )
 
 
 def assert_trace(runner, truth):
     metrics = runner.callback_metrics
-    assert abs(metrics["curvature/trace"] - truth) <= 4 * metrics["curvature/trace_stderr"] + 1e-4 * truth
+    assert (
+        abs(metrics["curvature/trace"] - truth)
+        <= 4 * metrics["curvature/trace_stderr"] + 1e-4 * truth
+    )
 
 
 def monitored(module, data, monitor=None, **options):
@@ -57,8 +65,12 @@ def test_everything_reaches_real_event_files_and_every_logger(tmp_path):
     excess = F.cross_entropy(module.net(x), y, label_smoothing=0.3).item() - floor
     objective = ln.Objective(module.net, (x, y), criterion=F.cross_entropy).under(FLIP)
     assert last["manifold/excess_loss"] == pytest.approx(excess, rel=1e-4)
-    assert last["manifold/distance"] == pytest.approx(ln.Manifold(objective).distance().value, rel=0.01)
-    assert last["curvature/top_eigenvalue"] == pytest.approx(ln.top_eigenvalues(objective).values.item(), rel=0.01)
+    assert last["manifold/distance"] == pytest.approx(
+        ln.Manifold(objective).distance().value, rel=0.01
+    )
+    assert last["curvature/top_eigenvalue"] == pytest.approx(
+        ln.top_eigenvalues(objective).values.item(), rel=0.01
+    )
     assert last["curvature/stability_limit"] == pytest.approx(30)
     assert last["noise/slow_time"] == pytest.approx(12 * 0.04)
     layers = last["curvature_by_layer/net.0"] + last["curvature_by_layer/net.3"]
@@ -81,7 +93,9 @@ class Busy(Classifier):
 
     def training_step(self, batch, batch_idx):
         x, y = batch
-        self.last = z = self.net(x + 0.1 * (torch.randn_like(x) + np.random.rand() + random.random()))
+        self.last = z = self.net(
+            x + 0.1 * (torch.randn_like(x) + np.random.rand() + random.random())
+        )
         self.seen.append(x[:, 0].tolist())
         loss = F.cross_entropy(z, y)
         self.accuracy(z, y)
@@ -102,7 +116,9 @@ def test_a_run_with_monitors_equals_one_without(options, own_data):
         runner = trainer(max_epochs=2, callbacks=monitors)
         runner.fit(module, data)
         assert ("manifold/distance" in runner.callback_metrics) == with_monitors
-        return module, {key: runner.callback_metrics[key] for key in ("loss", "loss_epoch", "accuracy_epoch")}
+        return module, {
+            key: runner.callback_metrics[key] for key in ("loss", "loss_epoch", "accuracy_epoch")
+        }
 
     (plain, expected), (watched, found) = run(False), run(True)
     assert same_state(plain, watched) and found == expected and plain.seen == watched.seen
@@ -116,12 +132,17 @@ def test_checkpoints_and_early_stopping_get_fresh_values(tmp_path):
     saver = ModelCheckpoint(tmp_path, monitor="curvature/trace", mode="min")
     stopper = EarlyStopping("manifold/excess_loss", min_delta=10, patience=2)
     monitors = [ln.HessianTraceMonitor(1000), ln.ManifoldDistanceMonitor(1000)]
-    runner, module = trainer(max_epochs=9, callbacks=[saver, stopper, *monitors], enable_checkpointing=True), Validated()
+    runner, module = (
+        trainer(max_epochs=9, callbacks=[saver, stopper, *monitors], enable_checkpointing=True),
+        Validated(),
+    )
     runner.fit(module, loader(), loader())
     runner.validate(module, loader(), verbose=False)
     assert runner.current_epoch == 3
     module.load_state_dict(torch.load(saver.best_model_path)["state_dict"])
-    assert saver.best_model_score.item() == pytest.approx(exact_trace(module.net, blobs()), rel=0.04)
+    assert saver.best_model_score.item() == pytest.approx(
+        exact_trace(module.net, blobs()), rel=0.04
+    )
 
 
 class Stream(IterableDataset):
@@ -157,7 +178,9 @@ def test_the_loss_is_the_one_that_training_has():
     assert_trace(runner, exact_trace(module.net, blobs()))
     runner = monitored(module := Classifier("bare"), loader(), ln.HessianTraceMonitor(noise=FLIP))
     assert_trace(runner, exact_trace(module.net, blobs()))
-    runner = monitored(module := Classifier(), loader(), ln.HessianTraceMonitor(noise=None), precision="bf16-mixed")
+    runner = monitored(
+        module := Classifier(), loader(), ln.HessianTraceMonitor(noise=None), precision="bf16-mixed"
+    )
     assert_trace(runner, exact_trace(module.net, blobs(), smoothing=0))
 
 
@@ -182,7 +205,9 @@ def test_manual_optimisation_asks_for_a_loss():
     module.automatic_optimization = False
     with pytest.raises(ValueError, match="loss_fn="):
         monitored(module, loader())
-    monitor = ln.HessianTraceMonitor(loss_fn=lambda m, batch: F.cross_entropy(m.net(batch[0]), batch[1]))
+    monitor = ln.HessianTraceMonitor(
+        loss_fn=lambda m, batch: F.cross_entropy(m.net(batch[0]), batch[1])
+    )
     assert_trace(monitored(module, loader(), monitor), exact_trace(module.net, blobs()))
 
 
@@ -194,7 +219,10 @@ def out_of_memory(module, batch):
     ("monitor", "words"),
     [
         (lambda: ln.HessianTraceMonitor(1, loss_fn=out_of_memory), "out of memory"),
-        (lambda: ln.HessianTraceMonitor(1, data=(blobs()[0] * torch.nan, blobs()[1])), "loss is nan"),
+        (
+            lambda: ln.HessianTraceMonitor(1, data=(blobs()[0] * torch.nan, blobs()[1])),
+            "loss is nan",
+        ),
         (lambda: ln.ManifoldDistanceMonitor(1, noise=None), "no finite minimiser"),
     ],
 )

@@ -46,7 +46,9 @@ def test_the_batch_size_changes_nothing(size, criterion):
     loader = DataLoader(TensorDataset(x, y), batch_size=size, shuffle=True)
     objective = ln.Objective(model, loader, criterion=criterion)
     torch.testing.assert_close(objective.loss(), criterion(model(x), y).detach())
-    torch.testing.assert_close(objective.gradient(), gradient(model, lambda: criterion(model(x), y)))
+    torch.testing.assert_close(
+        objective.gradient(), gradient(model, lambda: criterion(model(x), y))
+    )
 
 
 Pair = namedtuple("Pair", "x y")
@@ -124,7 +126,9 @@ def test_a_failing_loss_leaves_the_model_whole():
     parameters = list(model.parameters())
     with pytest.raises(RuntimeError, match="shapes"):
         ln.Objective(model, (x[:, :2], y), criterion=F.cross_entropy).loss()
-    assert model.training and all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+    assert model.training and all(
+        a is b for a, b in zip(parameters, model.parameters(), strict=True)
+    )
 
 
 def test_only_load_changes_the_model():
@@ -140,7 +144,9 @@ def test_only_load_changes_the_model():
 def test_parameters_held_by_a_closure_are_followed():
     model, x, y = classifier_and_data()
     held = list(model.parameters())
-    objective = ln.Objective(model, (x, y), loss_fn=lambda m, b: sum(p.square().sum() for p in held))
+    objective = ln.Objective(
+        model, (x, y), loss_fn=lambda m, b: sum(p.square().sum() for p in held)
+    )
     point = torch.randn_like(objective.point())
     torch.testing.assert_close(objective.gradient(point), 2 * point)
 
@@ -153,7 +159,10 @@ def test_measures_in_float32_whatever_the_setting(setting):
     truth = dense_hessian(exact, lambda: F.cross_entropy(exact(x.double()), y)).trace().item()
     if setting == "weights":
         model, x = model.bfloat16(), x.bfloat16()
-    with torch.autocast("cpu", enabled=setting == "autocast"), torch.inference_mode(setting == "inference"):
+    with (
+        torch.autocast("cpu", enabled=setting == "autocast"),
+        torch.inference_mode(setting == "inference"),
+    ):
         objective = ln.Objective(model, (x.clone(), y.clone()), criterion=F.cross_entropy)
         assert ln.hessian_trace(objective, method="exact").value == pytest.approx(truth, rel=1e-5)
         assert ln.hessian_trace(objective, seed=0).value == pytest.approx(truth, rel=0.04)
@@ -164,7 +173,9 @@ def test_under_replaces_the_earlier_noise():
     model, x, y = classifier_and_data()
     clean = ln.Objective(model, (x, y), criterion=F.cross_entropy)
     twice = clean.under(ln.LabelNoise(flip=0.5)).under(ln.LabelNoise(flip=0.2))
-    torch.testing.assert_close(twice.loss(), F.cross_entropy(model(x), y, label_smoothing=0.3).detach())
+    torch.testing.assert_close(
+        twice.loss(), F.cross_entropy(model(x), y, label_smoothing=0.3).detach()
+    )
     assert twice.under(ln.IsotropicNoise(1)).loss() == clean.loss()
 
 
@@ -187,7 +198,9 @@ def test_perturb_chooses_the_noisy_loss_in_a_measurement_too():
 
     smoothed = F.cross_entropy(z, y, label_smoothing=0.3)
     torch.testing.assert_close(expected(two_losses), F.cross_entropy(z, 2 - y) + smoothed)
-    torch.testing.assert_close(expected(by_hand), F.binary_cross_entropy_with_logits(z, 0.6 * bits + 0.2))
+    torch.testing.assert_close(
+        expected(by_hand), F.binary_cross_entropy_with_logits(z, 0.6 * bits + 0.2)
+    )
     with pytest.raises(ValueError, match="loss_fn="):
         expected(unknowable)
 
@@ -227,7 +240,11 @@ def test_bad_input():
         (lambda: objective(TensorDataset(x, y)), TypeError, "DataLoader"),
         (lambda: objective(criterion=None), ValueError, "exactly one"),
         (lambda: objective((x, y, y)).loss(), ValueError, "loss_fn"),
-        (lambda: objective(criterion=nn.CrossEntropyLoss(reduction="none")).loss(), ValueError, "scalar"),
+        (
+            lambda: objective(criterion=nn.CrossEntropyLoss(reduction="none")).loss(),
+            ValueError,
+            "scalar",
+        ),
         (lambda: objective().loss(torch.zeros(3)), ValueError, "45 trainable"),
         (lambda: objective((x * torch.nan, y)).loss(), FloatingPointError, "nan"),
         (lambda: objective().under(ln.LabelNoise(std=1)).loss(), ValueError, "flip="),

@@ -11,16 +11,24 @@ pytestmark = pytest.mark.usefixtures("float64")
 
 
 def with_spectrum(values):
-    return ln.Objective.from_function(lambda x: (values * x * x).sum() / 2, torch.zeros(len(values)))
+    return ln.Objective.from_function(
+        lambda x: (values * x * x).sum() / 2, torch.zeros(len(values))
+    )
 
 
 def test_top_eigenvalues_match_a_dense_hessian():
     model, batch = build("attention")
     hessian = dense_hessian(model, lambda: cross_entropy(model, batch))
-    found = ln.top_eigenvalues(ln.Objective(model, batch, loss_fn=cross_entropy), k=3, rtol=1e-6, seed=0)
+    found = ln.top_eigenvalues(
+        ln.Objective(model, batch, loss_fn=cross_entropy), k=3, rtol=1e-6, seed=0
+    )
     assert found.converged
-    torch.testing.assert_close(found.values, torch.linalg.eigvalsh(hessian).flip(0)[:3], rtol=1e-5, atol=0)
-    torch.testing.assert_close(found.vectors @ hessian, found.values[:, None] * found.vectors, rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        found.values, torch.linalg.eigvalsh(hessian).flip(0)[:3], rtol=1e-5, atol=0
+    )
+    torch.testing.assert_close(
+        found.vectors @ hessian, found.values[:, None] * found.vectors, rtol=0, atol=1e-4
+    )
 
 
 def test_repeated_and_negative_eigenvalues():
@@ -41,6 +49,10 @@ def test_density_of_a_known_spectrum():
     found = ln.spectral_density(with_spectrum(values), seed=0)
     assert torch.trapezoid(found.density, found.grid).item() == pytest.approx(1, abs=1e-3)
     upper = found.grid > 5
-    assert torch.trapezoid(found.density[upper], found.grid[upper]).item() == pytest.approx(0.25, abs=1e-3)
-    torch.testing.assert_close((found.weights * found.nodes**2).sum(1).mean(), values.square().mean())
+    assert torch.trapezoid(found.density[upper], found.grid[upper]).item() == pytest.approx(
+        0.25, abs=1e-3
+    )
+    torch.testing.assert_close(
+        (found.weights * found.nodes**2).sum(1).mean(), values.square().mean()
+    )
     assert found.plot(Figure().subplots()).get_yscale() == "log"

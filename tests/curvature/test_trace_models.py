@@ -64,7 +64,9 @@ def test_gauss_newton_norms_of_every_parameter(name):
 def test_shares_of_the_parameters_are_unbiased(name):
     model, batch = build(name)
     diagonal = dense_hessian(model, lambda: cross_entropy(model, batch)).diagonal()
-    truth = torch.stack([part.sum() for part in diagonal.split([p.numel() for p in trainable(model)])])
+    truth = torch.stack(
+        [part.sum() for part in diagonal.split([p.numel() for p in trainable(model)])]
+    )
     objective = ln.Objective(model, batch, loss_fn=cross_entropy)
     runs = [ln.hessian_trace(objective, rtol=0, probes=15, seed=seed) for seed in range(30)]
     shares = torch.tensor([list(run.by_parameter.values()) for run in runs])
@@ -96,8 +98,12 @@ LOSSES = {
     "soft": lambda m, x, y: F.cross_entropy(m(x), x.softmax(1), WEIGHTS),
     "masked": lambda m, x, y: (F.cross_entropy(m(x), y, reduction="none") * (y > 0)).sum() / 3,
     "picked": lambda m, x, y: F.cross_entropy(m(x)[y > 0], y[y > 0]),
-    "bce": lambda m, x, y: F.binary_cross_entropy_with_logits(m(x), x.sigmoid(), None, pos_weight=WEIGHTS),
-    "bce_on_probabilities": lambda m, x, y: F.binary_cross_entropy(m(x).sigmoid(), (x > 0).double()),
+    "bce": lambda m, x, y: F.binary_cross_entropy_with_logits(
+        m(x), x.sigmoid(), None, pos_weight=WEIGHTS
+    ),
+    "bce_on_probabilities": lambda m, x, y: F.binary_cross_entropy(
+        m(x).sigmoid(), (x > 0).double()
+    ),
     "two_losses": lambda m, x, y: F.cross_entropy(z := m(x), y) + 0.3 * F.mse_loss(z, x),
     "subtracted": lambda m, x, y: F.mse_loss(z := m(x), x) - 0.3 * F.cross_entropy(z, y),
     "learnt_target": lambda m, x, y: F.mse_loss(m(x), m(-x)),
@@ -131,7 +137,9 @@ def test_every_method_on_and_off_the_manifold(method, on_manifold):
     if on_manifold:
         fit(model, expected_loss)
     truth = dense_hessian(model, expected_loss).trace().item()
-    objective = ln.Objective(model, (x, y), criterion=F.cross_entropy).under(ln.LabelNoise(flip=0.2))
+    objective = ln.Objective(model, (x, y), criterion=F.cross_entropy).under(
+        ln.LabelNoise(flip=0.2)
+    )
     assert_covers(ln.hessian_trace(objective, method=method, rtol=0.02, seed=0), truth)
 
 
@@ -147,7 +155,9 @@ def test_connectionist_temporal_classification():
 
 
 def test_padding_row_is_treated_as_frozen():
-    model = nn.Sequential(nn.Embedding(4, 5, padding_idx=0), nn.Tanh(), nn.Flatten(), nn.Linear(15, 3))
+    model = nn.Sequential(
+        nn.Embedding(4, 5, padding_idx=0), nn.Tanh(), nn.Flatten(), nn.Linear(15, 3)
+    )
     batch = torch.randint(4, (6, 3)), torch.arange(6) % 3
     truth = dense_hessian(model, lambda: cross_entropy(model, batch)).trace().item()
     objective = ln.Objective(model, batch, loss_fn=cross_entropy)
@@ -160,7 +170,9 @@ def test_compiled_model():
     compiled = torch.compile(model, backend="aot_eager")
     compiled(batch[0])
     estimate = ln.hessian_trace(ln.Objective(compiled, batch, criterion=F.cross_entropy), seed=0)
-    assert_covers(estimate, dense_hessian(model, lambda: cross_entropy(model, batch)).trace().item())
+    assert_covers(
+        estimate, dense_hessian(model, lambda: cross_entropy(model, batch)).trace().item()
+    )
     assert "0.weight" in estimate.by_parameter
 
 
@@ -185,7 +197,11 @@ def test_transformers_model_with_padded_labels(family):
         optimizer.step()
     # These models compute in float32 here and there, so the reference needs a long step.
     twin = copy.deepcopy(model)
-    truth = dense_hessian(twin, lambda: twin(ids, attention_mask=mask, labels=labels).loss, 1e-3).trace().item()
+    truth = (
+        dense_hessian(twin, lambda: twin(ids, attention_mask=mask, labels=labels).loss, 1e-3)
+        .trace()
+        .item()
+    )
     batches = [
         {"input_ids": ids[part], "attention_mask": mask[part], "labels": labels[part]}
         for part in (slice(0, 2), slice(2, 5))

@@ -46,8 +46,7 @@ def around(*middle):
 
 
 def image(*layers):
-    model = nn.Sequential(*layers, nn.Flatten(), nn.LazyLinear(3))
-    return model
+    return nn.Sequential(*layers, nn.Flatten(), nn.LazyLinear(3))
 
 
 def encoder(batch_first):

@@ -27,15 +27,23 @@ def ensemble(start, runs, loss, noise, rate, time, momentum=0.0, decay=0.0):
 @pytest.mark.parametrize(("momentum", "decay"), [(0, 0), (0.7, 0), (0, 1.0)])
 def test_label_noise(momentum, decay):
     problem, noise, runs = ln.problems.OLM(3, 5, 1, seed=1), ln.LabelNoise(std=1.5), 150
-    diffusion = ln.LimitingDiffusion(problem.objective(), noise, batch_size=3, extra_drift=lambda x: -decay * x)
+    diffusion = ln.LimitingDiffusion(
+        problem.objective(), noise, batch_size=3, extra_drift=lambda x: -decay * x
+    )
     start, end = diffusion.simulate([0, 0.2]).points[0]
 
     def loss(x):
-        return F.mse_loss(problem.weights(x) @ problem.inputs.T, problem.targets.expand(runs, -1)) * runs / 2
+        return (
+            F.mse_loss(problem.weights(x) @ problem.inputs.T, problem.targets.expand(runs, -1))
+            * runs
+            / 2
+        )
 
     def error(rate):
         points = ensemble(start, runs, loss, noise, rate, 0.2, momentum, decay)
-        return (torch.stack([problem.project(p) for p in points]).mean(0) - end).norm() / (end - start).norm()
+        return (torch.stack([problem.project(p) for p in points]).mean(0) - end).norm() / (
+            end - start
+        ).norm()
 
     coarse, fine = error(0.04), error(0.01)
     assert fine < 0.5 * coarse and fine < 0.08
@@ -50,7 +58,11 @@ def test_gradient_noise(kind):
         runs, direction = 700, torch.tensor([[1.0], [0.8]])
         blocks = torch.block_diag(*[direction] * runs)
         noise, joint = ln.CovarianceNoise(lambda _: direction), ln.CovarianceNoise(lambda _: blocks)
-    limit = ln.LimitingDiffusion(circle.objective(), noise).simulate([0.36], start, paths=3000, seed=0).points
+    limit = (
+        ln.LimitingDiffusion(circle.objective(), noise)
+        .simulate([0.36], start, paths=3000, seed=0)
+        .points
+    )
 
     def error(rate):
         points = ensemble(start, runs, lambda x: vmap(circle.loss)(x).sum(), joint, rate, 0.36)

@@ -65,7 +65,9 @@ def test_olm_follows_its_closed_form_to_sparse_recovery():
 def test_motor_turns(k):
     motor, times = ln.problems.Motor(k), torch.linspace(0, 4, 6)
     points = ln.LimitingDiffusion(motor.objective(), motor.noise).simulate(times, paths=2).points
-    torch.testing.assert_close(points[1, :, 1].atan2(points[1, :, 0]), k / 8 * times, rtol=0, atol=1e-3)
+    torch.testing.assert_close(
+        points[1, :, 1].atan2(points[1, :, 0]), k / 8 * times, rtol=0, atol=1e-3
+    )
 
 
 def test_circle_settles_at_its_stationary_mean():
@@ -91,7 +93,10 @@ LABEL_LOSSES = {
     "mse": (lambda z, y: 3 * F.mse_loss(z, y), "values"),
     "summed": (lambda z, y: F.mse_loss(z, y, reduction="sum") / len(y), "values"),
     "bce": (F.binary_cross_entropy_with_logits, "bits"),
-    "weighted_bce": (lambda z, y: F.binary_cross_entropy_with_logits(z, y, pos_weight=WEIGHT), "bits"),
+    "weighted_bce": (
+        lambda z, y: F.binary_cross_entropy_with_logits(z, y, pos_weight=WEIGHT),
+        "bits",
+    ),
     "cross_entropy": (F.cross_entropy, "classes"),
     "smoothed": (lambda z, y: F.cross_entropy(z, y, label_smoothing=0.2), "classes"),
 }
@@ -101,7 +106,9 @@ LABEL_LOSSES = {
 def test_label_drift_is_that_of_the_enumerated_covariance(name):
     criterion, kind = LABEL_LOSSES[name]
     model, x = mlp(3, 7, 3), torch.randn(3, 3)
-    y = {"values": torch.randn(3, 3), "bits": torch.rand(3, 3).round(), "classes": torch.arange(3)}[kind]
+    y = {"values": torch.randn(3, 3), "bits": torch.rand(3, 3).round(), "classes": torch.arange(3)}[
+        kind
+    ]
     noise = ln.LabelNoise(std=0.7) if kind == "values" else ln.LabelNoise(flip=0.2)
     objective = ln.Objective(model, [(x[:1], y[:1]), (x[1:], y[1:])], criterion=criterion)
     manifold = ln.Manifold(objective.under(noise))
@@ -113,7 +120,9 @@ def test_label_drift_is_that_of_the_enumerated_covariance(name):
         masks = torch.cartesian_prod(*[torch.tensor([0.0, 1.0])] * 3)
         if kind == "values":
             return [(label + 0.7 * (2 * mask - 1), 1 / 8) for mask in masks]
-        return [((label - mask).abs(), 0.2 ** mask.sum() * 0.8 ** (3 - mask.sum())) for mask in masks]
+        return [
+            ((label - mask).abs(), 0.2 ** mask.sum() * 0.8 ** (3 - mask.sum())) for mask in masks
+        ]
 
     covariance = 0
     for example, label in zip(x, y, strict=True):
@@ -121,7 +130,9 @@ def test_label_drift_is_that_of_the_enumerated_covariance(name):
             g = gradient(model, lambda e=example, n=noisy: criterion(model(e[None]), n[None]))
             covariance = covariance + chance * g.outer(g) / 3
     drift = ln.LimitingDiffusion(objective, noise, batch_size=4).drift()
-    torch.testing.assert_close(drift.total, manifold.second_derivative(covariance / 4) / 2, rtol=0, atol=1e-8)
+    torch.testing.assert_close(
+        drift.total, manifold.second_derivative(covariance / 4) / 2, rtol=0, atol=1e-8
+    )
     assert drift.total.norm() > 1e-4
 
 
@@ -133,7 +144,9 @@ def test_the_network_scale_agrees_with_dense_algebra(monkeypatch, has_gram):
     smooth = nn.CrossEntropyLoss(label_smoothing=0.3)
     batches, factor = [(x[:2], y[:2]), (x[2:], y[2:])], torch.randn(57, 2)
     label = ln.LimitingDiffusion(
-        ln.Objective(model, batches, criterion=F.cross_entropy), ln.LabelNoise(flip=0.2), extra_drift=torch.sin
+        ln.Objective(model, batches, criterion=F.cross_entropy),
+        ln.LabelNoise(flip=0.2),
+        extra_drift=torch.sin,
     )
     others = [
         ln.LimitingDiffusion(ln.Objective(model, batches, criterion=smooth), noise)
@@ -155,11 +168,15 @@ def test_the_network_scale_agrees_with_dense_algebra(monkeypatch, has_gram):
 
 def test_a_flow_exits_where_its_wall_vanishes():
     objective = ln.Objective.from_function(lambda x: x[0] * x[1] ** 2 / 2, torch.tensor([1.0, 0.0]))
-    diffusion = ln.LimitingDiffusion(objective, None, extra_drift=lambda x: torch.tensor([-0.5, 0.0]))
+    diffusion = ln.LimitingDiffusion(
+        objective, None, extra_drift=lambda x: torch.tensor([-0.5, 0.0])
+    )
     with pytest.warns(UserWarning, match="lost rank"):
         trajectory = diffusion.simulate([1, 3, 4])
     assert trajectory.exit_time.item() == pytest.approx(2, abs=1e-3)
-    torch.testing.assert_close(trajectory.points[0, :, 0], torch.tensor([0.5, 0, 0]), rtol=0, atol=1e-3)
+    torch.testing.assert_close(
+        trajectory.points[0, :, 0], torch.tensor([0.5, 0, 0]), rtol=0, atol=1e-3
+    )
 
 
 def test_paths_of_a_diffusion_exit_one_by_one():
@@ -189,7 +206,9 @@ def test_trajectories_are_saved_loaded_and_plotted(tmp_path):
 
 def test_a_trajectory_of_format_1_still_opens():
     loaded = ln.Trajectory.load(Path(__file__).parents[1] / "fixtures" / "trajectory_v1.pt")
-    assert loaded.times.tolist() == [1, 3] and loaded.points[0, 0].tolist() == pytest.approx([0.5, 0])
+    assert loaded.times.tolist() == [1, 3] and loaded.points[0, 0].tolist() == pytest.approx(
+        [0.5, 0]
+    )
     assert loaded.exit_time.item() == pytest.approx(2, abs=1e-3) and "rank" in loaded.exit_reason[0]
 
 
@@ -198,7 +217,9 @@ def test_bad_input():
     noise = ln.LabelNoise(std=1)
 
     def limit(model=model, data=data, criterion=F.mse_loss, noise=noise, **options):
-        return ln.LimitingDiffusion(ln.Objective(model, data, criterion=criterion), noise, **options)
+        return ln.LimitingDiffusion(
+            ln.Objective(model, data, criterion=criterion), noise, **options
+        )
 
     twins = data[0][[0, 0]], data[1][:2]
     cases = [

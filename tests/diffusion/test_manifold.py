@@ -40,8 +40,12 @@ def test_derivatives_agree_with_finite_differences_of_the_projection(case):
     x = manifold.project()
     u, v = F.normalize(torch.randn(2, len(x)), dim=1)
     h = 1e-3
-    plus_u, minus_u, plus_v, minus_v = (manifold.project(x + h * d, rtol=1e-9) for d in (u, -u, v, -v))
-    torch.testing.assert_close(manifold.tangent(u, x), (plus_u - minus_u) / (2 * h), rtol=0, atol=1e-5)
+    plus_u, minus_u, plus_v, minus_v = (
+        manifold.project(x + h * d, rtol=1e-9) for d in (u, -u, v, -v)
+    )
+    torch.testing.assert_close(
+        manifold.tangent(u, x), (plus_u - minus_u) / (2 * h), rtol=0, atol=1e-5
+    )
     differences = (plus_u + minus_u - 2 * x - 0.5 * (plus_v + minus_v - 2 * x)) / h**2
     found = manifold.second_derivative(u.outer(u) - 0.5 * v.outer(v), x)
     assert (found - differences).norm() < 1e-3 * differences.norm()
@@ -51,7 +55,12 @@ def test_flow_agrees_with_scipy():
     objective = random_manifold(3)
     start = objective.point() + 0.5
     reference = solve_ivp(
-        lambda _, y: -objective.gradient(torch.tensor(y)).numpy(), (0, 0.7), start, "LSODA", rtol=1e-10, atol=1e-12
+        lambda _, y: -objective.gradient(torch.tensor(y)).numpy(),
+        (0, 0.7),
+        start,
+        "LSODA",
+        rtol=1e-10,
+        atol=1e-12,
     )
     found = ln.Manifold(objective).flow(0.7, start)
     torch.testing.assert_close(found, torch.tensor(reference.y[:, -1]), rtol=0, atol=1e-6)
@@ -95,7 +104,9 @@ def test_distance_is_zero_at_a_minimiser_that_fits_nothing():
 
 
 def test_diagnosis_of_a_regular_point():
-    found = from_function(lambda x: x[0] ** 2 + 4 * (x[1] - x[2].sin()) ** 2, 0.0, 0.0, 0.0).diagnose()
+    found = from_function(
+        lambda x: x[0] ** 2 + 4 * (x[1] - x[2].sin()) ** 2, 0.0, 0.0, 0.0
+    ).diagnose()
     assert found and found.rank == 2
     assert (found.spectral_gap, found.max_stable_lr) == pytest.approx((2, 2 / 16))
 
@@ -117,10 +128,13 @@ def test_bad_input():
     cases = [
         (lambda: from_function(circle, 1.1, 0.0).tangent(v), "off the manifold"),
         (lambda: from_function(lambda x: -x @ x, 1.0, 0.0).project(), "diverges"),
-        (lambda: from_function(lambda x: -x.sum() ** 4, 1.0, 0.0).project(), "diverges"),
+        (lambda: from_function(lambda x: -(x.sum() ** 4), 1.0, 0.0).project(), "diverges"),
         (lambda: from_function(lambda x: x[0] ** 2 - x[1] ** 2, 1.0, 0.0).project(), "saddle"),
         (lambda: from_function(circle, 0.0, 0.0).tangent(v), "saddle"),
-        (lambda: from_function(lambda x: x[0] ** 2 + x[1] ** 4, 0.0, 0.0).tangent(v), "spectral gap"),
+        (
+            lambda: from_function(lambda x: x[0] ** 2 + x[1] ** 4, 0.0, 0.0).tangent(v),
+            "spectral gap",
+        ),
         (lambda: from_function(circle, 1.0, 0.0).second_derivative(torch.eye(3)), "shape"),
         (lambda: from_function(circle, 1.0, 0.0).second_derivative(v.outer(v).triu()), "symmetric"),
         (hard.distance, "no finite minimiser"),

@@ -23,7 +23,11 @@ CALLS = {
     "ignored_class": (F.cross_entropy, lambda: LABELS, {"ignore_index": 0}),
     "soft": (F.cross_entropy, lambda: torch.randn(4, 3).softmax(1), {"weight": WEIGHT}),
     "bits": (F.binary_cross_entropy_with_logits, lambda: torch.rand(4, 3).round(), {}),
-    "soft_bits": (F.binary_cross_entropy_with_logits, lambda: torch.rand(4, 3), {"pos_weight": WEIGHT}),
+    "soft_bits": (
+        F.binary_cross_entropy_with_logits,
+        lambda: torch.rand(4, 3),
+        {"pos_weight": WEIGHT},
+    ),
 }
 
 
@@ -49,7 +53,9 @@ def test_derivatives_and_floor(name):
 
     torch.testing.assert_close(call.gradient(one), torch.func.grad(loss)(z))
     root = matrix(call.root(one, z))
-    torch.testing.assert_close(root @ root.T, torch.autograd.functional.hessian(loss, z).view(12, 12))
+    torch.testing.assert_close(
+        root @ root.T, torch.autograd.functional.hessian(loss, z).view(12, 12)
+    )
     torch.testing.assert_close(call.root(one, z).transpose(z).flatten(), root.T @ z.flatten())
     torch.testing.assert_close(torch.func.grad(loss)(call.ideal()), torch.zeros(4, 3))
     torch.testing.assert_close(call.excess().sum(), loss(z) - loss(call.ideal()))
@@ -65,7 +71,9 @@ def test_mean_and_covariance_of_the_noise(name):
     losses = torch.stack(losses)
     assert abs(losses.mean() - call.expected()) <= 4 * losses.std() / 3000**0.5 + 1e-9
     blocks = call.noise_blocks()
-    factor = matrix(call.root(torch.ones(()), z.detach())) @ torch.block_diag(*blocks.flatten(0, -3))
+    factor = matrix(call.root(torch.ones(()), z.detach())) @ torch.block_diag(
+        *blocks.flatten(0, -3)
+    )
     claimed = factor @ factor.T
     assert (gradients.T.cov() - claimed).norm() < 0.1 * claimed.norm()
 
@@ -73,7 +81,10 @@ def test_mean_and_covariance_of_the_noise(name):
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("shape", [(5,), (2, 5), (2, 5, 3), (2, 5, 3, 4)])
 def test_expected_cross_entropy_is_label_smoothing(shape, reduction):
-    z, target = torch.randn(shape), torch.randint(5, shape[:1] + shape[2:] if len(shape) > 1 else ())
+    z, target = (
+        torch.randn(shape),
+        torch.randint(5, shape[:1] + shape[2:] if len(shape) > 1 else ()),
+    )
     if len(shape) > 1:
         target.view(-1)[0] = -100
     smoothed = F.cross_entropy(z, target, reduction=reduction, label_smoothing=0.3 * 5 / 4)
@@ -93,4 +104,6 @@ def test_flips_are_uniform_over_the_other_classes():
     flipped = flip_classes(target, 0.2, 5, torch.Generator().manual_seed(0))
     assert torch.equal(flipped[:, 1:], target[:, 1:])
     shares = flipped[:, 0].bincount() / len(target)
-    torch.testing.assert_close(shares, torch.tensor([0.05, 0.05, 0.05, 0.8, 0.05]), rtol=0, atol=0.004)
+    torch.testing.assert_close(
+        shares, torch.tensor([0.05, 0.05, 0.05, 0.8, 0.05]), rtol=0, atol=0.004
+    )

@@ -20,7 +20,9 @@ class Annealed(Classifier):
 
 
 def run(module, epochs, start=None, callbacks=()):
-    runner = trainer(max_epochs=epochs, callbacks=list(callbacks), enable_checkpointing=bool(callbacks))
+    runner = trainer(
+        max_epochs=epochs, callbacks=list(callbacks), enable_checkpointing=bool(callbacks)
+    )
     runner.fit(module, loader(), ckpt_path=start)
     return runner
 
@@ -29,7 +31,10 @@ def test_a_schedule_resumes_with_its_noise_and_its_clock(tmp_path):
     whole, resumed = Annealed(momentum=0.9), Annealed(momentum=0.9, seed=None)
     saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
     expected = run(whole, 3, callbacks=[saver, ln.HessianTraceMonitor()]).optimizers[0]
-    assert "HessianTraceMonitor[]" in torch.load(tmp_path / "epoch=1.ckpt", weights_only=True)["callbacks"]
+    assert (
+        "HessianTraceMonitor[]"
+        in torch.load(tmp_path / "epoch=1.ckpt", weights_only=True)["callbacks"]
+    )
     found = run(resumed, 3, tmp_path / "epoch=1.ckpt").optimizers[0]
     assert same_state(whole, resumed)
     assert (found.noise, found.slow_time) == (expected.noise, expected.slow_time)
@@ -41,7 +46,9 @@ def test_noise_can_be_turned_on_and_off_across_a_checkpoint(tmp_path, before, af
     first.save_checkpoint(tmp_path / "first.ckpt")
     second = run(Classifier(after, momentum=0.9), 1, tmp_path / "first.ckpt").optimizers[0]
     assert getattr(second, "noise", "bare") == after
-    torch.testing.assert_close(second.state_dict()["state"], first.optimizers[0].state_dict()["state"])
+    torch.testing.assert_close(
+        second.state_dict()["state"], first.optimizers[0].state_dict()["state"]
+    )
     assert run(Classifier(after, momentum=0.9), 2, tmp_path / "first.ckpt").global_step == 12
 
 

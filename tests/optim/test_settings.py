@@ -31,13 +31,17 @@ NOISES = {"label": ln.LabelNoise(std=LEVEL), "isotropic": ln.IsotropicNoise(UNIT
 
 
 def batches(count=STEPS):
-    data = TensorDataset(torch.zeros(count * BATCH, dtype=torch.long), torch.zeros(count * BATCH, WIDTH))
+    data = TensorDataset(
+        torch.zeros(count * BATCH, dtype=torch.long), torch.zeros(count * BATCH, WIDTH)
+    )
     return DataLoader(data, BATCH)
 
 
 class Steps:
     def build(self, noise, sparse=False, scheduler=None, **sgd):
-        self.table = nn.Embedding.from_pretrained(torch.zeros(1, WIDTH), freeze=False, sparse=sparse)
+        self.table = nn.Embedding.from_pretrained(
+            torch.zeros(1, WIDTH), freeze=False, sparse=sparse
+        )
         self.noise, self.scheduler, self.sgd, self.lr = noise, scheduler, sgd, LR
 
     def loss(self, batch):
@@ -47,7 +51,9 @@ class Steps:
         return self.loss(batch)
 
     def wrapped(self, parameters):
-        return ln.NoisyOptimizer(torch.optim.SGD(parameters, LR, **self.sgd), self.noise, module=self, seed=0)
+        return ln.NoisyOptimizer(
+            torch.optim.SGD(parameters, LR, **self.sgd), self.noise, module=self, seed=0
+        )
 
     def configure_optimizers(self):
         optimizer = self.wrapped(self.parameters())
@@ -98,7 +104,9 @@ def scheduled(make):
 
 
 def accumulation(noise, _):
-    return fit(Module(noise), 4 * STEPS, accumulate_grad_batches=4), STEPS / (4 if noise == NOISES["label"] else 1)
+    return fit(Module(noise), 4 * STEPS, accumulate_grad_batches=4), STEPS / (
+        4 if noise == NOISES["label"] else 1
+    )
 
 
 def clipping(noise, _):
@@ -173,7 +181,9 @@ def group_added_later(noise, _):
 
 def lr_find(noise, tmp_path):
     module, runner = Module(noise), trainer(max_epochs=1, default_root_dir=tmp_path)
-    Tuner(runner).lr_find(module, batches(), num_training=3, update_attr=False, early_stop_threshold=None)
+    Tuner(runner).lr_find(
+        module, batches(), num_training=3, update_attr=False, early_stop_threshold=None
+    )
     runner.fit(module, batches())
     return module, runner.global_step
 
@@ -253,7 +263,9 @@ def cli(noise, tmp_path):
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", ["train", "--config", str(config)])
-        program = LightningCLI(Configured, run=False, trainer_defaults=QUIET, save_config_callback=None)
+        program = LightningCLI(
+            Configured, run=False, trainer_defaults=QUIET, save_config_callback=None
+        )
     program.trainer.fit(program.model, batches())
     assert program.trainer.callback_metrics["own/curvature/trace"] == pytest.approx(2)
     return program.model, STEPS
@@ -289,7 +301,10 @@ SETTINGS = {
     "bf16_true": simple(precision="bf16-true"),
     "double": simple(precision="64-true"),
     "grad_scaler": lambda noise, _: (fit(Module(noise), plugins=[scaler()]), STEPS),
-    "fused_with_grad_scaler": lambda noise, _: (fit(Module(noise, fused=True), plugins=[scaler()]), STEPS),
+    "fused_with_grad_scaler": lambda noise, _: (
+        fit(Module(noise, fused=True), plugins=[scaler()]),
+        STEPS,
+    ),
     "foreach": simple({"foreach": True}),
     "sparse": simple({"sparse": True}),
     "step_lr": scheduled(lambda o: lr_scheduler.StepLR(o, 1, 0.5)),
@@ -298,7 +313,9 @@ SETTINGS = {
     "warm_restarts": scheduled(lambda o: lr_scheduler.CosineAnnealingWarmRestarts(o, 3)),
     "plateau": scheduled(lambda o: lr_scheduler.ReduceLROnPlateau(o, factor=0.5, patience=0)),
     "sequential": scheduled(
-        lambda o: lr_scheduler.SequentialLR(o, [lr_scheduler.LinearLR(o), lr_scheduler.ExponentialLR(o, 0.5)], [2])
+        lambda o: lr_scheduler.SequentialLR(
+            o, [lr_scheduler.LinearLR(o), lr_scheduler.ExponentialLR(o, 0.5)], [2]
+        )
     ),
     **{
         setting.__name__: setting
@@ -316,4 +333,6 @@ SETTINGS = {
 def test_size_of_the_noise(setting, kind, tmp_path):
     module, steps = SETTINGS[setting](NOISES[kind], tmp_path)
     assert steps > 0
-    assert module.table.weight.float().std().item() == pytest.approx(LR * UNIT * steps**0.5, rel=0.04)
+    assert module.table.weight.float().std().item() == pytest.approx(
+        LR * UNIT * steps**0.5, rel=0.04
+    )

@@ -66,27 +66,37 @@ def test_correlated_noise_follows_the_order_of_the_groups():
     a, b, seen = nn.Parameter(torch.ones(2)), nn.Parameter(torch.zeros(1)), []
     factor = torch.tensor([[1.0, 0], [1, 1], [0, -2]])
     noise = ln.CovarianceNoise(lambda x: seen.append(x) or factor)
-    optimizer = ln.NoisyOptimizer(torch.optim.SGD([{"params": [b]}, {"params": [a]}], 1e-30), noise, seed=0)
+    optimizer = ln.NoisyOptimizer(
+        torch.optim.SGD([{"params": [b]}, {"params": [a]}], 1e-30), noise, seed=0
+    )
     gradients = []
     for _ in range(2000):
         step(optimizer, lambda: 0 * a.sum())
         gradients.append(flat([b.grad, a.grad]))
     assert seen[0].tolist() == [0, 1, 1]
-    torch.testing.assert_close(torch.stack(gradients).T.cov(), factor @ factor.T, rtol=0.1, atol=0.1)
+    torch.testing.assert_close(
+        torch.stack(gradients).T.cov(), factor @ factor.T, rtol=0.1, atol=0.1
+    )
 
 
 @pytest.mark.parametrize("shape", [(6, 4), (2, 4, 3, 3), (2, 4, 5)])
 @pytest.mark.parametrize("soft", [False, True])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"reduction": "sum", "label_smoothing": 0.1}, {"reduction": "none", "weight": torch.arange(1.0, 5)}],
+    [
+        {},
+        {"reduction": "sum", "label_smoothing": 0.1},
+        {"reduction": "none", "weight": torch.arange(1.0, 5)},
+    ],
 )
 def test_the_loss_is_that_of_labels_perturbed_by_hand(shape, soft, options):
     z = torch.randn(shape, requires_grad=True)
     y = z.detach().softmax(1).flip(1) if soft else torch.randint(4, shape[:1] + shape[2:])
     if not soft:
         y[0] = -100
-    first, second = (ln.NoisyOptimizer(torch.optim.SGD([z]), ln.LabelNoise(flip=0.6), seed=1) for _ in range(2))
+    first, second = (
+        ln.NoisyOptimizer(torch.optim.SGD([z]), ln.LabelNoise(flip=0.6), seed=1) for _ in range(2)
+    )
     with first.noisy():
         found = F.cross_entropy(z, y, **options)
     noisy = second.perturb(y, 4)
@@ -96,14 +106,18 @@ def test_the_loss_is_that_of_labels_perturbed_by_hand(shape, soft, options):
 
 def test_a_transformers_model_that_computes_its_own_loss():
     transformers = pytest.importorskip("transformers")
-    config = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(
+        vocab_size=9, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    )
     model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.randint(9, (8, 6))
     labels = ids.masked_fill(torch.arange(6) > 3, -100)
     optimizer = wrap(model, ln.LabelNoise(flip=0.5))
     with optimizer.noisy():
         output = model(ids, labels=labels)
     shifted = F.pad(labels[:, 1:], (0, 1), value=-100).flatten()
-    by_hand = F.cross_entropy(output.logits.flatten(0, 1), wrap(model, optimizer.noise).perturb(shifted, 9))
+    by_hand = F.cross_entropy(
+        output.logits.flatten(0, 1), wrap(model, optimizer.noise).perturb(shifted, 9)
+    )
     assert output.loss == by_hand != model(ids, labels=labels).loss
 
 
@@ -131,7 +145,9 @@ def test_perturb_chooses_one_loss_among_several():
 
 @pytest.mark.parametrize("off", [None, ln.LabelNoise(flip=0), ln.IsotropicNoise(0)])
 def test_without_noise_it_is_the_bare_optimizer(off):
-    modules = [Classifier(noise, nn.Dropout, momentum=0.9, weight_decay=0.01) for noise in ("bare", off)]
+    modules = [
+        Classifier(noise, nn.Dropout, momentum=0.9, weight_decay=0.01) for noise in ("bare", off)
+    ]
     for module in modules:
         torch.manual_seed(1)
         trainer(max_epochs=2).fit(module, loader(shuffle=True))
@@ -231,7 +247,9 @@ def test_slow_time():
 
 def test_lbfgs_sees_one_draw_in_each_step():
     w, targets = nn.Parameter(torch.zeros(50)), torch.zeros(50)
-    optimizer = ln.NoisyOptimizer(torch.optim.LBFGS([w], line_search_fn="strong_wolfe"), ln.LabelNoise(std=1))
+    optimizer = ln.NoisyOptimizer(
+        torch.optim.LBFGS([w], line_search_fn="strong_wolfe"), ln.LabelNoise(std=1)
+    )
 
     def closure():
         optimizer.zero_grad()

@@ -17,13 +17,20 @@ def test_closed_forms(distribution):
         return (problem.inputs @ problem.weights(x) - problem.targets).square().mean() / 2
 
     flow = solve_ivp(
-        lambda _, y: -torch.func.grad(loss)(torch.tensor(y)).numpy(), (0, 200), x, "LSODA", rtol=1e-9, atol=1e-11
+        lambda _, y: -torch.func.grad(loss)(torch.tensor(y)).numpy(),
+        (0, 200),
+        x,
+        "LSODA",
+        rtol=1e-9,
+        atol=1e-11,
     )
     point = problem.project(x)
     torch.testing.assert_close(point, torch.tensor(flow.y[:, -1]), rtol=0, atol=1e-6)
     model = problem.model()
     problem.objective(model).load(point)
-    hessian = dense_hessian(model, lambda: problem.criterion(model(problem.inputs), problem.targets))
+    hessian = dense_hessian(
+        model, lambda: problem.criterion(model(problem.inputs), problem.targets)
+    )
     torch.testing.assert_close(problem.trace(point), hessian.trace())
     end = problem.label_noise_flow(x, 9).abs()
     torch.testing.assert_close(end, problem.canonical(problem.sparse_solution()), rtol=0, atol=0.02)

@@ -52,7 +52,7 @@ class ExampleNorms:
                 vector = like.new_zeros(root.shape)
                 rows = vector[None] if self.columns == 1 else layout.arrange(vector)
                 position = torch.unravel_index(torch.tensor(entry), rows.shape[1:])
-                rows[(slice(None), *map(int, position))] = 1
+                rows.movedim(0, -1)[tuple(map(int, position))] = 1
                 yield self._pass([root.apply(vector)], place, create_graph)
 
     def _pass(
@@ -90,7 +90,9 @@ class ExampleNorms:
         sources: dict[GradientEdge, list[tuple[Operand, Tensor]]] = defaultdict(list)
         for operand in self.separation.operands:
             if (delta := deltas[operand.node]) is not None:
-                sources[GradientEdge(operand.source, operand.source_output)].append((operand, delta))
+                sources[GradientEdge(operand.source, operand.source_output)].append(
+                    (operand, delta)
+                )
         if not sources:
             return {}
         leaves = [self._leaves[place] for place in self.separation.gathered]

@@ -92,7 +92,11 @@ class Broadcast(Operand):
         if isinstance(self._factor, Tensor):
             picked = picked * self.layout.arrange(self._factor.expand_as(delta))[examples]
         summed = picked.sum_to_size(len(picked), *self._aligned_shape).reshape(-1, *self.shape)
-        return summed if isinstance(self._factor, Tensor) or self._factor == 1 else summed * self._factor
+        return (
+            summed
+            if isinstance(self._factor, Tensor) or self._factor == 1
+            else summed * self._factor
+        )
 
     def probe(self, like: Tensor, generator: torch.Generator) -> Tensor:
         return (signs(self._aligned_shape, like, generator) * self._factor).expand_as(like)
@@ -262,5 +266,11 @@ class Kernel(Weight):
     def probe(self, like: Tensor, generator: torch.Generator) -> Tensor:
         kernel, extra = signs(self.shape, like, generator), self.node._saved_output_padding
         return torch.convolution(
-            self._input.detach(), kernel, None, *self._geometry, self._is_transposed, extra, self.groups
+            self._input.detach(),
+            kernel,
+            None,
+            *self._geometry,
+            self._is_transposed,
+            extra,
+            self.groups,
         )

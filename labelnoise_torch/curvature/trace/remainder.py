@@ -80,7 +80,9 @@ class RemainderProbes:
     def sample(self) -> Tensor:
         generator, gradients, probes = self._generator, [], {}
         with torch.no_grad():
-            for at, (entry, gradient) in enumerate(zip(self._entries, self._gradients, strict=True)):
+            for at, (entry, gradient) in enumerate(
+                zip(self._entries, self._gradients, strict=True)
+            ):
                 if gradient is not None:
                     gradients.append(gradient)
                     probes[at] = [

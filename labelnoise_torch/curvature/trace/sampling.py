@@ -94,7 +94,9 @@ def _piloted(
     if session.ranks.total(failed):
         return {}
     summaries = {sampler: sampler.summary() for sampler in samplers}
-    weight, loss = (sum(getattr(s, name) for s in summaries.values()) for name in ("weight", "loss"))
+    weight, loss = (
+        sum(getattr(s, name) for s in summaries.values()) for name in ("weight", "loss")
+    )
     adds_up = math.isclose(weight, summary.weight, rel_tol=1e-5)
     return summaries if adds_up and math.isclose(loss, summary.loss, rel_tol=1e-4) else {}
 

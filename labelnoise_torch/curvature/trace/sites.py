@@ -83,7 +83,9 @@ def _option(node: Node, slot: int) -> Option | None:
         sign = -1 if name == "SubBackward0" else 1
         return _broadcast(node, slot, (lambda: sign * node._saved_alpha) if slot else None)
     if name == "MulBackward0":
-        return _broadcast(node, slot, partial(getattr, node, "_saved_self" if slot else "_saved_other"))
+        return _broadcast(
+            node, slot, partial(getattr, node, "_saved_self" if slot else "_saved_other")
+        )
     if name == "ExpandBackward0":
         return _broadcast(node, slot)
     return None

@@ -37,7 +37,9 @@ class Profile:
     whole_cost: float
 
 
-def profile(evaluation: Evaluation, separation: Separation, spread: Tensor | None) -> Profile | None:
+def profile(
+    evaluation: Evaluation, separation: Separation, spread: Tensor | None
+) -> Profile | None:
     """``None`` unless the examples are known to be independent, and are enough to split."""
     size = batch_size(evaluation.batch)
     if separation.pooled or separation.layout != Layout(size) or size < _SMALLEST_BATCH:

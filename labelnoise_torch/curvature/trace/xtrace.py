@@ -55,7 +55,7 @@ def _leave_one_out(
 
 
 def _extended(basis: Tensor, vectors: Tensor, generator: torch.Generator) -> Tensor:
-    """New orthonormal rows that, with ``basis``, span ``vectors`` even where those are dependent."""
+    """New orthonormal rows that, with ``basis``, span ``vectors`` even if those are dependent."""
     jitter = torch.finfo(vectors.dtype).eps * (vectors.abs().max() + 1e-20)
     vectors = vectors + jitter * signs(vectors.shape, vectors, generator)
     for _ in range(2):
@@ -81,7 +81,10 @@ def xtrace(session: Session, rtol: float, budget: int, seed: int) -> Estimate:
             fresh = signs((more, len(x)), x, generator)
             probes, images = torch.cat([probes, fresh]), torch.cat([images, product(fresh)])
             added = _extended(basis, images[-more:], generator)
-            basis, basis_images = torch.cat([basis, added]), torch.cat([basis_images, product(added)])
+            basis, basis_images = (
+                torch.cat([basis, added]),
+                torch.cat([basis_images, product(added)]),
+            )
             spent += 2 * more
             bar.update(2 * more)
 
