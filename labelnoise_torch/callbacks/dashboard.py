@@ -6,7 +6,7 @@ from typing import Any
 
 _CHARTS = {
     "Curvature": {
-        "Trace of the Hessian, ± 2 standard errors": (
+        "Hessian trace, ± 2 standard errors": (
             "Margin",
             ["curvature/trace", "curvature/trace_lower", "curvature/trace_upper"],
         ),

@@ -54,7 +54,7 @@ class LimitMonitor(Monitor):
     tangent part, the trace is the mean over ``paths`` and the gap their root mean square.
 
     ``rtol`` is the accuracy of the simulation. The other arguments, which all monitors share, are
-    ``data`` (here all of it, on every process), ``loss_fn``, ``noise``, ``prefix`` and ``examples``.
+    ``data`` (all of it, on every process), ``loss_fn``, ``noise``, ``prefix`` and ``examples``.
     """
 
     keys = ("limit/trace", "limit/gap")

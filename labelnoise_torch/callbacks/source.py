@@ -124,7 +124,7 @@ class Source:
             )
 
     def _merge_if_equal(self, loss: TrainingLoss, factor: int) -> None:
-        """A loss that sums over its batch, or compares its examples, changes with the batch size."""
+        """A loss that sums over its batch, or compares its examples, changes with its size."""
         before = wrap(loss).gradient()
         try:
             merged = self._regrouped(factor)

@@ -80,13 +80,14 @@ def _figure(histories: dict[str, History]) -> Figure:
     figure = Figure(figsize=(11, 3.4), layout="constrained")
     panels = {
         "curvature/trace": ("Trace of the Hessian", "linear"),
-        "manifold/distance": ("Distance to the manifold (lower bound)", "log"),
+        "manifold/distance": ("Distance to the manifold (lower bound)", "linear"),
         "manifold/excess_loss": ("Excess loss", "log"),
     }
     for ax, (key, (title, scale)) in zip(figure.subplots(1, 3), panels.items(), strict=True):
         for name, history in histories.items():
             ax.plot(*history.curve(key), marker=".", label=name)
         ax.set(title=title, xlabel="steps after fitting", yscale=scale)
+        ax.locator_params("x", nbins=5)
     figure.axes[0].set_ylim(bottom=0)
     figure.axes[0].legend()
     return figure

@@ -161,7 +161,7 @@ class Landscape:
             return [session.evaluate(b, i) for i, b in session.batches() if i in self.shares]
 
     def third(self, x: Tensor, left: Tensor, right: Tensor) -> Tensor:
-        """``Σⱼ T[leftⱼ, rightⱼ]`` at each point. The directions have the shape ``(paths, j, D)``."""
+        """``Σⱼ T[leftⱼ, rightⱼ]`` at each point. Directions have the shape ``(paths, j, D)``."""
 
         def at_point(x: Tensor, left: Tensor, right: Tensor) -> Tensor:
             def curvature(x: Tensor) -> Tensor:
