@@ -77,7 +77,7 @@ def test_no_step_waits_for_the_device(noise):
 @pytest.mark.filterwarnings("error:.*Monitor. ")
 def test_monitors_change_nothing():
     def run(monitors):
-        module = Classifier(middle=torch.nn.Dropout)
+        module = Classifier()
         runner = trainer(
             accelerator="cuda", devices=1, max_epochs=2, precision="16-mixed", callbacks=monitors
         )

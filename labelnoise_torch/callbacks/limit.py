@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..curvature.batches import batch_size
 from ..curvature.objective import Objective, unwrap
@@ -13,7 +13,7 @@ from ..curvature.trace import hessian_trace
 from ..diffusion.landscape import AssumptionError
 from ..diffusion.limit import LimitingDiffusion
 from ..diffusion.manifold import Manifold
-from ..noise import LabelNoise, Noise, active
+from ..noise import CovarianceNoise, LabelNoise, Noise, active
 from ..optim.clock import effective_lr
 from ..optim.record import describe, is_storable, rebuild
 from ..support.checks import count, non_negative, positive
@@ -21,6 +21,11 @@ from .monitor import Monitor, noisy_runs
 from .source import Source
 
 _ALL_EXAMPLES = 4096
+
+
+def _is_noisy_layer(layer: nn.Module) -> bool:
+    drops = isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p > 0
+    return layer.training and (drops or isinstance(layer, nn.modules.batchnorm._BatchNorm))
 
 
 @dataclass
@@ -81,6 +86,7 @@ class LimitMonitor(Monitor):
         self._stretches: list[_Stretch] = []
         self._unstorable: list[_Stretch] = []
         self._examples_in_step = 0
+        self._layer_noise: str | None = None
         self._step_settings: tuple[Noise | None, list[float], float] | None = None
 
     def _make_source(self, trainer: Any) -> Source:
@@ -93,6 +99,8 @@ class LimitMonitor(Monitor):
                 f"not take it from the loader. Raise examples= (now "
                 f"{self._examples or _ALL_EXAMPLES}), or pass data=."
             )
+        if any(map(_is_noisy_layer, trainer.lightning_module.modules())):
+            self._layer_noise = "dropout and batch statistics add a noise of their own"
         for stretch in self._unstorable:
             stretch.noise = self._noise(trainer)
         return source
@@ -105,12 +113,14 @@ class LimitMonitor(Monitor):
             return "the limit holds for SGD with one learning rate for all parameters"
         if trainer.gradient_clip_val:
             return "gradient clipping changes the noise"
-        return None
+        return self._layer_noise
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         self._step_settings = None
+        if not trainer.is_global_zero:
+            return
         if trainer.global_step < self._start_step or self._outside_the_theory(trainer):
             return
         run, noise = noisy_runs(trainer)[0], active(self._noise(trainer))
@@ -136,24 +146,32 @@ class LimitMonitor(Monitor):
     def _measure(self, trainer: Any, objective: Objective) -> dict[str, float]:
         if reason := self._outside_the_theory(trainer):
             raise AssumptionError(f"This run is outside the theory: {reason}.")
-        if self._points is None:
+        if not self._ranks(trainer).total(trainer.is_global_zero and self._points is not None):
             return {}
-        # After a failure, the prediction starts again from the weights of that moment.
-        points, stretches, self._points, self._stretches = self._points, self._stretches, None, []
         results = torch.zeros(2, dtype=torch.float64)
         if trainer.is_global_zero:
-            points = points.to(objective.point())
-            for index, stretch in enumerate(stretches):
-                points = self._advance(trainer, objective, points, stretch, index)
-            manifold = Manifold(objective)
-            if not stretches:
-                points = torch.stack([manifold.project(point, rtol=self._rtol) for point in points])
+            points, manifold = self._catch_up(trainer, objective), Manifold(objective)
             traces = [hessian_trace(objective, point, rtol=0.003, seed=0).value for point in points]
             gaps = (points - manifold.project(rtol=self._rtol)).square().sum(1)
             results = results.new_tensor([sum(traces) / len(traces), gaps.mean().sqrt().item()])
         trace, gap = self._ranks(trainer).sum(results).tolist()
-        self._points = points
         return {"limit/trace": trace, "limit/gap": gap}
+
+    def _catch_up(self, trainer: Any, objective: Objective) -> Tensor:
+        assert self._points is not None
+        points, stretches = self._points.to(objective.point()), self._stretches
+        self._points, self._stretches = None, []
+        try:
+            for index, stretch in enumerate(stretches):
+                points = self._advance(trainer, objective, points, stretch, index)
+            if not stretches:
+                manifold = Manifold(objective)
+                points = torch.stack([manifold.project(x, rtol=self._rtol) for x in points])
+        except Exception as error:
+            restart = "The prediction starts again from the present weights."
+            raise AssumptionError(f"{error} {restart}") from error
+        self._points = points
+        return points
 
     def _advance(
         self, trainer: Any, objective: Objective, points: Tensor, stretch: _Stretch, index: int
@@ -164,6 +182,12 @@ class LimitMonitor(Monitor):
         if any(id(p) not in decay_of for p in loss.sandbox.parameters):
             raise AssumptionError(
                 "Some trainable parameters are not in the optimizer. Freeze them."
+            )
+        order = [id(p) for p in noisy_runs(trainer)[0].trainable()]
+        is_reordered = order != [id(p) for p in loss.sandbox.parameters]
+        if is_reordered and isinstance(stretch.noise, CovarianceNoise):
+            raise AssumptionError(
+                "CovarianceNoise needs the optimizer's parameters in the order of parameters()."
             )
         if stretch.noise is None and not any(stretch.decays):
             return points

@@ -192,7 +192,7 @@ class Monitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: 
             if run.slow_time is not None:
                 metrics["noise/slow_time"] = run.slow_time
         metrics = {self._prefix + key: value for key, value in metrics.items()}
-        self._latest |= metrics
+        self._latest = metrics
         self._publish(trainer)
         # The module's own log() would drop values that miss log_every_n_steps.
         for logger in trainer.loggers if metrics else ():
@@ -202,7 +202,14 @@ class Monitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: 
         self.seconds += self._cost
 
     def _publish(self, trainer: Any) -> None:
-        trainer.callback_metrics.update({k: torch.tensor(v) for k, v in self._latest.items()})
+        """A watched key without a value gets the worst: its absence, or NaN, would end the run."""
+        shared, starts = trainer.callback_metrics, tuple(self._prefix + key for key in self.keys)
+        for key in [key for key in shared if key.startswith(starts)]:
+            del shared[key]
+        for watcher in self._watchers(trainer):
+            sign = -1 if getattr(watcher, "mode", "min") == "max" else 1
+            shared[watcher.monitor] = torch.tensor(sign * torch.finfo(torch.float32).max)
+        shared.update({key: torch.tensor(value) for key, value in self._latest.items()})
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_source": None}

@@ -67,20 +67,22 @@ def _from_loader(loader: DataLoader, examples: int, ranks: Ranks) -> Sample:
     generator = generator_for(torch.device("cpu"), "sample")
     if loader.batch_sampler is not None and type(loader.batch_sampler) is not BatchSampler:
         # The batches may be built with care, by length or by class, so they are kept whole.
-        groups = sampled_order(loader.batch_sampler)
+        groups = sampled_order(loader.batch_sampler, dataset)
         count = max(1, share // len(groups[0])) if groups else 0
         chosen = [groups[i] for i in torch.randperm(len(groups), generator=generator)[:count]]
-        batches = [loader.collate_fn(_fetch(dataset, group)) for group in chosen]
+        batches = [_collate(loader, _fetch(dataset, group)) for group in chosen]
         return Sample(lambda _: batches, False, ranks.size == 1 and count >= len(groups))
 
     sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler.sampler  # type: ignore[attr-defined]
     size = getattr(loader.batch_sampler, "batch_size", None)
     is_global = type(sampler) is DistributedSampler
     is_plain = is_global or type(sampler) in (RandomSampler, SequentialSampler)
-    population = range(len(dataset)) if is_plain else sampled_order(sampler)
+    population = range(len(dataset)) if is_plain else sampled_order(sampler, dataset)
     count = 8 if size is None else examples if is_global else share
     places = torch.randperm(len(population), generator=generator)[:count].tolist()
     is_whole = count >= len(population) and (is_global or not torch.distributed.is_initialized())
+    # One draw with replacement leaves examples out, and so is not the whole.
+    is_whole = is_whole and (is_plain or not getattr(sampler, "replacement", False))
     places = places[ranks.index :: ranks.size] if is_global else places
     return _regrouped(loader, _fetch(dataset, [population[i] for i in places]), size, is_whole)
 
@@ -90,11 +92,16 @@ def _fetch(dataset: Any, indices: list[Any]) -> list[Any]:
         return [dataset[index] for index in indices]
 
 
+def _collate(loader: DataLoader, items: Any) -> Any:
+    with rewound_generators(loader.collate_fn):
+        return loader.collate_fn(items)
+
+
 def _regrouped(loader: DataLoader, items: list[Any], size: int | None, is_whole: bool) -> Sample:
     def batches(factor: int) -> list[Any]:
         if size is None:
-            return [loader.collate_fn(item) for item in items]
+            return [_collate(loader, item) for item in items]
         starts = range(0, len(items), size * factor)
-        return [loader.collate_fn(items[start : start + size * factor]) for start in starts]
+        return [_collate(loader, items[start : start + size * factor]) for start in starts]
 
     return Sample(batches, can_merge=size is not None, is_whole=is_whole)

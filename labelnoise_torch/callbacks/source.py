@@ -131,5 +131,6 @@ class Source:
             after = wrap(loss.replace(batches=merged)).gradient()
         except Exception:
             return
-        if (after - before).norm() <= 1e-3 * before.norm():
+        counts_examples = sum(map(batch_size, merged)) == sum(map(batch_size, self._batches))
+        if counts_examples and (after - before).norm() <= 1e-3 * before.norm():
             self._batches = merged

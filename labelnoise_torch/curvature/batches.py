@@ -1,6 +1,8 @@
 """Turn what a user calls data into batches that are the same at every pass."""
 
+import copy
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
@@ -10,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler
 
-from ..support.randomness import borrowed_global_state, rewound_generators
+from ..support.randomness import borrowed_global_state
 
 EMPTY = "data is empty, or all its labels are ignored. Pass at least one labelled example."
 
@@ -107,11 +109,15 @@ def _is_one_batch(data: Any, has_criterion: bool) -> bool:
     return has_criterion or len(kinds) > 1
 
 
-def sampled_order(sampler: Iterable[Any]) -> list[Any]:
-    """One pass over a sampler, which leaves its next shuffle as it would have been."""
-    with borrowed_global_state(torch.device("cpu")) as seed, rewound_generators(sampler):
+def sampled_order(sampler: Iterable[Any], dataset: Any) -> list[Any]:
+    """One pass over a copy of a sampler, which may keep state, and may never end."""
+    try:
+        limit = len(sampler)  # type: ignore[arg-type]
+    except TypeError:
+        limit = len(dataset)
+    with borrowed_global_state(torch.device("cpu")) as seed:
         seed(0)
-        return list(sampler)
+        return list(itertools.islice(copy.deepcopy(sampler, {id(dataset): dataset}), limit))
 
 
 class _RepeatableLoader(DataLoader):
@@ -129,11 +135,11 @@ def _repeatable(loader: DataLoader) -> DataLoader:
     if isinstance(loader.dataset, IterableDataset):
         order = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
     elif loader.batch_sampler is None:
-        order = {"sampler": sampled_order(loader.sampler), "batch_size": None}
+        order = {"sampler": sampled_order(loader.sampler, loader.dataset), "batch_size": None}
     elif type(loader.batch_sampler) is BatchSampler and _is_plain_shuffle(loader):
         order = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
     else:
-        order = {"batch_sampler": sampled_order(loader.batch_sampler)}
+        order = {"batch_sampler": sampled_order(loader.batch_sampler, loader.dataset)}
     return _RepeatableLoader(
         loader.dataset,
         collate_fn=loader.collate_fn,

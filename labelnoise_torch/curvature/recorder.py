@@ -70,6 +70,11 @@ class Recorder(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         name = getattr(func, "__name__", "")
+        if getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
+            raise RuntimeError(
+                f"The loss calls {name}, but ranks evaluate it at different times. "
+                "Pass a loss_fn that uses its own batch alone."
+            )
         # Casting the subject of a write or of an attribute would act on a copy.
         keeps_subject = (name.endswith("_") and not name.endswith("__")) or name in _NEED_SUBJECT
         if func is not Tensor.view:

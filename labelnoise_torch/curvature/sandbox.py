@@ -61,12 +61,13 @@ class Sandbox:
         stand_ins = {id(p): value for p, value in zip(self.parameters, values, strict=True)}
         dtype = values[0].dtype
 
-        def replacement(tensor: Tensor | None, copy: bool) -> Tensor | None:
+        def replacement(tensor: Tensor | None) -> Tensor | None:
             if tensor is None:
                 return None
             if id(tensor) not in stand_ins:
                 kind = dtype if tensor.is_floating_point() else tensor.dtype
-                stand_ins[id(tensor)] = tensor.detach().to(kind, copy=copy or tensor.is_inference())
+                # Frozen weights are copied too: a moving-average teacher is updated in place.
+                stand_ins[id(tensor)] = tensor.detach().to(kind, copy=True)
             return stand_ins[id(tensor)]
 
         self._refuse_stale()
@@ -76,8 +77,8 @@ class Sandbox:
             for module, slots in zip(self._modules, self._slots, strict=True):
                 vars(module).update(
                     training=False,
-                    _parameters={name: replacement(p, False) for name, p in slots.items()},
-                    _buffers={name: replacement(b, True) for name, b in module._buffers.items()},
+                    _parameters={name: replacement(p) for name, p in slots.items()},
+                    _buffers={name: replacement(b) for name, b in module._buffers.items()},
                     _non_persistent_buffers_set=set(module._non_persistent_buffers_set),
                 )
             with self._differentiable_kernels():

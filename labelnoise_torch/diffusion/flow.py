@@ -18,7 +18,7 @@ from ..support.progress import progress
 from .landscape import AssumptionError
 
 _BASIS_NUMBERS, _LARGEST_BASIS = 2**24, 150
-_ESCAPE = 1e6
+ESCAPE = 1e6  # a path this many times further out than its start has diverged
 
 
 def _phi(order: int, z: Tensor) -> Tensor:
@@ -103,7 +103,7 @@ def gradient_flow(
                     loss, x, gradient, product, min(step, duration - time), tolerance
                 )
             change, x = (following - x).norm().item(), following
-            if not x.norm() < _ESCAPE * scale or time + taken == time:
+            if not x.norm() < ESCAPE * scale or time + taken == time:
                 raise AssumptionError(
                     f"Gradient flow diverges: {description}, and growing. "
                     "Check that the loss is bounded below, and start nearer to a minimiser."
@@ -145,7 +145,8 @@ def _advance(
                     fourth = 12 * full(4, step) - 48 * half(4, step)
                     error = fourth.norm().item() / tolerance
         except FloatingPointError:
-            pass
+            if loss.ranks.size > 1:
+                raise  # the other ranks may not have met it, and would not retry
         factor = 0.9 * max(error, 1e-8) ** -0.25 if math.isfinite(error) else 0.3
         if error <= 1:
             point = straight + 16 * half(3, step) - 2 * full(3, step) + fourth

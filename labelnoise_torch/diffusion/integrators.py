@@ -8,13 +8,13 @@ from tqdm import tqdm
 
 from .dense import HessianFrame
 from .dynamics import Dynamics
+from .flow import ESCAPE
 from .frame import Frame
 from .geometry import retract
 from .landscape import AssumptionError
 from .tableaux import BOGACKI_SHAMPINE, DORMAND_PRINCE, combine
 
 FLOW_RTOL, DIFFUSION_RTOL = 1e-5, 0.02
-_ESCAPE = 1e6
 _LOST_RANK = "the Hessian lost rank, or the manifold ended"
 _ESCAPED = "the path ran off to infinity"
 
@@ -83,7 +83,7 @@ class FlowStepper(Stepper):
             is_last = step == self._end - self.time
             self._pass(step)
             self.time = self._end if is_last else self.time
-            if frame.x.norm() > _ESCAPE * self._scale:
+            if frame.x.norm() > ESCAPE * self._scale:
                 self._exit(0, _ESCAPED)
         elif self._step < 1e-7 * max(self.time, 1e-6 * self._end):
             self._exit(0, _ESCAPED if x.norm() > 100 * self._scale else _LOST_RANK)
@@ -139,7 +139,7 @@ class DiffusionStepper(Stepper):
             self.frame, self.velocity, is_on, roughness = self._trial(step)
             self._pass(step)
             self.time = time if pieces == 1 else self.time
-            is_near = self.frame.x.norm(dim=1) < _ESCAPE * self._scale
+            is_near = self.frame.x.norm(dim=1) < ESCAPE * self._scale
             for path in (self._is_live & ~(is_on & is_near)).nonzero().flatten().tolist():
                 self._exit(path, _LOST_RANK if is_near[path] else _ESCAPED)
             self._is_live &= is_on & is_near

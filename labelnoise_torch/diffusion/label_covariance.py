@@ -18,6 +18,11 @@ class LabelCovariance:
                 "the cross-entropies. Move a penalty to extra_drift, as weight decay does."
             )
         self._targets = [target for own in landscape.targets.values() for target in own]
+        if not any(target.part.call.noise for target in self._targets):
+            raise AssumptionError(
+                "The size of the label noise is not known, as what perturb() returns is changed "
+                "before it reaches the loss. Mask or scale the target first, and perturb it last."
+            )
         examples = sum(own[0].part.call.examples for own in landscape.targets.values())
         _refuse_other_batch_size(landscape, x, examples_per_step)
         self._per_step = examples / examples_per_step

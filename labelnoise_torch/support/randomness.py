@@ -90,6 +90,8 @@ def _rewind_on_exit(value: Any, stack: ExitStack, depth: int) -> None:
         stack.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
     elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         stack.callback(value.setstate, value.getstate())
+    elif depth and hasattr(value, "__self__"):
+        _rewind_on_exit(value.__self__, stack, depth - 1)
     elif depth:
         # A short list may be a chain of transforms; a long one is the data.
         is_chain = isinstance(value, list | tuple) and len(value) <= 32

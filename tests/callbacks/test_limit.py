@@ -54,13 +54,24 @@ class Adaptive(Classifier):
 
 
 @pytest.mark.parametrize(
-    ("make", "words"), [(Adaptive, "SGD"), (lambda: Classifier(middle=nn.ReLU), "ReLU")]
+    ("make", "words"),
+    [
+        (Adaptive, "SGD"),
+        (lambda: Classifier(middle=nn.ReLU), "ReLU"),
+        (lambda: Classifier(middle=nn.Dropout), "dropout"),
+    ],
 )
 def test_no_number_outside_the_theory(make, words):
     runner = trainer(max_steps=4, callbacks=[ln.LimitMonitor(2)])
     with pytest.warns(UserWarning, match=words):
         runner.fit(make(), loader())
     assert "limit/trace" not in runner.callback_metrics
+
+
+def test_a_draw_with_replacement_is_not_enough():
+    data = loader(sampler=torch.utils.data.WeightedRandomSampler(torch.ones(24), 24))
+    with pytest.raises(ValueError, match="all the training data"):
+        trainer(max_steps=1, callbacks=[ln.LimitMonitor()]).fit(Classifier(), data)
 
 
 def test_a_sample_is_not_enough():

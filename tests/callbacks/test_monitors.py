@@ -1,4 +1,5 @@
 import csv
+import itertools
 import random
 import warnings
 
@@ -89,13 +90,14 @@ class Busy(Classifier):
     def __init__(self):
         super().__init__(middle=lambda: nn.Sequential(nn.BatchNorm1d(12), nn.Dropout()))
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
-        self.seen = []
+        self.seen, self.teacher = [], nn.Linear(4, 12).requires_grad_(False)
 
     def training_step(self, batch, batch_idx):
         x, y = batch
         self.last = z = self.net(
             x + 0.1 * (torch.randn_like(x) + np.random.rand() + random.random())
         )
+        self.teacher.weight.data.lerp_(self.net[0].weight.data, 0.1)
         self.seen.append(x[:, 0].tolist())
         loss = F.cross_entropy(z, y)
         self.accuracy(z, y)
@@ -245,3 +247,34 @@ def test_bad_arguments_and_states():
         ln.SpectrumMonitor().load_state_dict({"version": 2})
     with pytest.raises(ValueError, match="damaged"):
         ln.LimitMonitor().load_state_dict({"version": 1})
+
+
+class Endless:
+    """A sampler that keeps state and never ends, and a collator with a generator of its own."""
+
+    def __init__(self):
+        self.passes, self.generator = 0, torch.Generator().manual_seed(0)
+
+    def __iter__(self):
+        self.passes += 1
+        return (self.passes * step % 24 for step in itertools.count())
+
+    def collate(self, items):
+        x, y = torch.utils.data.default_collate(items)
+        return x + torch.rand((), generator=self.generator), y
+
+
+def test_samplers_and_collators_keep_their_state():
+    modules = Classifier(), Classifier()
+    for module, monitors in zip(modules, ([], [ln.HessianTraceMonitor(2)]), strict=True):
+        data = loader(sampler=(source := Endless()), collate_fn=source.collate)
+        trainer(max_steps=5, callbacks=monitors).fit(module, data)
+    assert same_state(*modules)
+
+
+def test_an_undefined_key_does_not_end_the_run():
+    callbacks = [ln.ManifoldDistanceMonitor(noise=None), EarlyStopping("manifold/distance")]
+    runner = trainer(max_epochs=2, callbacks=callbacks)
+    with pytest.warns(UserWarning, match="undefined"):
+        runner.fit(Classifier(), loader())
+    assert runner.global_step == 12

@@ -241,3 +241,13 @@ def test_bad_input():
     huge = ln.Objective.from_function(lambda x: x @ x, torch.zeros(10**6))
     with pytest.raises(MemoryError, match="unknown form"):
         ln.LimitingDiffusion(huge, ln.IsotropicNoise(1)).drift()
+
+
+def test_noise_of_unknown_size_is_refused():
+    model, (x, y) = fitted_regressor()
+    optimizer = ln.NoisyOptimizer(torch.optim.SGD(model.parameters()), ln.LabelNoise(std=1))
+    objective = ln.Objective(
+        model, x, loss_fn=lambda m, x: F.mse_loss(m(x), 1 * optimizer.perturb(y))
+    )
+    with pytest.raises(ValueError, match="perturb it last"):
+        ln.LimitingDiffusion(objective, optimizer.noise).drift()

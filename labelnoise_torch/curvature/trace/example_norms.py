@@ -41,7 +41,10 @@ class ExampleNorms:
 
     def sample(self) -> Tensor:
         deltas, self._spare_deltas = self._spare_deltas, None
-        return self._norms(deltas, []) if deltas else self._pass(self._random_cotangents())
+        if not deltas:
+            return self._pass(self._random_cotangents())
+        with torch.no_grad():
+            return self._rows(deltas, [])
 
     def enumerated(self, create_graph: bool = False) -> Iterator[Tensor]:
         """``exact_passes`` results that add up to the exact value."""
@@ -65,10 +68,6 @@ class ExampleNorms:
         deltas = dict(zip(self._nodes, found, strict=False))
         with torch.set_grad_enabled(create_graph):
             return self._rows(deltas, filled(found[len(edges) :], pooled))
-
-    @torch.no_grad()
-    def _norms(self, deltas: dict[Node, Tensor | None], pooled: list[Tensor]) -> Tensor:
-        return self._rows(deltas, pooled)
 
     def _rows(self, deltas: dict[Node, Tensor | None], pooled: list[Tensor]) -> Tensor:
         separation = self.separation

@@ -194,10 +194,11 @@ class Table(Weight):
         self.positions, (self.fan_in, self.fan_out) = self._by_example.shape[1], self.shape
 
     def _inputs(self, examples: slice) -> Tensor:
-        raise AssertionError("one-hot rows are never formed")
+        """The indices, which stand for the one-hot rows."""
+        return self._by_example[examples, None, :, None]
 
     def _gram(self, examples: slice) -> Tensor:
-        indices = self._by_example[examples, None, :, None]
+        indices = self._inputs(examples)
         return (indices == indices.mT) & (indices != self._padding)
 
     def norms(self, delta: Tensor) -> Tensor:
