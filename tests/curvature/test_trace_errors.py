@@ -45,6 +45,14 @@ def test_two_standard_errors_cover_the_truth(float64, method, rtol, activation, 
     assert sum(abs(run.value - truth) <= 2 * run.stderr + 1e-6 for run in runs) >= 180
 
 
+def test_a_few_probes_that_agree_by_chance_end_nothing(float64):
+    model, x, y = trained(16, steps=5)
+    truth = dense_hessian(model, lambda: F.cross_entropy(model(x), y)).trace().item()
+    objective = ln.Objective(model, (x, y), criterion=F.cross_entropy)
+    runs = [ln.hessian_trace(objective, rtol=0, probes=3, seed=seed) for seed in range(200)]
+    assert max(abs(run.value - truth) / run.stderr for run in runs) < 4
+
+
 def test_xtrace_is_exact_on_a_hessian_of_low_rank(float64):
     rows = torch.randn(5, 300)
     objective = ln.Objective.from_function(lambda x: (rows @ x).square().sum() / 2, torch.ones(300))

@@ -76,6 +76,7 @@ class RemainderProbes:
         self._inputs = [self._leaves[key] if isinstance(key, int) else key for key in entries]
         self._gradients = backward(outputs, self._inputs, cotangents, create_graph=True)
         self.spread: Tensor | None = None  # the variance that each example brings, roughly
+        self.variance = 0.0  # that of one probe, likewise
 
     def sample(self) -> Tensor:
         generator, gradients, probes = self._generator, [], {}
@@ -94,6 +95,11 @@ class RemainderProbes:
         images = backward(gradients, self._inputs, [sum(p[1:], p[0]) for p in probes.values()])
         if self.spread is None:
             self.spread = self._spread(images)
+            pairs = zip(self._inputs, images, strict=True)
+            whole = [
+                h.square().sum() for at, h in pairs if isinstance(at, Tensor) and h is not None
+            ]
+            self.variance = float(self.spread.sum() + 2 * sum(whole))
         rows = [self._leaves[0].new_zeros(())] * len(self._leaves)
         for at, own in probes.items():
             if (image := images[at]) is not None:

@@ -20,6 +20,9 @@ from .strata import Profile, profile
 # Per-example norms, the remainder, and plain probes of a batch that cannot be split.
 PARTS = ("norms", "remainder", "whole")
 
+# Fewer samples can agree by chance, so they may not claim less variance than was expected.
+_TRUSTED_COUNT = 12
+
 Source = ExampleNorms | RemainderProbes | WholeProbes
 
 
@@ -28,6 +31,7 @@ class Tally:
 
     def __init__(self, weight: float) -> None:
         self.weight, self.count, self.passes, self.is_exact = weight, 0, 0, False
+        self.expected_variance = 0.0
         self.by_parameter = self._means = self._squares = torch.zeros((), dtype=torch.float64)
 
     def add(self, samples: list[Tensor]) -> None:
@@ -50,6 +54,9 @@ class Tally:
         if self.is_exact or self.count < 2:
             return (0.0 if self.is_exact else math.inf), 0.0
         variances = self._squares * (self.weight**2 / (self.count * (self.count - 1)))
+        floor = self.weight**2 * self.expected_variance / self.count
+        if self.count < _TRUSTED_COUNT and variances.sum() < floor:
+            return floor, floor**2 / _TRUSTED_COUNT
         return variances.sum().item(), variances.square().sum().item() / (self.count - 1)
 
 
@@ -150,3 +157,5 @@ def _top_up(tally: Tally, source: Source, count: int, bar: tqdm) -> None:
     for left in range(missing, 0, -8):
         tally.add([source.sample() for _ in range(min(left, 8))])
         bar.update(min(left, 8))
+    if isinstance(source, RemainderProbes) and not tally.expected_variance:
+        tally.expected_variance = source.variance
