@@ -9,21 +9,30 @@ from torch import Tensor
 from ..support.checks import flip_below_chance
 from .family import LabelLaw, LossCall, Root
 
+# For so few labels, a Python loop is quicker than starting eight tensor operations.
+_FEW_LABELS = 128
+
 
 def _shifts(like: Tensor, flip: float, classes: int, generator: torch.Generator) -> Tensor:
-    """Each of ``1 … K − 1`` with probability ``flip / (K − 1)``, and else ``K``."""
+    """Draws that round down to each of ``1 … K − 1`` with probability ``flip / (K − 1)``."""
     flip_below_chance(flip, classes)
     # float32 is too coarse to spread a small flip evenly over a vocabulary. MPS has no float64.
     dtype = torch.float32 if like.is_mps else torch.float64
     draws = torch.empty(like.shape, dtype=dtype, device=like.device)
-    draws.uniform_(1, 1 + (classes - 1) / flip, generator=generator)
-    return draws.clamp_max_(classes).long()
+    return draws.uniform_(1, 1 + (classes - 1) / flip, generator=generator)
 
 
 def flip_classes(target: Tensor, flip: float, classes: int, generator: torch.Generator) -> Tensor:
     """Move each class index, with probability ``flip``, to one of the other classes."""
-    shifted = _shifts(target, flip, classes, generator).add_(target).remainder_(classes)
+    draws = _shifts(target, flip, classes, generator)
     # Labels out of range stay as they are: the loss ignores them, or reports them.
+    if target.is_cpu and target.dim() == 1 and len(target) <= _FEW_LABELS:
+        pairs = zip(target.tolist(), draws.tolist(), strict=True)
+        labels = [
+            (y + int(s)) % classes if s < classes and 0 <= y < classes else y for y, s in pairs
+        ]
+        return torch.tensor(labels, dtype=target.dtype, device=target.device)
+    shifted = draws.clamp_max_(classes).long().add_(target).remainder_(classes)
     return torch.where(target.clamp(0, classes - 1) == target, shifted.to(target.dtype), target)
 
 
@@ -31,7 +40,7 @@ def flip_rows(target: Tensor, flip: float, generator: torch.Generator) -> Tensor
     """Rotate rows of class probabilities, which for a one-hot row is ``flip_classes``."""
     axis = min(1, target.dim() - 1)
     rows, classes = target.movedim(axis, -1), target.shape[axis]
-    shifts = _shifts(rows[..., :1], flip, classes, generator)
+    shifts = _shifts(rows[..., :1], flip, classes, generator).clamp_max_(classes).long()
     source = (torch.arange(classes, device=target.device) - shifts) % classes
     return rows.gather(-1, source).movedim(-1, axis)
 

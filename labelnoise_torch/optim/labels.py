@@ -48,6 +48,9 @@ class LabelChannel:
         self.streams.agree_on_seed()
         return perturb_target(target, classes, noise, self.streams.for_labels(target.device))
 
+    def mark_reached(self, _: Tensor) -> None:
+        self.reached = True
+
     def confirm(self, noise: LabelNoise) -> None:
         """Called before the weights change. Only a first step is stopped: later ones may be
         meant to train on some other loss."""
@@ -75,9 +78,12 @@ class _Perturber:
         self.channels = channels
         self.noise = noise
 
-    # Compiled code would take the draw counter for a constant, and recompile at every step.
-    @torch.compiler.disable
     def __call__(self, function: Callable[..., Tensor], args: tuple, kwargs: dict) -> Tensor:
+        # Compiled code would take the draw counter for a constant, and recompile at every step.
+        perturb = self._untraced if torch.compiler.is_compiling() else self._perturb
+        return perturb(function, args, kwargs)
+
+    def _perturb(self, function: Callable[..., Tensor], args: tuple, kwargs: dict) -> Tensor:
         call, lead = as_call(function, args, kwargs), self.channels[0]
         is_trained_on = torch.is_grad_enabled() and call.input.requires_grad
         if not is_trained_on or any(channel.chosen_by_hand for channel in self.channels):
@@ -93,14 +99,15 @@ class _Perturber:
                 "without noise. Call optimizer.perturb(target) before the checkpointed part."
             )
         loss = call.perturbed(self.noise, lead.streams.for_labels(call.target.device))
-        loss.register_hook(self._mark_reached)
         for channel in self.channels:
             channel.perturbed_calls += 1
+            if channel.has_ever_reached:
+                channel.reached = True  # a hook at every step would cost more than the noise
+            else:
+                loss.register_hook(channel.mark_reached)
         return loss
 
-    def _mark_reached(self, _: Tensor) -> None:
-        for channel in self.channels:
-            channel.reached = True
+    _untraced = torch.compiler.disable(_perturb)
 
 
 @contextmanager

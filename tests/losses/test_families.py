@@ -107,3 +107,11 @@ def test_flips_are_uniform_over_the_other_classes():
     torch.testing.assert_close(
         shares, torch.tensor([0.05, 0.05, 0.05, 0.8, 0.05]), rtol=0, atol=0.004
     )
+
+
+def test_few_labels_flip_as_many_do():
+    target = torch.randint(-1, 7, (100,))
+    few, many = (
+        flip_classes(t, 0.5, 5, torch.Generator().manual_seed(0)) for t in (target, target[None])
+    )
+    assert torch.equal(few, many[0]) and not torch.equal(few, target)
