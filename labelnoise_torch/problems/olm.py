@@ -125,10 +125,13 @@ class OLM:
 def _balance(logs: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
     """``log |Φ|``: Newton on the convex ``½ Σ (u² e^2θ + v² e^−2θ) − μ·y``, ``θ = Zᵀμ``."""
     rows = torch.cat([inputs, -inputs], 1)
-    for _ in range(500):
+    eps = torch.finfo(logs.dtype).eps
+    for attempt in range(500):
         squares = (2 * logs).exp()
         misfit = rows @ squares - targets
-        if misfit.norm() <= 100 * torch.finfo(logs.dtype).eps * (rows.abs() @ squares).norm():
+        # Near the edge of the manifold the system is ill-conditioned, and rounding sets in early.
+        tolerance = 100 * eps if attempt < 100 else eps**0.65
+        if misfit.norm() <= tolerance * (rows.abs() @ squares).norm():
             return logs
         step = (
             torch.linalg.lstsq(2 * rows * squares @ rows.T, misfit[:, None]).solution[:, 0] @ rows
