@@ -26,13 +26,13 @@ STARTS = {"ordinary": 1, "sharp": 6}
 MODELS = {
     "mlp": (
         lambda channels, side: networks.mlp(channels * side**2, 96, 96, 10, activation=nn.ReLU),
-        6000,
+        1500,
         0.1,
     ),
-    "cnn": (lambda *_: networks.cnn(6), 2000, 0.1),
+    "cnn": (lambda *_: networks.cnn(6), 1500, 0.1),
     "resnet18": (lambda channels, _: networks.resnet18(channels), 20_000, 0.2),
 }
-# Four tries each, as (share of the largest learning rate, level).
+# Up to four tries each, as (share of the largest learning rate, level).
 _RATES = [(1, 0), (1 / 2, 0), (1 / 4, 0), (1 / 8, 0)]
 GRIDS = {
     "plain SGD": _RATES,
@@ -139,10 +139,10 @@ def main() -> None:
         "--starts", nargs="+", default=list(STARTS), choices=list(STARTS), help="to try"
     )
     options.add_argument("--seeds", type=int, default=5, help="runs of each tuned method")
-    options.add_argument("--tries", type=int, default=4, help="settings tried, at most 4")
+    options.add_argument("--tries", type=int, default=2, help="settings tried, at most 4")
     options.add_argument("--examples", type=int, default=1000, help="training images")
     options.add_argument(
-        "--held-out", type=int, default=2000, help="to validate; 5 times as many test"
+        "--held-out", type=int, default=1000, help="to validate; 5 times as many test"
     )
     options.add_argument("--measured", type=int, default=256, help="images for the curvature")
     options.add_argument("--batch-size", type=int, default=16, help="images in a step")

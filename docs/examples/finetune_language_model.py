@@ -43,9 +43,9 @@ def main() -> None:
     text = args.text.read_text("utf-8") if args.text else "\n".join(topics.values())[:100_000]
     tokens = AutoTokenizer.from_pretrained(args.model)(text, verbose=False)["input_ids"]
     loader = DataLoader(torch.tensor(tokens).unfold(0, 48, 48), batch_size=4, shuffle=True)
-    # A small sample and a loose tolerance keep the measurements short on a CPU.
+    # Small samples and budgets keep a measurement to about a minute on a CPU.
     monitors = [
-        ln.HessianTraceMonitor(100, examples=8, rtol=0.05),
+        ln.HessianTraceMonitor(100, examples=8, probes=4),
         ln.ManifoldDistanceMonitor(100, examples=4, max_iterations=10),
     ]
     trainer = L.Trainer(
