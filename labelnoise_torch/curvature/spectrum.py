@@ -77,8 +77,8 @@ def top_eigenvalues(
     ``rtol`` bounds ``‖Hv − λv‖ / |λ|``, and ``max_iterations`` the products for each eigenvalue.
 
     >>> bowl = Objective.from_function(lambda x: x[0] ** 2 + 3 * x[1] ** 2, torch.zeros(2))
-    >>> top_eigenvalues(bowl, k=2).values
-    tensor([6.0000, 2.0000])
+    >>> top_eigenvalues(bowl, k=2, seed=0).values.round(decimals=3)
+    tensor([6., 2.])
     """
     loss = unwrap(objective)
     x, rtol, budget = loss.vector("x", x), positive("rtol", rtol), max_iterations

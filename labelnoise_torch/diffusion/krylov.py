@@ -68,7 +68,8 @@ def step_length(product: Product, gradient: Tensor, rtol: float, budget: int) ->
     if scale == 0:
         return Distance(0.0, True, 0)
     floor = 10 * torch.finfo(gradient.dtype).eps
-    residual = direction = gradient / scale
+    # In place, as a fresh vector of a large model costs more to allocate than to compute.
+    residual, direction = gradient / scale, gradient / scale
     step, power, largest, lengths = torch.zeros_like(gradient), 1.0, 0.0, [0.0]
     with progress("distance", budget) as bar:
         for iteration in range(1, budget + 1):
@@ -78,10 +79,10 @@ def step_length(product: Product, gradient: Tensor, rtol: float, budget: int) ->
             if curvature <= floor * largest * length:
                 # What is left of the gradient lies where G is zero: rounding, if it is small.
                 return Distance(scale * lengths[-1], power <= floor, iteration)
-            step = step + power / curvature * direction
-            residual = residual - power / curvature * image
+            step.add_(direction, alpha=power / curvature)
+            residual.sub_(image, alpha=power / curvature)
             previous, power = power, (residual @ residual).item()
-            direction = residual + power / previous * direction
+            direction.mul_(power / previous).add_(residual)
             lengths.append(step.norm().item())
             has_settled = lengths[-1] - lengths[2 * iteration // 3] <= rtol * lengths[-1]
             # A length can also rest for a while before a small eigenvalue is found.

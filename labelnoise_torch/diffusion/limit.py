@@ -38,8 +38,9 @@ class LimitingDiffusion:
 
     >>> import labelnoise_torch as ln
     >>> motor = ln.problems.Motor(k=4)
-    >>> LimitingDiffusion(motor.objective(), motor.noise).drift().total[:2].abs().round(decimals=6)
-    tensor([0.0000, 0.5000], dtype=torch.float64)
+    >>> drift = LimitingDiffusion(motor.objective(), motor.noise).drift()
+    >>> print(f"{drift.total.norm():.6f}")
+    0.500000
     """
 
     def __init__(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..support.checks import flip_below_chance
 from .family import LabelLaw, LossCall, Root
+from .softmax_root import SoftmaxRoot
 
 # For so few labels, a Python loop is quicker than starting eight tensor operations.
 _FEW_LABELS = 128
@@ -51,33 +52,6 @@ def expected_rows(target: Tensor, flip: float, axis: int) -> Tensor:
     flip_below_chance(flip, classes)
     share = flip / max(classes - 1, 1)
     return target * (1 - flip - share) + share * target.sum(axis, keepdim=True)
-
-
-class SoftmaxRoot:
-    """The Cholesky factor of ``mass · (diag p − p pᵀ)``, applied in linear time.
-
-    Column ``k`` weighs class ``k + 1`` against all before it. Where two classes share nearly all
-    the probability, one column holds nearly all the curvature, so a ±1 probe is nearly exact.
-    """
-
-    def __init__(self, probabilities: Tensor, mass: Tensor) -> None:
-        self._probabilities = probabilities
-        totals = probabilities.cumsum(-1).clamp_min_(torch.finfo(probabilities.dtype).tiny)
-        self._before = totals[..., :-1]
-        self._length = (self._before / totals[..., 1:]).mul_(probabilities[..., 1:])
-        self._length.mul_(mass[..., None]).sqrt_()
-        self.shape = self._length.shape
-
-    def apply(self, vector: Tensor) -> Tensor:
-        own = self._length * vector
-        later = (own / self._before).flip(-1).cumsum(-1).flip(-1)
-        result = F.pad(own, (1, 0))
-        result[..., :-1] -= self._probabilities[..., :-1] * later
-        return result
-
-    def transpose(self, outputs: Tensor) -> Tensor:
-        mean_before = (self._probabilities * outputs)[..., :-1].cumsum(-1) / self._before
-        return self._length * (outputs[..., 1:] - mean_before)
 
 
 class CrossEntropy(LossCall):

@@ -27,6 +27,13 @@ class Root(Protocol):
     def shape(self) -> torch.Size:
         """The shape of the vectors that ``S`` acts on. Rows match the rows of the outputs."""
 
+    @property
+    def weights(self) -> Tensor:
+        """The squared length of each column, within a small factor."""
+
+    def concentrated(self) -> "Root":
+        """A root of the same Hessian, with as much of it as possible in a few columns."""
+
     def apply(self, vector: Tensor) -> Tensor: ...
     def transpose(self, outputs: Tensor) -> Tensor: ...
 
@@ -36,7 +43,10 @@ class DiagonalRoot:
 
     def __init__(self, curvature: Tensor) -> None:
         self._root = curvature.sqrt()
-        self.shape = curvature.shape
+        self.shape, self.weights = curvature.shape, curvature
+
+    def concentrated(self) -> Root:
+        return self
 
     def apply(self, vector: Tensor) -> Tensor:
         return self._root * vector

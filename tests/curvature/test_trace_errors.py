@@ -45,12 +45,36 @@ def test_two_standard_errors_cover_the_truth(float64, method, rtol, activation, 
     assert sum(abs(run.value - truth) <= 2 * run.stderr + 1e-6 for run in runs) >= 180
 
 
+@pytest.mark.parametrize(("examples", "batch_size"), [(1, 1), (3, 3), (40, 20)])
+def test_errors_hold_where_the_likely_classes_are_enumerated(float64, examples, batch_size):
+    model, x = mlp(4, 8, 100, activation=nn.ReLU), torch.randn(examples, 4)
+    model[2].weight.data *= 20
+    y = torch.arange(examples)
+    truth = dense_hessian(model, lambda: F.cross_entropy(model(x), y)).trace().item()
+    batches = list(zip(x.split(batch_size), y.split(batch_size), strict=True))
+    objective = ln.Objective(model, batches, criterion=F.cross_entropy)
+    runs = [ln.hessian_trace(objective, rtol=0.02, seed=seed) for seed in range(200)]
+    assert all(run.converged for run in runs) and sum(run.stderr > 0 for run in runs) > 150
+    assert sum(abs(run.value - truth) <= 2 * run.stderr + 1e-6 for run in runs) >= 180
+    # Probes alone would need some thousands, over the number of examples.
+    assert sum(run.probes for run in runs) < 200 * 70
+    assert ln.hessian_trace(objective, rtol=0, seed=0).value == pytest.approx(truth, rel=1e-6)
+
+
 def test_a_few_probes_that_agree_by_chance_end_nothing(float64):
     model, x, y = trained(16, steps=5)
     truth = dense_hessian(model, lambda: F.cross_entropy(model(x), y)).trace().item()
     objective = ln.Objective(model, (x, y), criterion=F.cross_entropy)
     runs = [ln.hessian_trace(objective, rtol=0, probes=3, seed=seed) for seed in range(200)]
     assert max(abs(run.value - truth) / run.stderr for run in runs) < 4
+
+
+def test_two_equal_draws_are_no_proof(float64):
+    model, x, y = mlp(4, 8, 4, activation=nn.ReLU), torch.randn(1, 4), torch.tensor([0])
+    truth = dense_hessian(model, lambda: F.cross_entropy(model(x), y)).trace().item()
+    objective = ln.Objective(model, (x, y), criterion=F.cross_entropy)
+    for seed in range(30):
+        assert ln.hessian_trace(objective, seed=seed).value == pytest.approx(truth, rel=0.03)
 
 
 def test_xtrace_is_exact_on_a_hessian_of_low_rank(float64):

@@ -69,6 +69,16 @@ def tied():
     return model
 
 
+def tied_thrice():
+    """Two look-ups, as in an encoder and a decoder, and an output at every position."""
+
+    def forward(m, x):
+        hidden = m.mix(m.table(x)).tanh() + m.table(x.flip(1)[:, :2]).sin().mean(1, keepdim=True)
+        return F.linear(hidden, m.table.weight).mean(1)
+
+    return Custom(forward, table=nn.Embedding(3, 4), mix=nn.Linear(4, 4))
+
+
 def two_names():
     layer = nn.Linear(3, 3)
     return Custom(lambda m, x: m.c(m.b(m.a(x).tanh()).tanh()), a=layer, b=layer, c=nn.Linear(3, 3))
@@ -222,6 +232,7 @@ ZOO = {
     "long_embedding": (lambda: lookup(nn.Embedding(3, 4)), lambda: words(9), FAST),
     "sparse_embedding": (lambda: lookup(nn.Embedding(3, 4, sparse=True)), words, FAST),
     "tied": (tied, words, FAST),
+    "tied_thrice": (tied_thrice, words, FAST),
     "two_names": (two_names, vectors, FAST),
     "unused": (lambda: Custom(lambda m, x: m.net(x), net=around(), spare=free(5)), vectors, FAST),
     "frozen": (frozen, vectors, FAST),

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import labelnoise_torch as ln
-from labelnoise_torch.losses.cross_entropy import SoftmaxRoot, flip_classes
+from labelnoise_torch.losses.cross_entropy import flip_classes
+from labelnoise_torch.losses.softmax_root import SoftmaxRoot
 from labelnoise_torch.losses.interception import as_call
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -91,12 +92,15 @@ def test_expected_cross_entropy_is_label_smoothing(shape, reduction):
     torch.testing.assert_close(make("hard", z, target, reduction).expected(), smoothed)
 
 
-@given(st.lists(st.floats(-200, 200), min_size=2, max_size=6))
-def test_softmax_root_survives_extreme_logits(logits):
+@given(st.lists(st.floats(-200, 200), min_size=2, max_size=6), st.booleans())
+def test_softmax_root_survives_extreme_logits(logits, is_sorted):
     p = torch.tensor([logits], dtype=torch.float32).softmax(1)
     root = SoftmaxRoot(p, p.new_ones(1))
+    root = root.concentrated() if is_sorted else root
     columns = torch.cat([root.apply(e[None].float()) for e in torch.eye(len(logits) - 1)])
     torch.testing.assert_close(columns.T @ columns, p[0].diag() - p.T @ p, rtol=0, atol=1e-6)
+    rows = torch.cat([root.transpose(e[None].float()) for e in torch.eye(len(logits))])
+    torch.testing.assert_close(rows.T, columns, rtol=0, atol=1e-6)
 
 
 def test_flips_are_uniform_over_the_other_classes():

@@ -44,3 +44,11 @@ def widened_variance(variance: float, degrees_of_freedom: float, level: float) -
     if variance == 0 or math.isinf(variance):
         return variance
     return variance * float(stdtrit(degrees_of_freedom, level) / ndtri(level)) ** 2
+
+
+def skewed_variance(variance: float, mean: float) -> float:
+    """For a mean of squares, whose scatter grows with it: the variance at the top of its interval.
+
+    Otherwise the draws that fall short would also be those that claim the smallest error.
+    """
+    return variance / max(1 - 2 * math.sqrt(variance) / mean, 0.25) ** 2 if mean else variance

@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from ...losses.family import Root
-from ...support.randomness import signs
 from ..evaluation import Evaluation, backward, filled
 from ..graph import Node
-from .operands import Operand, chunks, squared_norms
+from .directions import Directions
+from .operands import Layout, Operand, chunks, squared_norms
 from .separation import separate
+from .tied import tied_norms
 
 
 class ExampleNorms:
@@ -26,45 +27,34 @@ class ExampleNorms:
         self, evaluation: Evaluation, roots: Sequence[Root], generator: torch.Generator
     ) -> None:
         self._outputs = [part.call.outputs for part in evaluation.parts]
-        self._leaves, self._roots, self._generator = evaluation.leaves, roots, generator
-        self.separation, deltas = separate(evaluation, self._random_cotangents(), generator)
+        self._leaves = evaluation.leaves
+        self.directions = Directions(roots, self._leaves[0], generator)
+        self.separation, deltas = separate(evaluation, self.directions.random(), generator)
         self._spare_deltas = None if self.separation.pooled else deltas
-        operands = [*self.separation.direct.values(), *self.separation.operands]
-        self._nodes = list(dict.fromkeys(operand.node for operand in operands))
+        self._nodes = self.separation.nodes
         # Pooled parameters tie the examples' estimates together, so they count as one.
-        self.columns = 1 if self.separation.pooled else self.separation.layout.examples
-        self.exact_passes = sum(root.shape.numel() for root in roots) // self.columns
+        self.layout = Layout(1) if self.separation.pooled else self.separation.layout
 
-    def _random_cotangents(self) -> list[Tensor]:
-        like = self._leaves[0]
-        return [root.apply(signs(root.shape, like, self._generator)) for root in self._roots]
-
-    def sample(self) -> Tensor:
+    def sample(self, without: Tensor | None = None) -> Tensor:
+        """One probe of all directions but those that are left out."""
         deltas, self._spare_deltas = self._spare_deltas, None
-        if not deltas:
-            return self._pass(self._random_cotangents())
+        if not deltas or without is not None:
+            return self._pass(self.directions.random(without))
         with torch.no_grad():
             return self._rows(deltas, [])
 
-    def enumerated(self, create_graph: bool = False) -> Iterator[Tensor]:
-        """``exact_passes`` results that add up to the exact value."""
+    def enumerated(
+        self, chosen: Tensor | None = None, create_graph: bool = False
+    ) -> Iterator[Tensor]:
+        """One result for each chosen direction. All of them add up to the exact value."""
         self._spare_deltas = None
-        layout, like = self.separation.layout, self._leaves[0]
-        for place, root in enumerate(self._roots):
-            for entry in range(root.shape.numel() // self.columns):
-                vector = like.new_zeros(root.shape)
-                rows = vector[None] if self.columns == 1 else layout.arrange(vector)
-                position = torch.unravel_index(torch.tensor(entry), rows.shape[1:])
-                rows.movedim(0, -1)[tuple(map(int, position))] = 1
-                yield self._pass([root.apply(vector)], place, create_graph)
+        for column in (self.directions.by_example(self.layout) if chosen is None else chosen).T:
+            yield self._pass(self.directions.single(column), create_graph)
 
-    def _pass(
-        self, cotangents: list[Tensor], only: int | None = None, create_graph: bool = False
-    ) -> Tensor:
-        outputs = self._outputs if only is None else [self._outputs[only]]
+    def _pass(self, cotangents: list[Tensor], create_graph: bool = False) -> Tensor:
         pooled = [self._leaves[place] for place in self.separation.pooled]
         edges = [GradientEdge(node, 0) for node in self._nodes]
-        found = backward(outputs, [*edges, *pooled], cotangents, create_graph)
+        found = backward(self._outputs, [*edges, *pooled], cotangents, create_graph)
         deltas = dict(zip(self._nodes, found, strict=False))
         with torch.set_grad_enabled(create_graph):
             return self._rows(deltas, filled(found[len(edges) :], pooled))
@@ -76,12 +66,18 @@ class ExampleNorms:
             for place, operand in separation.direct.items()
             if (delta := deltas[operand.node]) is not None
         }
+        rows |= {
+            place: tied_norms(
+                uses, deltas, self._leaves[place].new_zeros(separation.layout.examples)
+            )
+            for place, uses in separation.tied.items()
+        }
         rows |= self._gathered(deltas)
         if separation.pooled:
             rows = {place: row.sum(0, keepdim=True) for place, row in rows.items()}
             for place, gradient in zip(separation.pooled, pooled, strict=True):
                 rows[place] = squared_norms(gradient.to_dense()[None])
-        zero = self._leaves[0].new_zeros(self.columns)
+        zero = self._leaves[0].new_zeros(self.layout.examples)
         return torch.stack([rows.get(place, zero) for place in range(len(self._leaves))])
 
     def _gathered(self, deltas: dict[Node, Tensor | None]) -> dict[int, Tensor]:

@@ -168,6 +168,10 @@ class Matrix(Weight):
     def _inputs(self, examples: slice) -> Tensor:
         return self.layout.arrange(self._rows)[examples, None]
 
+    def factors(self, delta: Tensor) -> tuple[Tensor, Tensor]:
+        """``a`` and ``δ``, for each example and position."""
+        return self._inputs(slice(None))[:, 0], self._deltas(delta, slice(None))[:, 0]
+
     def gradients(self, delta: Tensor, examples: slice) -> Tensor:
         # Formed transposed, which is how a Linear stores it.
         transposed = self._deltas(delta, examples).mT @ self._inputs(examples)
@@ -211,9 +215,13 @@ class Table(Weight):
     def _uses_gram(self) -> bool:
         return self.positions**2 < 16 * self.fan_in
 
-    def gradients(self, delta: Tensor, examples: slice) -> Tensor:
+    def factors(self, delta: Tensor, examples: slice = slice(None)) -> tuple[Tensor, Tensor]:
+        """The index and the gradient of that row, for each example and position."""
         indices = self._by_example[examples]
-        rows = self._deltas(delta, examples)[:, 0] * (indices != self._padding)[..., None]
+        return indices, self._deltas(delta, examples)[:, 0] * (indices != self._padding)[..., None]
+
+    def gradients(self, delta: Tensor, examples: slice) -> Tensor:
+        indices, rows = self.factors(delta, examples)
         offsets = torch.arange(len(indices), device=indices.device)[:, None] * self.fan_in
         total = rows.new_zeros(len(indices) * self.fan_in, self.fan_out)
         total.index_add_(0, (indices + offsets).flatten(), rows.flatten(0, 1))

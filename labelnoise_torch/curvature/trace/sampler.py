@@ -1,6 +1,5 @@
-"""Draw and tally the samples of each part of the trace, over one set of batches."""
+"""Draw the samples of each part of the trace, over one set of batches."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
@@ -13,51 +12,16 @@ from ..batches import batch_size
 from ..evaluation import Evaluation
 from ..hessian import batch_hessian, has_second_derivative
 from ..session import Session, Sweep
+from .estimate import skewed_variance, widened_variance
 from .example_norms import ExampleNorms
 from .remainder import RemainderProbes, WholeProbes, curved_parameters
 from .strata import Profile, profile
+from .tally import Tally
 
 # Per-example norms, the remainder, and plain probes of a batch that cannot be split.
 PARTS = ("norms", "remainder", "whole")
 
-# Fewer samples can agree by chance, so they may not claim less variance than was expected.
-_TRUSTED_COUNT = 12
-
 Source = ExampleNorms | RemainderProbes | WholeProbes
-
-
-class Tally:
-    """The samples of one part on one batch. Their columns are independent of each other."""
-
-    def __init__(self, weight: float) -> None:
-        self.weight, self.count, self.passes, self.is_exact = weight, 0, 0, False
-        self.expected_variance = 0.0
-        self.by_parameter = self._means = self._squares = torch.zeros((), dtype=torch.float64)
-
-    def add(self, samples: list[Tensor]) -> None:
-        for sample in torch.stack(samples).cpu().double():
-            self.count += 1
-            self.passes += 1
-            self.by_parameter = self.by_parameter + (sample.sum(1) - self.by_parameter) / self.count
-            if self.count > 1 and sample.shape[1] != len(self._means):
-                raise RuntimeError("The model's graph changed between two passes over one batch.")
-            change = sample.sum(0) - self._means
-            self._means = self._means + change / self.count
-            self._squares = self._squares + change.square() * (1 - 1 / self.count)
-
-    def settle(self, exact: Tensor, passes: int) -> None:
-        self.by_parameter, self.is_exact = exact.cpu().double().sum(1), True
-        self.passes += passes
-
-    def moments(self) -> tuple[float, float]:
-        """The variance of the weighted mean, and its share in Satterthwaite's formula."""
-        if self.is_exact or self.count < 2:
-            return (0.0 if self.is_exact else math.inf), 0.0
-        variances = self._squares * (self.weight**2 / (self.count * (self.count - 1)))
-        floor = self.weight**2 * self.expected_variance / self.count
-        if self.count < _TRUSTED_COUNT and variances.sum() < floor:
-            return floor, floor**2 / _TRUSTED_COUNT
-        return variances.sum().item(), variances.square().sum().item() / (self.count - 1)
 
 
 @dataclass(frozen=True)
@@ -67,8 +31,13 @@ class Summary:
     by_parameter: Tensor
     variances: dict[str, float]
     freedom: dict[str, float]
+    sampled_norms: float
     weight: float
     loss: float
+
+    def widened(self, part: str, level: float) -> float:
+        variance = widened_variance(self.variances[part], self.freedom[part], level)
+        return skewed_variance(variance, self.sampled_norms) if part == "norms" else variance
 
 
 def can_split(session: Session, evaluation: Evaluation) -> bool:
@@ -129,11 +98,12 @@ class Sampler:
 
     def summary(self) -> Summary:
         totals = torch.zeros(len(self.session.leaves), dtype=torch.float64)
-        moments = torch.zeros(len(PARTS) + 1, 2, dtype=torch.float64)
+        moments = torch.zeros(len(PARTS) + 2, 2, dtype=torch.float64)
         for row, part in enumerate(PARTS):
             for tally in self.tallies[part].values():
                 totals += tally.weight * tally.by_parameter
                 moments[row] += moments.new_tensor(tally.moments())
+        moments[-2] = sum(t.weight * t.sampled.sum() for t in self.tallies["norms"].values())
         moments[-1, 0] = sum(weight for weight, _ in self._losses.values())
         moments[-1, 1] = sum(weight * loss for weight, loss in self._losses.values())
         totals = self.session.ranks.sum(totals)
@@ -142,20 +112,34 @@ class Sampler:
                 "A derivative of the loss is not finite here, as that of a square root or of a "
                 "norm is at zero. Add a small constant inside that operation."
             )
-        *rows, (weight, loss) = self.session.ranks.sum(moments).tolist()
+        *rows, (sampled_norms, _), (weight, loss) = self.session.ranks.sum(moments).tolist()
         variances = {part: variance for part, (variance, _) in zip(PARTS, rows, strict=True)}
         freedom = {p: v**2 / s if s else 1.0 for p, (v, s) in zip(PARTS, rows, strict=True)}
-        return Summary(totals, variances, freedom, weight, loss)
+        return Summary(totals, variances, freedom, sampled_norms, weight, loss)
 
 
-def _top_up(tally: Tally, source: Source, count: int, bar: tqdm) -> None:
-    missing = 0 if tally.is_exact else count - tally.count
-    if isinstance(source, ExampleNorms) and missing >= max(source.exact_passes, 1):
-        tally.settle(sum(source.enumerated(), torch.zeros(())), source.exact_passes)
-        return
+def _top_up(tally: Tally, source: Source, passes: int, bar: tqdm) -> None:
+    draw = source.sample
+    if isinstance(source, ExampleNorms) and not tally.is_exact:
+        _enumerate_heaviest(tally, source, passes, bar)
+        draw = partial(source.sample, tally.enumerated)
     # A few at a time, so that a GPU is not made to wait after each.
-    for left in range(missing, 0, -8):
-        tally.add([source.sample() for _ in range(min(left, 8))])
+    for left in range(0 if tally.is_exact else passes - tally.passes, 0, -8):
+        tally.add([draw() for _ in range(min(left, 8))])
         bar.update(min(left, 8))
     if isinstance(source, RemainderProbes) and not tally.expected_variance:
         tally.expected_variance = source.variance
+
+
+def _enumerate_heaviest(tally: Tally, norms: ExampleNorms, passes: int, bar: tqdm) -> None:
+    directions, layout = norms.directions, norms.layout
+    more = directions.worth_enumerating(
+        layout, tally.enumerated, tally.count, passes - tally.passes
+    )
+    if more is not None:
+        total = torch.zeros(())
+        for result in norms.enumerated(more):
+            total = total + result
+            bar.update()
+        tally.enumerate(more, total)
+    tally.is_exact = not directions.left(layout, tally.enumerated)

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from ...support.progress import progress
 from ...support.randomness import generator_for
 from ..session import Session, divided
-from .estimate import REPORTING_LEVEL, STOPPING_LEVEL, Estimate, widened_variance
+from .estimate import REPORTING_LEVEL, STOPPING_LEVEL, Estimate
 from .sampler import PARTS, Sampler, Summary
 from .strata import worthwhile_strata
 
@@ -59,7 +59,7 @@ def _target(summaries: dict[Sampler, Summary], rtol: float) -> float:
 
 def _widened(summaries: dict[Sampler, Summary], level: float) -> dict[Key, float]:
     return {
-        (sampler, part): widened_variance(summary.variances[part], summary.freedom[part], level)
+        (sampler, part): summary.widened(part, level)
         for sampler, summary in summaries.items()
         for part in PARTS
     }

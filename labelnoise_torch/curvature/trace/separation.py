@@ -1,7 +1,9 @@
 """Decide, by a test, for which parameters the examples' gradients can be told apart."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from ..evaluation import Evaluation, backward
 from ..graph import Node, members
 from .operands import Layout, Operand, squared_norms
 from .sites import Sites
+from .tied import is_tied_table
 
 _RETRIES = 2
 
@@ -20,16 +23,24 @@ _RETRIES = 2
 class Separation:
     """The route of each parameter, by its place among the leaves.
 
-    ``direct``: used once, so its norms come straight from its operand. ``gathered``: tied, reused
-    or transformed, so per-example gradients are formed from ``operands`` and added. ``pooled``:
-    the examples cannot be told apart, so only the whole batch's gradient is used.
+    ``direct``: used once, so its norms come straight from its operand. ``tied``: a table with a
+    few uses, whose norms come from pairs of them. ``gathered``: otherwise reused or transformed, so
+    per-example gradients are formed from ``operands`` and added. ``pooled``: the examples cannot
+    be told apart, so only the whole batch's gradient is used.
     """
 
     layout: Layout  # of the outputs
     direct: dict[int, Operand] = field(default_factory=dict)
+    tied: dict[int, list[Operand]] = field(default_factory=dict)
     gathered: list[int] = field(default_factory=list)
     operands: list[Operand] = field(default_factory=list)
     pooled: list[int] = field(default_factory=list)
+
+    @property
+    def nodes(self) -> list[Node]:
+        """Those at whose outputs the gradient is needed."""
+        operands = chain(self.direct.values(), *self.tied.values(), self.operands)
+        return list(dict.fromkeys(operand.node for operand in operands))
 
 
 def separate(
@@ -125,13 +136,14 @@ def _routes(sites: Sites, layout: Layout, layouts: dict[Node, Layout]) -> Separa
                 operands.append(option.make(layouts[site.node]))
             else:
                 pooled.update(members(graph.below[graph.inputs[site.node][option.slot]]))
-    separation, gathered = Separation(layout, pooled=sorted(pooled)), set()
+    separation, uses = Separation(layout, pooled=sorted(pooled)), defaultdict(list)
     for operand in operands:
-        place = sites.sole_parameter(operand)
-        if place is not None:
+        if (place := sites.sole_parameter(operand)) is not None:
             separation.direct[place] = operand
-        elif own := set(sites.parameters_of(operand)) - pooled:
-            gathered |= own
-            separation.operands.append(operand)
-    separation.gathered = sorted(gathered)
+        else:
+            for place in set(sites.parameters_of(operand)) - pooled:
+                uses[place].append(operand)
+    separation.tied = {place: own for place, own in uses.items() if is_tied_table(own, graph)}
+    separation.gathered = sorted(uses.keys() - separation.tied.keys())
+    separation.operands = list(dict.fromkeys(chain(*(uses[p] for p in separation.gathered))))
     return separation

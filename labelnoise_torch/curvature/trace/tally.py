@@ -1,0 +1,56 @@
+"""The running mean and variance of one part of the trace, on one batch."""
+
+import math
+
+import torch
+from torch import Tensor
+
+# Fewer samples can agree by chance, so they may not claim less variance than was expected.
+_TRUSTED_COUNT = 12
+
+
+class Tally:
+    """Samples have a row for each parameter, and columns that are independent of each other."""
+
+    def __init__(self, weight: float) -> None:
+        self.weight, self.count, self.passes, self.is_exact = weight, 0, 0, False
+        self.expected_variance = 0.0
+        self.enumerated: Tensor | None = None  # the directions that the samples leave out
+        self._zero = torch.zeros((), dtype=torch.float64)
+        self._known = self.sampled = self._means = self._squares = self._zero
+
+    @property
+    def by_parameter(self) -> Tensor:
+        return self._known + self.sampled
+
+    def add(self, samples: list[Tensor]) -> None:
+        for sample in torch.stack(samples).cpu().double():
+            self.count += 1
+            self.passes += 1
+            self.sampled = self.sampled + (sample.sum(1) - self.sampled) / self.count
+            if self.count > 1 and sample.shape[1] != len(self._means):
+                raise RuntimeError("The model's graph changed between two passes over one batch.")
+            change = sample.sum(0) - self._means
+            self._means = self._means + change / self.count
+            self._squares = self._squares + change.square() * (1 - 1 / self.count)
+
+    def enumerate(self, directions: Tensor, total: Tensor) -> None:
+        """Take the exact ``total`` of some directions. The samples included them, and are void."""
+        earlier = [] if self.enumerated is None else [self.enumerated]
+        self.enumerated = torch.cat([*earlier, directions], 1)
+        self._known = self._known + total.cpu().double().sum(1)
+        self.sampled = self._means = self._squares = self._zero
+        self.count, self.passes = 0, self.passes + directions.shape[1]
+
+    def moments(self) -> tuple[float, float]:
+        """The variance of the weighted mean, and its share in Satterthwaite's formula."""
+        if self.is_exact or self.count < 2:
+            return (0.0 if self.is_exact else math.inf), 0.0
+        variances = self._squares * (self.weight**2 / (self.count * (self.count - 1)))
+        floor, size = self.expected_variance, self._means.square().sum().item()
+        if self._squares.sum() <= 1e-10 * size:
+            floor = max(floor, size)  # with few directions, the same signs can be drawn twice
+        floor *= self.weight**2 / self.count
+        if self.count < _TRUSTED_COUNT and variances.sum() < floor:
+            return floor, floor**2 / _TRUSTED_COUNT
+        return variances.sum().item(), variances.square().sum().item() / (self.count - 1)
