@@ -43,11 +43,7 @@ def main() -> None:
     text = args.text.read_text("utf-8") if args.text else "\n".join(topics.values())[:100_000]
     tokens = AutoTokenizer.from_pretrained(args.model)(text, verbose=False)["input_ids"]
     loader = DataLoader(torch.tensor(tokens).unfold(0, 48, 48), batch_size=4, shuffle=True)
-    # Small samples and budgets keep a measurement to about a minute on a CPU.
-    monitors = [
-        ln.HessianTraceMonitor(100, examples=8, probes=4),
-        ln.ManifoldDistanceMonitor(100, examples=4, max_iterations=10),
-    ]
+    monitors = [ln.HessianTraceMonitor(100), ln.ManifoldDistanceMonitor(100)]
     trainer = L.Trainer(
         max_steps=args.steps, devices=1, callbacks=monitors, enable_checkpointing=False
     )

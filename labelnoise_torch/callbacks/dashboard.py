@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from ..support.checks import base_named
+
 _CHARTS = {
     "Curvature": {
         "Hessian trace, ± 2 standard errors": (
@@ -43,5 +45,4 @@ def layout(keys_by_prefix: dict[str, set[str]]) -> dict[str, Any]:
 
 
 def tensorboard_writers(loggers: Iterable[Any]) -> list[Any]:
-    kinds = ((logger, [c.__name__ for c in type(logger).__mro__]) for logger in loggers)
-    return [logger.experiment for logger, names in kinds if "TensorBoardLogger" in names]
+    return [logger.experiment for logger in loggers if base_named(logger, "TensorBoardLogger")]

@@ -1,23 +1,24 @@
 """The monitor that runs the limiting diffusion beside real training."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..curvature.batches import batch_size
-from ..curvature.objective import Objective, unwrap
+from ..curvature.objective import Objective
 from ..curvature.ranks import Ranks
 from ..curvature.trace import hessian_trace
 from ..diffusion.landscape import AssumptionError
-from ..diffusion.limit import LimitingDiffusion
 from ..diffusion.manifold import Manifold
-from ..noise import CovarianceNoise, LabelNoise, Noise, active
+from ..noise import Noise, active
 from ..optim.clock import effective_lr
 from ..optim.record import describe, is_storable, rebuild
+from ..optim.trainer import noisy_runs
 from ..support.checks import count, non_negative, positive
-from .monitor import Monitor, noisy_runs
+from ..support.randomness import mix
+from .monitor import Monitor
+from .prediction import Stretch, advance
 from .source import Source
 
 _ALL_EXAMPLES = 4096
@@ -26,28 +27,6 @@ _ALL_EXAMPLES = 4096
 def _is_noisy_layer(layer: nn.Module) -> bool:
     drops = isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p > 0
     return layer.training and (drops or isinstance(layer, nn.modules.batchnorm._BatchNorm))
-
-
-@dataclass
-class _Stretch:
-    """Steps with one noise and much the same weight decay for each unit of slow time."""
-
-    noise: Noise | None
-    decays: list[float]  # λ / η, for each parameter group
-    time: float = 0.0
-    time_per_example: float = 0.0  # Σ η² / B
-    mean_decays: list[float] | None = None
-
-    def admits(self, noise: Noise | None, decays: list[float]) -> bool:
-        pairs = zip(self.decays, decays, strict=False)
-        is_alike = len(decays) == len(self.decays) and all(abs(a - b) <= 0.1 * a for a, b in pairs)
-        return noise == self.noise and is_alike
-
-    def add(self, time: float, examples: int, decays: list[float]) -> None:
-        self.time += time
-        self.time_per_example += time / examples
-        pairs = zip(self.mean_decays or decays, decays, strict=True)
-        self.mean_decays = [mean + (new - mean) * time / self.time for mean, new in pairs]
 
 
 class LimitMonitor(Monitor):
@@ -74,17 +53,14 @@ class LimitMonitor(Monitor):
         **kwargs: Any,
     ) -> None:
         super().__init__(every_n_steps, **kwargs)
-        self._start_step, self._rtol = (
-            non_negative("start_step", start_step),
-            positive("rtol", rtol),
-        )
-        self._paths = count("paths", paths)
+        self._start_step = non_negative("start_step", start_step)
+        self._rtol, self._paths = positive("rtol", rtol), count("paths", paths)
 
     def _reset(self) -> None:
         super()._reset()
         self._points: Tensor | None = None
-        self._stretches: list[_Stretch] = []
-        self._unstorable: list[_Stretch] = []
+        self._stretches: list[Stretch] = []
+        self._unstorable: list[Stretch] = []
         self._examples_in_step = 0
         self._layer_noise: str | None = None
         self._step_settings: tuple[Noise | None, list[float], float] | None = None
@@ -138,7 +114,7 @@ class LimitMonitor(Monitor):
             noise, decays, before = self._step_settings
             if (time := float(noisy_runs(trainer)[0].elapsed) - before) > 0:
                 if not self._stretches or not self._stretches[-1].admits(noise, decays):
-                    self._stretches.append(_Stretch(noise, decays))
+                    self._stretches.append(Stretch(noise, decays))
                 self._stretches[-1].add(time, self._examples_in_step, decays)
             self._examples_in_step = 0
         super().on_train_batch_end(trainer, *args, **kwargs)
@@ -163,7 +139,8 @@ class LimitMonitor(Monitor):
         self._points, self._stretches = None, []
         try:
             for index, stretch in enumerate(stretches):
-                points = self._advance(trainer, objective, points, stretch, index)
+                run, seed = noisy_runs(trainer)[0], mix(trainer.global_step, index)
+                points = advance(objective, run, points, stretch, self._paths, self._rtol, seed)
             if not stretches:
                 manifold = Manifold(objective)
                 points = torch.stack([manifold.project(x, rtol=self._rtol) for x in points])
@@ -172,56 +149,6 @@ class LimitMonitor(Monitor):
             raise AssumptionError(f"{error} {restart}") from error
         self._points = points
         return points
-
-    def _advance(
-        self, trainer: Any, objective: Objective, points: Tensor, stretch: _Stretch, index: int
-    ) -> Tensor:
-        loss, groups = unwrap(objective), noisy_runs(trainer)[0].inner.param_groups
-        pairs = zip(groups, stretch.mean_decays or stretch.decays, strict=False)
-        decay_of = {id(p): decay for group, decay in pairs for p in group["params"]}
-        if any(id(p) not in decay_of for p in loss.sandbox.parameters):
-            raise AssumptionError(
-                "Some trainable parameters are not in the optimizer. Freeze them."
-            )
-        order = [id(p) for p in noisy_runs(trainer)[0].trainable()]
-        is_reordered = order != [id(p) for p in loss.sandbox.parameters]
-        if is_reordered and isinstance(stretch.noise, CovarianceNoise):
-            raise AssumptionError(
-                "CovarianceNoise needs the optimizer's parameters in the order of parameters()."
-            )
-        if stretch.noise is None and not any(stretch.decays):
-            return points
-        decays = torch.cat(
-            [points.new_full((p.numel(),), decay_of[id(p)]) for p in loss.sandbox.parameters]
-        )
-        with loss.at(points[0]) as session:
-            # A language model's batch size counts tokens.
-            terms = session.mean(
-                lambda b: points.new_tensor(
-                    batch_size(b.batch) / (b.parts[0].call.examples if b.parts else 1)
-                ),
-                points.new_zeros(()),
-            )
-        diffusion = LimitingDiffusion(
-            objective,
-            stretch.noise,
-            batch_size=round(stretch.time / stretch.time_per_example / terms.item(), 4),
-            extra_drift=(lambda x: -decays * x) if decays.any() else None,
-        )
-        is_flow = stretch.noise is None or isinstance(stretch.noise, LabelNoise)
-        ends = []
-        for place, point in enumerate(points):
-            trajectory = diffusion.simulate(
-                [stretch.time],
-                point,
-                paths=1 if is_flow or len(points) > 1 else self._paths,
-                rtol=self._rtol if is_flow else None,
-                seed=hash((trainer.global_step, index, place)),
-            )
-            if reason := next(filter(None, trajectory.exit_reason), None):
-                raise AssumptionError(f"The prediction has ended: {reason}.")
-            ends.append(trajectory.points[:, 0])
-        return torch.cat(ends)
 
     def state_dict(self) -> dict[str, Any]:
         stretches = [{**vars(each), "noise": describe(each.noise)} for each in self._stretches]
@@ -232,7 +159,7 @@ class LimitMonitor(Monitor):
         self._points, self._stretches, self._unstorable = state_dict["points"], [], []
         for fields in state_dict["stretches"]:
             can_rebuild = is_storable(fields["noise"])
-            stretch = _Stretch(
+            stretch = Stretch(
                 **{**fields, "noise": rebuild(fields["noise"]) if can_rebuild else None}
             )
             self._stretches.append(stretch)

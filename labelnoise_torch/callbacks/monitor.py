@@ -24,8 +24,8 @@ from ..noise import (
     check_noise,
     on_labels,
 )
-from ..optim.run import NoisyRun
-from ..support.checks import count
+from ..optim.trainer import noisy_runs
+from ..support.checks import base_named, count
 from .dashboard import layout, tensorboard_writers
 from .replay import refuse_unsafe_replay
 from .source import Source
@@ -36,10 +36,6 @@ LossFunction = Callable[[Any, Any], Tensor]
 _STATE_VERSION = 1
 _TIME_SHARE, _SHORTEST_INTERVAL = 0.04, 50
 _SHARDING_STRATEGIES = ("FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy")
-
-
-def noisy_runs(trainer: Any) -> list[NoisyRun]:
-    return [optimizer._run for optimizer in trainer.optimizers if hasattr(optimizer, "_run")]
 
 
 # Each of the two packages accepts only its own class of callback.
@@ -89,6 +85,11 @@ class Monitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: 
     def _measure(self, trainer: Any, objective: Objective) -> dict[str, float]:
         raise NotImplementedError
 
+    def _affordable(self, passes_each: int, least: int, most: int) -> int:
+        """How many probes or iterations fit in one measurement, where the user has not said."""
+        assert self._source is not None and self._source.passes is not None
+        return min(max(int(self._source.passes / passes_each), least), most)
+
     def _ranks(self, trainer: Any) -> Ranks:
         return Ranks(trainer.strategy.root_device if trainer.world_size > 1 else None)
 
@@ -109,7 +110,7 @@ class Monitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
             return
-        if any(base.__name__ in _SHARDING_STRATEGIES for base in type(trainer.strategy).__mro__):
+        if base_named(trainer.strategy, *_SHARDING_STRATEGIES):
             raise ValueError(
                 f"{type(self).__name__} cannot measure sharded parameters. Train with DDP, or "
                 "load a checkpoint into an unsharded model and measure it with an Objective."

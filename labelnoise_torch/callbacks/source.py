@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
@@ -9,19 +10,22 @@ from lightning_utilities.core.overrides import is_overridden
 from torch import Tensor
 
 from ..curvature.batches import as_batches, batch_size, known_length
+from ..curvature.merging import has_same_curvature
 from ..curvature.objective import Objective, wrap
 from ..curvature.ranks import Ranks
 from ..curvature.sandbox import Sandbox
 from ..curvature.session import TrainingLoss
+from ..support.checks import base_named
 from ..support.randomness import borrowed_global_state
+from .budget import budget_for
 from .replay import replica_of, training_step_loss
 from .sample import Sample, draw_sample
 
 DEFAULT_EXAMPLES = 512
-# Activations, in numbers: for one merged batch, and for a whole sample of the default size.
-_MERGED = {"cpu": 2**24}
-_SAMPLE = {"cpu": 2**29}
-_GPU_FACTOR = 8
+# The default sample is cut until it can be passed over this often.
+_FEWEST_PASSES = 24
+# What each Trainer was last told, as its monitors mostly draw the same sample.
+_NOTICES: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 class _Transferred:
@@ -35,7 +39,10 @@ class _Transferred:
 
 
 class Source:
-    """The data and the loss of one monitor, for one ``fit``."""
+    """The data and the loss of one monitor, for one ``fit``.
+
+    Once ``objective`` has been called, ``passes`` is how often a measurement can afford the data.
+    """
 
     def __init__(
         self,
@@ -47,8 +54,10 @@ class Source:
     ) -> None:
         self._trainer, self._loss_fn, self._examples = trainer, loss_fn, examples
         self.ranks, self.is_whole = ranks, True
+        self.passes: float | None = None
         self._sample: Sample | None = None
         self._batches: Iterable[Any]
+        self._length: int | None = None
         with borrowed_global_state(trainer.lightning_module.device) as seed:
             seed(0)
             if data is None:
@@ -59,14 +68,16 @@ class Source:
             else:
                 batches = as_batches(data, has_criterion=False)
                 self._batches = _Transferred(batches, self._transfer)
-                if known_length(batches) == 1:
+                self._length = known_length(batches)
+                if self._length == 1:
                     self._batches = list(self._batches)
 
     def _transfer(self, batch: Any) -> Any:
         module, datamodule = self._trainer.lightning_module, self._trainer.datamodule
         hook, owner = "on_before_batch_transfer", module
         if datamodule is not None:
-            base = next(c for c in type(datamodule).__mro__ if c.__name__ == "LightningDataModule")
+            base = base_named(datamodule, "LightningDataModule")
+            assert base is not None
             owner = datamodule if is_overridden(hook, datamodule, base) else module
         return self._trainer.strategy.batch_to_device(getattr(owner, hook)(batch, 0))
 
@@ -88,7 +99,7 @@ class Source:
         )
         # Hooks and closures may still lead to the original, so it is in the sandbox too.
         loss = TrainingLoss(Sandbox(replica, [module]), self._batches, batch_loss)
-        if self._sample is not None:
+        if self.passes is None:
             with borrowed_global_state(module.device) as seed:
                 seed(0)
                 self._fit_to_model(loss)
@@ -105,32 +116,27 @@ class Source:
 
     def _fit_to_model(self, loss: TrainingLoss) -> None:
         """Cut the default sample for a large model, and merge its batches for a small one."""
-        assert self._sample is not None and isinstance(self._batches, list)
-        with loss.at(loss.sandbox.point()) as session:
-            first = session.first()
-            numbers = max(first.graph.numbers - 2 * len(session.x), 1) if first else 1
-        kind = session.x.device.type
-        affordable = _SAMPLE.get(kind, _GPU_FACTOR * _SAMPLE["cpu"]) // numbers
-        factor = min(_MERGED.get(kind, _GPU_FACTOR * _MERGED["cpu"]) // numbers, len(self._batches))
-        if self._examples is None and affordable < len(self._batches):
-            self._batches, self.is_whole = self._batches[: max(affordable, 1)], False
-        elif self._sample.can_merge and factor > 1:
-            self._merge_if_equal(loss, factor)
-        self._sample = None
-        if not self.is_whole:
+        budget, length = budget_for(loss), self._length or 1
+        if self._sample is not None:
+            assert isinstance(self._batches, list)
+            length, affordable = len(self._batches), max(int(budget.passes / _FEWEST_PASSES), 1)
+            if self._examples is None and affordable < length:
+                self._batches, self.is_whole, length = self._batches[:affordable], False, affordable
+            elif self._sample.can_merge and (factor := min(budget.at_once, length)) > 1:
+                self._merge_if_equal(loss, factor)
+            self._sample = None
             size = sum(map(batch_size, self._batches)) * self.ranks.size
-            rank_zero_info(
-                f"Monitoring a fixed sample of {size} training examples (see examples=)."
-            )
+            notice = f"Monitoring a fixed sample of {size} training examples (see examples=)."
+            if not self.is_whole and _NOTICES.get(self._trainer) != notice:
+                _NOTICES[self._trainer] = notice
+                rank_zero_info(notice)
+        # Every rank has to take the same number of passes.
+        self.passes = self.ranks.size / max(self.ranks.total(length / budget.passes), 1e-9)
 
     def _merge_if_equal(self, loss: TrainingLoss, factor: int) -> None:
-        """A loss that sums over its batch, or compares its examples, changes with its size."""
-        before = wrap(loss).gradient()
         try:
             merged = self._regrouped(factor)
-            after = wrap(loss.replace(batches=merged)).gradient()
         except Exception:
-            return
-        counts_examples = sum(map(batch_size, merged)) == sum(map(batch_size, self._batches))
-        if counts_examples and (after - before).norm() <= 1e-3 * before.norm():
+            return  # the user's collation may hold for one size only
+        if has_same_curvature(loss, merged, loss.sandbox.point()):
             self._batches = merged

@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 from ..curvature.objective import Objective
 from ..curvature.spectrum import SpectralDensity, spectral_density, top_eigenvalues
 from ..optim.clock import stability_limit
+from ..optim.trainer import noisy_runs
 from ..support.checks import positive
 from .dashboard import tensorboard_writers
-from .monitor import Monitor, noisy_runs
+from .monitor import Monitor
 
 
 class SpectrumMonitor(Monitor):
@@ -49,7 +50,8 @@ class SpectrumMonitor(Monitor):
         if limit is not None:
             metrics["curvature/stability_limit"] = limit
         if self._density and (writers := tensorboard_writers(trainer.loggers)):
-            density = spectral_density(objective, probes=2, steps=30, seed=step)
+            steps = self._affordable(passes_each=2, least=10, most=30)
+            density = spectral_density(objective, probes=2, steps=steps, seed=step)
             for writer in writers if trainer.is_global_zero else ():
                 picture = _picture(density, limit)
                 writer.add_image(

@@ -21,7 +21,8 @@ class Lanczos:
         self._skipped = 0 if outside is None else len(outside)
         self.capacity = min(capacity, len(start) - self._skipped)
         rows = self._skipped + self.capacity
-        require(rows * len(start), start, f"A basis of {rows} vectors", "Freeze some layers.")
+        fix = "Ask for fewer steps or eigenvalues, or freeze some layers."
+        require(rows * len(start), start, f"A basis of {rows} vectors", fix)
         self._vectors = start.new_empty(rows, len(start))
         if outside is not None:
             self._vectors[: self._skipped] = outside

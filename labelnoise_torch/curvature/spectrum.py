@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..support.checks import count, positive
+from ..support.memory import usable_bytes
 from ..support.progress import progress
 from ..support.randomness import generator_for, normal, resolve_seed, signs
 from .hessian import Product, hessian
@@ -17,7 +18,7 @@ from .objective import Objective, unwrap
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_BASIS_SIZE = 30
+_BASIS_SIZE, _SMALLEST_BASIS = 30, 4
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,14 @@ def largest_eigenpairs(
     generator = generator_for(like.device, seed)
     values, residuals, vectors = [], [], like.new_empty(0, len(like))
     floor, converged = 0.0, True
+    # A large model gets a shorter basis, and more restarts.
+    fitting = usable_bytes(like.device) // (2 * like.numel() * like.element_size())
+    capacity = max(min(_BASIS_SIZE, fitting - k), _SMALLEST_BASIS)
     with progress("eigenvalues", unit=" products") as bar:
         for _ in range(k):
             start, spent, is_done = normal(like.shape, like, generator), 0, False
             while not is_done and spent < budget:
-                krylov = Lanczos(product, start, min(_BASIS_SIZE, budget - spent), vectors)
+                krylov = Lanczos(product, start, min(capacity, budget - spent), vectors)
                 while not is_done and krylov.size < krylov.capacity:
                     krylov.grow(1)
                     bar.update()

@@ -51,7 +51,7 @@ def run(setting: Setting, data: Images, steps: int) -> Figure:
         net = copy.deepcopy(fitted)
         monitors = [
             HessianTraceMonitor(max(steps // 16, 1)),
-            ManifoldDistanceMonitor(max(steps // 4, 1), max_iterations=100),
+            ManifoldDistanceMonitor(max(steps // 4, 1)),
         ]
         learner = Learner(net, criterion, [Stage(steps, LEARNING_RATE, noise)], setting.seed)
         history = histories[name] = train(setting, name, learner, data.train, BATCH_SIZE, monitors)

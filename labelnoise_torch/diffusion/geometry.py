@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..curvature.hessian import hessian
+from ..curvature.merging import merged
 from ..curvature.session import TrainingLoss
 from ..curvature.spectrum import largest_eigenpairs
 from ..support.memory import require
@@ -72,7 +73,7 @@ class Geometry:
     """The manifold of one loss. ``rtol`` is the accuracy of its iterative solves."""
 
     def __init__(self, loss: TrainingLoss, x: Tensor, rtol: float) -> None:
-        self.landscape = Landscape(loss, x)
+        self.landscape = Landscape(merged(loss, x), x)
         self.loss, self.rtol = self.landscape.loss, rtol
         self.precision = torch.finfo(x.dtype).eps
         self.is_network = self.landscape.outputs * len(x) > DENSE_JACOBIAN

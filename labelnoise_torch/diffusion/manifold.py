@@ -8,6 +8,7 @@ from torch import Tensor
 from ..curvature.evaluation import Evaluation
 from ..curvature.gauss_newton import gauss_newton
 from ..curvature.hessian import has_second_derivative, hessian
+from ..curvature.merging import merged
 from ..curvature.objective import Objective, unwrap
 from ..curvature.session import Session
 from ..curvature.spectrum import largest_eigenpairs
@@ -47,7 +48,8 @@ class Manifold:
         """``φ(x, duration)``: gradient flow, on its own clock."""
         x, duration = self._loss.vector("x", x), non_negative("duration", duration)
         rtol, max_steps = positive("rtol", rtol), count("max_steps", max_steps)
-        end = gradient_flow(self._loss, widest(self._loss, x), duration, rtol, max_steps)
+        wide = widest(self._loss, x)
+        end = gradient_flow(merged(self._loss, wide), wide, duration, rtol, max_steps)
         if not end.is_finished:
             raise AssumptionError(
                 f"Gradient flow took {max_steps} steps and is not there yet: {end.description}. "
@@ -60,11 +62,8 @@ class Manifold:
     ) -> Tensor:
         """``Φ(x)``: the limit of gradient flow, which is not the nearest minimiser."""
         x = self._loss.vector("x", x)
-        rtol, max_steps, wide = (
-            positive("rtol", rtol),
-            count("max_steps", max_steps),
-            widest(self._loss, x),
-        )
+        rtol, max_steps = positive("rtol", rtol), count("max_steps", max_steps)
+        wide = widest(self._loss, x)
         return Geometry(self._loss, wide, SOLVE_RTOL).limit(wide, rtol, max_steps).to(x.dtype)
 
     def distance(
@@ -81,7 +80,7 @@ class Manifold:
                 gradient = session.mean(_gradient_towards_a_minimiser, session.x)
                 return step_length(gauss_newton(session), gradient, rtol, budget)
         x = widest(self._loss, x)
-        end = gradient_flow(self._loss, x, math.inf, rtol / 100, budget)
+        end = gradient_flow(merged(self._loss, x), x, math.inf, rtol / 100, budget)
         return Distance((end.point - x).norm().item(), end.is_finished, end.steps)
 
     def _frame(self, x: Tensor, must_be_smooth: bool) -> Frame:

@@ -8,9 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 from ..noise import on_labels
+from ..support.checks import base_named
 from .labels import perturbing
+from .run import NoisyRun
 
 _UNSERVED_STRATEGIES = ("DeepSpeedStrategy", "XLAStrategy", "XLAFSDPStrategy")
+
+
+def noisy_runs(owner: Any) -> list[NoisyRun]:
+    """Those of the wrapped optimizers of a Trainer or a strategy."""
+    return [optimizer._run for optimizer in owner.optimizers if hasattr(optimizer, "_run")]
 
 
 class _NoisyTrainingStep:
@@ -21,16 +28,16 @@ class _NoisyTrainingStep:
         self.training_step = training_step
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        runs = [each._run for each in self.strategy.optimizers if hasattr(each, "_run")]
-        runs = [run for run in runs if run.is_attached and on_labels(run.noise)]
-        if not runs:
+        runs = [run for run in noisy_runs(self.strategy) if run.is_attached]
+        noises = [(run.labels, noise) for run in runs if (noise := on_labels(run.noise))]
+        if not noises:
             return self.training_step(*args, **kwargs)
-        if any(run.noise != runs[0].noise for run in runs[1:]):
+        if any(noise != noises[0][1] for _, noise in noises[1:]):
             raise ValueError(
                 "Several optimizers ask for different label noise on one training_step. Give them "
                 "the same noise, or leave out module= and call each one's perturb() on its target."
             )
-        with perturbing([run.labels for run in runs], runs[0].noise):
+        with perturbing([channel for channel, _ in noises], noises[0][1]):
             return self.training_step(*args, **kwargs)
 
 
@@ -48,7 +55,7 @@ def attach(module: Any) -> None:
     if not hasattr(strategy, "training_step"):
         # configure_optimizers was called by hand or under Fabric. The first step checks the noise.
         return
-    if any(base.__name__ in _UNSERVED_STRATEGIES for base in type(strategy).__mro__):
+    if base_named(strategy, *_UNSERVED_STRATEGIES):
         raise ValueError(
             f"{type(strategy).__name__} takes the optimizer step out of our hands. "
             "Use DDP, or FSDP2 through ModelParallelStrategy."

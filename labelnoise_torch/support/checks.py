@@ -29,6 +29,11 @@ def count(name: str, value: Any) -> int:
     return int(value)
 
 
+def base_named(value: object, *names: str) -> type | None:
+    """The class of ``value`` with one of these names. Lightning's two packages each have one."""
+    return next((base for base in type(value).__mro__ if base.__name__ in names), None)
+
+
 def flip_below_chance(flip: float, classes: int) -> None:
     """At ``(K − 1) / K`` the noisy label says nothing of the true one."""
     if flip and flip >= (classes - 1) / classes:

@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
 
 import labelnoise_torch as ln
+from labelnoise_torch.callbacks import budget
 
 from ..reference import dense_hessian
 from ..training import FLIP, Classifier, blobs, loader, same_state, trainer
@@ -278,3 +279,23 @@ def test_an_undefined_key_does_not_end_the_run():
     with pytest.warns(UserWarning, match="undefined"):
         runner.fit(Classifier(), loader())
     assert runner.global_step == 12
+
+
+def test_a_costly_model_gets_a_smaller_sample_and_budget(monkeypatch):
+    def distance_and_examples(work, **options):
+        monkeypatch.setitem(budget._WORK, "cpu", work)
+        seen = []
+
+        def loss_fn(module, batch):
+            seen.append(batch[0])
+            return F.cross_entropy(module.net(batch[0]), batch[1])
+
+        monitor = ln.ManifoldDistanceMonitor(loss_fn=loss_fn, rtol=1e-9, **options)
+        runner = monitored(Classifier(), loader(), monitor, max_steps=1)
+        distance = runner.callback_metrics["manifold/distance"].item()
+        return distance, len(torch.cat(seen).unique(dim=0))
+
+    (full, everything), (_, few) = distance_and_examples(1e12), distance_and_examples(1)
+    short, asked_for = distance_and_examples(1, examples=24)
+    assert (everything, few, asked_for) == (24, 4, 24) and short < 0.9 * full
+    assert distance_and_examples(1, examples=24, max_iterations=100)[0] == pytest.approx(full, 0.05)
