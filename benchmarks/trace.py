@@ -45,7 +45,7 @@ def time_to_target(method: Method, case: Case, args: argparse.Namespace) -> dict
     def set_up() -> Run:
         return method.set_up(case.model, case.batches[0])
 
-    first = {"fixed": 0, "average": 1, "sketch": 6}[method.law]
+    first = {"exact": 0, "fixed": 0, "average": 1, "sketch": 6}[method.law]
     set_up()(first)
     run, setting_up = common.timed(set_up)
     if method.law == "sketch":
@@ -63,7 +63,7 @@ def time_to_target(method: Method, case: Case, args: argparse.Namespace) -> dict
     else:
         # A tool that rebuilds its graph at every call may share it among the products of one.
         budget = first * (4 if case_is_light(run, first, args) else 1)
-        rungs = [repeat(run, budget, case, args.seconds, args.runs if first else args.runs // 2)]
+        rungs = [repeat(run, budget, case, args.seconds, 3 if method.law == "exact" else args.runs)]
         last = rungs[0]
         factor = (last["error"] / TARGET) ** 2 if first else max((last["error"] / TARGET) ** 2, 1)
     memory_budget = last["budget"] if method.law != "sketch" else min(last["budget"], 24)

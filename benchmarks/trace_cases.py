@@ -13,6 +13,7 @@ from common import images
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
+from trace_methods import backpack
 
 # name: (network, epochs of Adam, share of --examples that is measured, piecewise linear)
 MODELS = {
@@ -61,7 +62,9 @@ def load(name: str, args: argparse.Namespace) -> Case:
     saved = torch.load(cache, map_location=args.device)
     model.load_state_dict(saved["weights"])
     model.eval().zero_grad()
-    if "reference" not in saved:
+    if name == "mlp":
+        saved["reference"] = backpack(model, batches[0])(0), 0.0
+    elif "reference" not in saved:
         with sdpa_kernel(SDPBackend.MATH):
             trace, variance = _gauss_newton(model, *batches[0], 2 if args.quick else 100)
             if not is_piecewise_linear:

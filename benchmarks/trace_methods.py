@@ -17,8 +17,8 @@ Run = Callable[[int], float]  # from a number of Hessian-vector products to an e
 
 @dataclass(frozen=True)
 class Method:
-    """``law`` says how the error falls: ``"fixed"`` takes no budget, ``"average"`` falls as its
-    root, and ``"sketch"`` has to be found by trying budgets."""
+    """``law`` says how the error falls: ``"exact"`` and ``"fixed"`` take no budget, ``"average"``
+    falls as its root, and ``"sketch"`` has to be found by trying budgets."""
 
     law: str
     set_up: Callable[[nn.Module, Batch], Run]
@@ -97,14 +97,15 @@ def _eigenthings(estimator: str) -> Callable[[nn.Module, Batch], Run]:
     return set_up
 
 
-def _backpack(model: nn.Module, batch: Batch) -> Run:
-    from backpack import backpack, extend, extensions
+def backpack(model: nn.Module, batch: Batch) -> Run:
+    from backpack import backpack as collecting
+    from backpack import extend, extensions
 
     model, criterion = extend(copy.deepcopy(model)), extend(nn.CrossEntropyLoss())
 
     def run(_: int) -> float:
         loss = criterion(model(batch[0]), batch[1])
-        with backpack(extensions.DiagHessian()):
+        with collecting(extensions.DiagHessian()):
             loss.backward()
         return sum(p.diag_h.sum() for p in model.parameters()).item()
 
@@ -121,5 +122,5 @@ METHODS = {
     "curvlinops XTrace": Method("sketch", _curvlinops("xtrace")),
     "eigenthings Hutchinson": Method("average", _eigenthings("hutchinson")),
     "eigenthings Hutch++": Method("sketch", _eigenthings("hutch++")),
-    BACKPACK: Method("fixed", _backpack, is_peer=False),
+    BACKPACK: Method("exact", backpack, is_peer=False),
 }

@@ -101,6 +101,18 @@ def test_a_failure_on_one_rank_stops_nothing(two):
         assert metrics == two[1][0]["failure"][2]
 
 
+def test_a_collective_in_the_loss_hangs_nothing(two):
+    for results in two[1]:
+        steps, messages, metrics = results["collective"]
+        assert steps == 9 and sum("calls all_reduce" in message for message in messages) == 1
+        assert "curvature/trace" not in metrics
+
+
+def test_the_wrapper_takes_up_a_bare_run_under_fsdp2(two):
+    whole, resumed, group = two[1][0]["fsdp_bare"]
+    assert same_state(whole, resumed) and '"step": 3' in group["labelnoise"]
+
+
 def test_fsdp2_shards_get_independent_noise(two):
     noise = two[1][0]["fsdp_noise"]["net.0.weight"] - Classifier().net[0].weight.detach()
     assert noise.std().item() == pytest.approx(1, abs=0.3)

@@ -43,6 +43,12 @@ class FailsOnRankOne(Classifier):
         return super().training_step(batch, batch_idx)
 
 
+class Gathers(Classifier):
+    def training_step(self, batch, batch_idx):
+        dist.all_reduce(torch.ones(()))
+        return super().training_step(batch, batch_idx)
+
+
 class Sharded(Classifier):
     def configure_model(self):
         if not hasattr(self.net[0].weight, "device_mesh"):
@@ -78,14 +84,12 @@ def shared_work(folder):
         module = Classifier(middle=lambda: nn.BatchNorm1d(12) if examples > 1 else nn.Identity())  # noqa: B023
         runner = run(module, loader(examples, 3), max_steps=2, callbacks=monitors())
         results[examples] = module.state_dict(), dict(runner.callback_metrics)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        runner = run(FailsOnRankOne(), max_steps=9, callbacks=monitors()[:1])
-    results["failure"] = (
-        runner.global_step,
-        [str(w.message) for w in caught],
-        dict(runner.callback_metrics),
-    )
+    for name, kind in {"failure": FailsOnRankOne, "collective": Gathers}.items():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            runner = run(kind(), max_steps=9, callbacks=monitors()[:1])
+        messages = [str(warning.message) for warning in caught]
+        results[name] = runner.global_step, messages, dict(runner.callback_metrics)
     results["fsdp_noise"] = sharded(Flat(ln.IsotropicNoise(1.0), lr=1.0), max_steps=1)[1]
     for name, noise in NOISES.items():
         saver = ModelCheckpoint(folder / f"fsdp_{name}", "{epoch}", save_top_k=-1)
@@ -95,6 +99,14 @@ def shared_work(folder):
         start = folder / f"fsdp_{name}" / "epoch=0.ckpt"
         runner, resumed = sharded(Sharded(noise, seed=5), max_epochs=2, start=start)
         results[f"fsdp_{name}"] = whole, resumed, runner.optimizers[0].slow_time
+    saver = ModelCheckpoint(folder / "fsdp_bare", "{epoch}")
+    sharded(
+        Sharded("bare", momentum=0.9), max_epochs=1, callbacks=[saver], enable_checkpointing=True
+    )
+    start = folder / "fsdp_bare" / "epoch=0.ckpt"
+    runner, resumed = sharded(Sharded(None, momentum=0.9), max_epochs=2, start=start)
+    whole = sharded(Sharded("bare", momentum=0.9), max_epochs=2)[1]
+    results["fsdp_bare"] = whole, resumed, runner.optimizers[0].state_dict()["param_groups"][0]
     try:
         sharded(Sharded(), max_steps=1, callbacks=monitors())
     except ValueError as error:

@@ -28,6 +28,7 @@ class NoisyRun:
         self.streams = Streams(seed)
         self.labels = LabelChannel(self.streams)
         self.is_attached = False
+        self.is_recorded = True  # whether state_dict() includes this run
         self.elapsed: float | Tensor = 0.0  # NaN once a step has had no slow time
         self.noise: Noise | None = None
         self.set_noise(noise)

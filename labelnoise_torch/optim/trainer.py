@@ -5,11 +5,13 @@ So this wraps ``trainer.strategy.training_step``; a test names the cause if Ligh
 """
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ..noise import on_labels
 from ..support.checks import base_named
 from .labels import perturbing
+from .record import KEY
 from .run import NoisyRun
 
 _UNSERVED_STRATEGIES = ("DeepSpeedStrategy", "XLAStrategy", "XLAFSDPStrategy")
@@ -41,6 +43,30 @@ class _NoisyTrainingStep:
             return self.training_step(*args, **kwargs)
 
 
+class _LoadingBareCheckpoints:
+    """A distributed checkpoint must have every key of the optimizer's state, which is its template.
+    So where a bare optimizer saved it, ours is hidden while it loads."""
+
+    def __init__(self, strategy: Any, load_checkpoint: Callable[..., Any]) -> None:
+        self.strategy = strategy
+        self.load_checkpoint = load_checkpoint
+
+    def __call__(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+        from torch.distributed.checkpoint import FileSystemReader
+
+        runs = []
+        if Path(checkpoint_path).is_dir():
+            keys = FileSystemReader(checkpoint_path).read_metadata().state_dict_metadata
+            runs = [] if any(key.endswith(f".{KEY}") for key in keys) else noisy_runs(self.strategy)
+        try:
+            for run in runs:
+                run.is_recorded = False
+            return self.load_checkpoint(checkpoint_path, *args, **kwargs)
+        finally:
+            for run in runs:
+                run.is_recorded = True
+
+
 def attach(module: Any) -> None:
     """Have the Trainer of ``module`` perturb labels inside ``training_step``."""
     if not hasattr(type(module), "trainer"):
@@ -62,3 +88,5 @@ def attach(module: Any) -> None:
         )
     if not isinstance(strategy.training_step, _NoisyTrainingStep):
         strategy.training_step = _NoisyTrainingStep(strategy, strategy.training_step)
+        if base_named(strategy, "ModelParallelStrategy"):
+            strategy.load_checkpoint = _LoadingBareCheckpoints(strategy, strategy.load_checkpoint)

@@ -131,6 +131,8 @@ class NoisyOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """The state of the inner optimizer, which can load it too, with ours inside."""
         state = self._run.inner.state_dict()
+        if not self._run.is_recorded:
+            return state
         first, *others = state["param_groups"]
         return {**state, "param_groups": [{**first, KEY: self._run.record().dumps()}, *others]}
 

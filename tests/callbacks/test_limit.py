@@ -77,3 +77,15 @@ def test_a_draw_with_replacement_is_not_enough():
 def test_a_sample_is_not_enough():
     with pytest.raises(ValueError, match="all the training data"):
         trainer(max_steps=1, callbacks=[ln.LimitMonitor(examples=5)]).fit(Classifier(), loader())
+
+
+def test_a_covariance_needs_the_parameters_in_order():
+    class Reversed(Classifier):
+        def configure_optimizers(self):
+            sgd = torch.optim.SGD([*self.parameters()][::-1], lr=0.1)
+            return ln.NoisyOptimizer(sgd, ln.CovarianceNoise(lambda x: 0.01 * x[:, None]))
+
+    runner = trainer(max_steps=2, callbacks=[ln.LimitMonitor()])
+    with pytest.warns(UserWarning, match="in the order of"):
+        runner.fit(Reversed(), loader(6, 2))
+    assert "limit/trace" not in runner.callback_metrics

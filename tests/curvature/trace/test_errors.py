@@ -9,7 +9,7 @@ from torch import nn
 
 import labelnoise_torch as ln
 
-from ..reference import dense_hessian, mlp
+from ...reference import dense_hessian, mlp
 
 
 def trained(examples, activation=nn.Tanh, steps=60):

@@ -10,8 +10,8 @@ from torch import nn
 import labelnoise_torch as ln
 from labelnoise_torch.curvature.trace.example_norms import ExampleNorms
 
-from ..reference import dense_hessian, fit, mlp, smoothing, trainable
-from .zoo import DIFFERENCES, FAST, POOLED, ZOO, build, cross_entropy
+from ...reference import dense_hessian, fit, mlp, smoothing, trainable
+from ..zoo import DIFFERENCES, FAST, POOLED, ZOO, build, cross_entropy
 
 pytestmark = pytest.mark.usefixtures("float64")
 
