@@ -2,9 +2,14 @@
 
 import argparse
 import logging
+import random
 import statistics
 import time
 import warnings
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
+from threading import Thread
 
 import common
 import lightning as L
@@ -19,17 +24,17 @@ import labelnoise_torch as ln
 
 FLIP, STD = 0.18, 1e-3
 VARIANTS = ("bare", "noise off", "label noise", "labels by hand", "isotropic", "isotropic by hand")
-# name: (network, the shape of an input, batch size, timed steps in a round)
+# name: (network, the shape of an input, batch size, steps in a turn, turns)
 MODELS = {
-    "demo network": (lambda: networks.mlp(64, 128, 128, 10, activation=nn.ReLU), (64,), 16, 200),
-    "ResNet-18": (lambda: networks.resnet18(3), (3, 32, 32), 32, 2),
+    "demo network": (lambda: networks.mlp(64, 128, 128, 10, activation=nn.ReLU), (64,), 16, 9, 400),
+    "ResNet-18": (lambda: networks.resnet18(3), (3, 32, 32), 32, 1, 100),
 }
 
 
 class Classifier(L.LightningModule):
-    def __init__(self, net: nn.Module, variant: str) -> None:
+    def __init__(self, net: nn.Module, variant: str, after_step: Callable[[], None]) -> None:
         super().__init__()
-        self.net, self.variant, self.clock = net, variant, []
+        self.net, self.variant, self.after_step = net, variant, after_step
 
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
         x, y = batch
@@ -46,7 +51,7 @@ class Classifier(L.LightningModule):
     def on_train_batch_end(self, *_: object) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
-        self.clock.append(time.perf_counter())
+        self.after_step()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         sgd = torch.optim.SGD(self.parameters(), lr=1e-3)
@@ -62,38 +67,62 @@ class Classifier(L.LightningModule):
         )
 
 
-def step_seconds(net: nn.Module, variant: str, batch: tuple, steps: int, device: str) -> float:
-    """The median over one short ``fit``. The data is in memory, so the step is all there is."""
-    module = Classifier(net, variant)
+def fit(module: Classifier, batch: tuple, steps: int, device: str) -> None:
+    """The data is in memory and nothing is logged, so the step is all there is."""
     quiet = dict.fromkeys(
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )
-    loader = torch.utils.data.DataLoader([batch] * (steps + 1), batch_size=None)
+    loader = torch.utils.data.DataLoader([batch] * steps, batch_size=None)
     L.Trainer(accelerator=device, devices=1, max_epochs=1, **quiet).fit(module, loader)
-    return torch.tensor(module.clock, dtype=torch.float64).diff().quantile(0.5).item()
+
+
+class PausedFit:
+    """A ``fit`` in a thread of its own, which takes a step only when it is asked to.
+
+    So the variants can take turns every few milliseconds, and a slow spell hits all alike.
+    """
+
+    def __init__(self, net: nn.Module, variant: str, batch: tuple, steps: int, device: str) -> None:
+        self._turns: SimpleQueue[int] = SimpleQueue()
+        self._results: SimpleQueue[float] = SimpleQueue()
+        self._left, self._start, self._times = 1, time.perf_counter(), []
+        module = Classifier(net, variant, self._after_step)
+        Thread(target=fit, args=(module, batch, steps + 2, device), daemon=True).start()
+        self._results.get(timeout=600)
+
+    def _after_step(self) -> None:
+        self._times.append(time.perf_counter() - self._start)
+        if len(self._times) == self._left:
+            self._results.put(statistics.median(self._times))
+            self._left, self._times = self._turns.get(), []
+        self._start = time.perf_counter()
+
+    def step_seconds(self, steps: int) -> float:
+        self._turns.put(steps)
+        return self._results.get(timeout=600)
 
 
 def compare(name: str, args: argparse.Namespace) -> dict:
-    network, shape, size, steps = MODELS[name]
-    steps = 2 if args.quick else steps if args.device == "cpu" else max(steps, 30)
+    network, shape, size, steps, turns = MODELS[name]
+    steps, turns = steps if args.device == "cpu" else 5, args.turns or turns
     net, batch = network(), (torch.randn(size, *shape), torch.randint(10, (size,)))
     batch = tuple(tensor.to(args.device) for tensor in batch)
-    # The variants take turns, so that a slow spell of the machine hits all alike.
+    fits = {v: PausedFit(net, v, batch, steps * turns, args.device) for v in VARIANTS}
     rounds = [
-        {variant: step_seconds(net, variant, batch, steps, args.device) for variant in VARIANTS}
-        for _ in tqdm(range(args.rounds), name, leave=False)
+        {v: fits[v].step_seconds(steps) for v in random.sample(VARIANTS, len(VARIANTS))}
+        for _ in tqdm(range(turns), name, leave=False)
     ]
     results = {}
     for variant in VARIANTS:
-        ratios = torch.tensor([each[variant] / each["bare"] - 1 for each in rounds])
+        ratios = torch.tensor([100 * (each[variant] / each["bare"] - 1) for each in rounds])
+        resampled = ratios[torch.randint(turns, (1000, turns))].quantile(0.5, dim=1)
         net.zero_grad()
+        one_fit = partial(fit, Classifier(net, variant, lambda: None), batch, 2, args.device)
         results[variant] = {
             "ms": 1e3 * statistics.median(each[variant] for each in rounds),
-            "extra, %": 100 * ratios.quantile(0.5).item(),
-            "its standard error": 125 * ratios.std().item() / len(rounds) ** 0.5,
-            "peak MB": common.peak_megabytes(
-                lambda v=variant: step_seconds(net, v, batch, 1, args.device), args.device
-            ),
+            "extra, %": ratios.quantile(0.5).item(),
+            "its standard error": resampled.std().item(),
+            "peak MB": common.peak_megabytes(one_fit, args.device),
         }
     common.print_table([name, *results["bare"]], [[v, *row.values()] for v, row in results.items()])
     return results
@@ -102,14 +131,15 @@ def compare(name: str, args: argparse.Namespace) -> dict:
 def main() -> None:
     options = common.parser(__doc__)
     options.add_argument("--device", default="cpu", help="cpu or cuda")
-    options.add_argument("--rounds", type=int, default=15, help="turns of each variant")
+    options.add_argument("--turns", type=int, help="of each variant; by default the model's own")
     options.add_argument(
         "--models", nargs="+", default=list(MODELS), choices=list(MODELS), help="to time"
     )
-    args = common.parse(options, rounds=2, models=["demo network"])
+    args = common.parse(options, turns=2, models=["demo network"])
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     torch.manual_seed(args.seed)
+    random.seed(args.seed)
     results = {name: compare(name, args) for name in args.models}
     figure, axes = pyplot.subplots(
         1, len(results), figsize=(9, 2.8), sharey=True, squeeze=False, layout="constrained"
