@@ -43,7 +43,6 @@ def refuse_unservable(
         )
 
 
-@torch.no_grad()
 def add_gradient_noise(
     noise: IsotropicNoise | CovarianceNoise, parameters: list[Tensor], streams: Streams
 ) -> None:
@@ -70,7 +69,7 @@ def add_gradient_noise(
 
 def _shard_of(gradient: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     """The local part of a gradient, and which shard that is."""
-    if type(gradient) is Tensor or not is_sharded(gradient):
+    if not is_sharded(gradient):
         return gradient, ()
     coordinates = gradient.device_mesh.get_coordinate()  # type: ignore[attr-defined]
     pairs = zip(coordinates, gradient.placements, strict=True)  # type: ignore[attr-defined]
@@ -83,27 +82,36 @@ def _shard_of(gradient: Tensor) -> tuple[Tensor, tuple[int, ...]]:
 def _add_isotropic(std: float, gradients: list[Tensor], streams: Streams) -> None:
     kinds: dict[tuple, list[Tensor]] = defaultdict(list)
     for gradient in gradients:
-        local, shard = _shard_of(gradient)
+        local, shard = (gradient, ()) if type(gradient) is Tensor else _shard_of(gradient)
         kinds[local.device, local.dtype == torch.float64, shard].append(local)
     for index, ((device, is_double, shard), members) in enumerate(kinds.items()):
         generator = streams.for_gradients(device, index, shard)
         dtype = torch.float64 if is_double else torch.float32
-        for bucket, sizes in _buckets(members, _BUCKET.get(device.type, _DEFAULT_BUCKET)):
-            draw = torch.randn(sum(sizes), dtype=dtype, device=device, generator=generator)
-            pieces = torch._utils._unflatten_dense_tensors(draw, bucket)
+        limit = _BUCKET.get(device.type, _DEFAULT_BUCKET)
+        for bucket, size in _buckets(members, limit):
+            layout = device, dtype, *[gradient.shape for gradient in bucket]
+            if layout in streams.buffers:
+                draw, pieces = streams.buffers[layout]
+            else:
+                draw = torch.empty(size, dtype=dtype, device=device)
+                pieces = torch._utils._unflatten_dense_tensors(draw, bucket)
+                # For a small model, cutting up the draw takes as long as adding it.
+                if size < limit:
+                    streams.buffers = {layout: (draw, pieces)}
+            draw.normal_(generator=generator)
             torch._foreach_add_(bucket, pieces, alpha=std)
 
 
-def _buckets(tensors: list[Tensor], limit: int) -> Iterator[tuple[list[Tensor], list[int]]]:
-    sizes = [tensor.numel() for tensor in tensors]
+def _buckets(tensors: list[Tensor], limit: int) -> Iterator[tuple[list[Tensor], int]]:
     start = total = 0
-    for end, size in enumerate(sizes, 1):
-        total += size
-        if total >= limit or end == len(sizes):
-            yield tensors[start:end], sizes[start:end]
+    for end, tensor in enumerate(tensors, 1):
+        total += tensor.numel()
+        if total >= limit or end == len(tensors):
+            yield tensors[start:end], total
             start, total = end, 0
 
 
+@torch.no_grad()
 def _add_correlated(
     noise: CovarianceNoise, parameters: list[Tensor], gradients: list[Tensor], streams: Streams
 ) -> None:

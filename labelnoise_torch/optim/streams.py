@@ -7,6 +7,8 @@ import torch.distributed as dist
 
 from ..support.randomness import mix, resolve_seed
 
+_STRIDE = 0x9E3779B97F4A7C15  # odd, as the CPU generator reads only the lowest 32 bits
+
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
@@ -30,11 +32,12 @@ class Streams:
         self.seed = seed
         self.step = 0
         self.label_draws = 0
+        self.buffers: dict[tuple, tuple[torch.Tensor, list[torch.Tensor]]] = {}  # to draw into
         self._rank: int | None = None
-        self._generators: dict[torch.device, torch.Generator] = {}
+        self._streams: dict[tuple, tuple[torch.Generator, int]] = {}
 
     def __getstate__(self) -> dict:
-        return {**self.__dict__, "_rank": None, "_generators": {}}
+        return {**self.__dict__, "buffers": {}, "_rank": None, "_streams": {}}
 
     def agree_on_seed(self) -> None:
         """Adopt the seed of rank 0, which is the one that a checkpoint keeps."""
@@ -57,7 +60,8 @@ class Streams:
         self.label_draws = 0
 
     def _seeded(self, device: torch.device, *keys: object) -> torch.Generator:
-        generator = self._generators.get(device)
-        if generator is None:
-            generator = self._generators[device] = torch.Generator(device)
-        return generator.manual_seed(mix(self.seed, self.step, *keys))
+        """A stream counts up from its own seed, so no two of its steps can collide."""
+        name = device, self.seed, keys
+        if (stream := self._streams.get(name)) is None:
+            stream = self._streams[name] = torch.Generator(device), mix(self.seed, *keys)
+        return stream[0].manual_seed((stream[1] + self.step * _STRIDE) % 2**63)
