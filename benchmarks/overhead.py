@@ -1,7 +1,9 @@
 """What noise adds to a Lightning step, against the bare optimizer and noise written by hand."""
 
 import argparse
+import gc
 import logging
+import os
 import random
 import statistics
 import time
@@ -117,6 +119,7 @@ def compare(name: str, args: argparse.Namespace) -> dict:
         ratios = torch.tensor([100 * (each[variant] / each["bare"] - 1) for each in rounds])
         resampled = ratios[torch.randint(turns, (1000, turns))].quantile(0.5, dim=1)
         net.zero_grad()
+        gc.collect()
         one_fit = partial(fit, Classifier(net, variant, lambda: None), batch, 2, args.device)
         results[variant] = {
             "ms": 1e3 * statistics.median(each[variant] for each in rounds),
@@ -136,6 +139,9 @@ def main() -> None:
         "--models", nargs="+", default=list(MODELS), choices=list(MODELS), help="to time"
     )
     args = common.parse(options, turns=2, models=["demo network"])
+    if hasattr(os, "sched_setaffinity") and args.threads == 1:
+        # Or each variant's thread would settle on a core of its own speed.
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     torch.manual_seed(args.seed)

@@ -2,6 +2,7 @@
 
 An optimizer never sees labels, and no official hook surrounds ``training_step`` in every set-up.
 So this wraps ``trainer.strategy.training_step``; a test names the cause if Lightning moves it.
+Under FSDP2 it wraps ``load_checkpoint`` too.
 """
 
 from collections.abc import Callable

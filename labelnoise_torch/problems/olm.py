@@ -51,9 +51,8 @@ class OLM:
         distribution: str = "gaussian",
         seed: int | None = None,
     ) -> None:
-        if not max(count("examples", examples) + 1, count("sparsity", sparsity)) <= count(
-            "dimensions", dimensions
-        ):
+        dimensions = count("dimensions", dimensions)
+        if count("examples", examples) >= dimensions or count("sparsity", sparsity) > dimensions:
             raise ValueError("The OLM needs examples < dimensions and sparsity <= dimensions.")
         if distribution not in ("gaussian", "rademacher"):
             raise ValueError(
