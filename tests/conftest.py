@@ -1,4 +1,6 @@
 import os
+import random
+import secrets
 
 import pytest
 import torch
@@ -10,8 +12,10 @@ torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded(monkeypatch):
     torch.manual_seed(0)
+    # Where seed=None asks the operating system, so that no test passes or fails by luck.
+    monkeypatch.setattr(secrets, "randbits", random.Random(0).getrandbits)
     environment = dict(os.environ)
     yield
     # seed_everything and the distributed strategies leave variables behind.
