@@ -102,16 +102,19 @@ def compare(name: str, case: Case, args: argparse.Namespace) -> dict:
                 if label == OURS:
                     raise
                 results["methods"][label] = {"failure": f"{type(error).__name__}: {error}"[:200]}
-    results["data_scaling"] = {
+    return results
+
+
+def data_scaling(case: Case, args: argparse.Namespace) -> dict:
+    return {
         count: cost(ln.Objective(case.model, case.batches[:count], criterion=F.cross_entropy), args)
         for count in (1, 10)
     }
-    return results
 
 
 def cost(objective: ln.Objective, args: argparse.Namespace) -> dict:
     work = partial(ln.hessian_trace, objective)
-    seconds = statistics.median(common.timed(work)[1] for _ in range(3))
+    seconds = statistics.median(common.timed(work)[1] for _ in range(5))
     return {"seconds": seconds, "megabytes": common.peak_megabytes(work, args.device)}
 
 
@@ -143,20 +146,25 @@ def report(results: dict) -> None:
     for case in cases.values():
         seconds = {label: usable_seconds(entry) for label, entry in case["methods"].items()}
         best = min(seconds[label] for label, method in METHODS.items() if method.is_peer)
-        one, ten = case["data_scaling"][1], case["data_scaling"][10]
         for label, value in {
             "our error against the reference, %": 100 * case["methods"][OURS]["rungs"][0]["error"],
             "our time in gradients": seconds[OURS] / case["gradient_seconds"],
             "speed-up over the best peer": best / seconds[OURS],
             "speed-up over plain Hutchinson": seconds[PLAIN] / seconds[OURS],
             "speed-up over BackPACK": seconds[BACKPACK] / seconds[OURS],
-            "time at ten times the data": ten["seconds"] / one["seconds"],
-            "memory at ten times the data": ten["megabytes"] / one["megabytes"],
         }.items():
             figures.setdefault(label, []).append(value)
     common.print_table(["", *cases], rows + [[label, *values] for label, values in figures.items()])
     results["geometric_mean"] = statistics.geometric_mean(figures["speed-up over the best peer"])
     print(f"\nGeometric mean over the best peer: {results['geometric_mean']:.1f}")
+
+
+def report_scaling(results: dict) -> None:
+    rows = [
+        [name, *(costs[10][key] / costs[1][key] for key in ("seconds", "megabytes"))]
+        for name, costs in results["data_scaling"].items()
+    ]
+    common.print_table(["at ten times the data", "time", "memory"], rows)
     rows = [[f"{size:,}", *cost.values()] for size, cost in results["parameter_scaling"].items()]
     common.print_table(["parameters", "seconds", "MB"], rows)
 
@@ -166,6 +174,7 @@ def plot(cases: dict) -> pyplot.Figure:
         1,
         len(cases),
         figsize=(2 + 2.3 * len(cases), 3.4),
+        sharex=True,
         sharey=True,
         squeeze=False,
         layout="constrained",
@@ -183,11 +192,22 @@ def plot(cases: dict) -> pyplot.Figure:
     return figure
 
 
+def plot_scaling(results: dict) -> pyplot.Figure:
+    figure, ax = pyplot.subplots(figsize=(5, 3.4), layout="constrained")
+    for name, costs in results["data_scaling"].items():
+        ax.loglog(list(costs), [cost["seconds"] for cost in costs.values()], "o-", label=name)
+    ax.set(xlabel="batches", ylabel="seconds to 1%")
+    ax.legend()
+    return figure
+
+
 def main() -> None:
     options = common.parser(__doc__)
     common.add_data_options(options)
     names = list(trace_cases.MODELS)
     options.add_argument("--models", nargs="+", default=names, choices=names, help="what to run")
+    parts = ["speed", "scaling"]
+    options.add_argument("--parts", nargs="+", default=parts, choices=parts, help="what to measure")
     options.add_argument("--examples", type=int, default=256, help="images in the measured batch")
     options.add_argument("--seconds", type=float, default=6, help="rough time for each method")
     options.add_argument(
@@ -199,13 +219,21 @@ def main() -> None:
     )
     warnings.simplefilter("ignore")
     torch.backends.cudnn.allow_tf32 = False
-    cases = {}
+    results: dict = {"models": {}, "data_scaling": {}}
     for name in args.models:
-        cases[name] = compare(name, trace_cases.load(name, args), args)
-        print(name, {label: describe(e) for label, e in cases[name]["methods"].items()}, flush=True)
-    results = {"models": cases, "parameter_scaling": parameter_scaling(args)}
-    report(results)
-    common.save(args, "trace", results, plot(cases))
+        case = trace_cases.load(name, args)
+        if "speed" in args.parts:
+            found = results["models"][name] = compare(name, case, args)
+            print(name, {label: describe(e) for label, e in found["methods"].items()}, flush=True)
+        if "scaling" in args.parts:
+            results["data_scaling"][name] = data_scaling(case, args)
+    if "speed" in args.parts:
+        report(results)
+    if "scaling" in args.parts:
+        results["parameter_scaling"] = parameter_scaling(args)
+        report_scaling(results)
+    figure = plot(results["models"]) if "speed" in args.parts else plot_scaling(results)
+    common.save(args, "trace", results, figure)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from ..curvature.sandbox import Sandbox
 from ..curvature.session import TrainingLoss
 from ..support.checks import base_named
 from ..support.randomness import borrowed_global_state
-from .budget import budget_for
+from .budget import Budget, budget_for
 from .replay import replica_of, training_step_loss
 from .sample import Sample, draw_sample
 
@@ -115,23 +115,28 @@ class Source:
                         child._buffers[name] = self.ranks.sum(own)
 
     def _fit_to_model(self, loss: TrainingLoss) -> None:
-        """Cut the default sample for a large model, and merge its batches for a small one."""
-        budget, length = budget_for(loss), self._length or 1
+        budget = budget_for(loss)
         if self._sample is not None:
-            assert isinstance(self._batches, list)
-            length, affordable = len(self._batches), max(int(budget.passes / _FEWEST_PASSES), 1)
-            if self._examples is None and affordable < length:
-                self._batches, self.is_whole, length = self._batches[:affordable], False, affordable
-            elif self._sample.can_merge and (factor := min(budget.at_once, length)) > 1:
-                self._merge_if_equal(loss, factor)
+            self._shape_sample(loss, budget)
             self._sample = None
-            size = sum(map(batch_size, self._batches)) * self.ranks.size
-            notice = f"Monitoring a fixed sample of {size} training examples (see examples=)."
-            if not self.is_whole and _NOTICES.get(self._trainer) != notice:
-                _NOTICES[self._trainer] = notice
-                rank_zero_info(notice)
         # Every rank has to take the same number of passes.
-        self.passes = self.ranks.size / max(self.ranks.total(length / budget.passes), 1e-9)
+        shares = self.ranks.total((self._length or 1) / budget.passes)
+        self.passes = self.ranks.size / shares
+
+    def _shape_sample(self, loss: TrainingLoss, budget: Budget) -> None:
+        """Cut the default sample for a large model, and merge its batches for a small one."""
+        assert self._sample is not None and isinstance(self._batches, list)
+        self._length, affordable = len(self._batches), max(int(budget.passes / _FEWEST_PASSES), 1)
+        if self._examples is None and affordable < self._length:
+            self._batches, self._length = self._batches[:affordable], affordable
+            self.is_whole = False
+        elif self._sample.can_merge and (factor := min(budget.at_once, self._length)) > 1:
+            self._merge_if_equal(loss, factor)
+        size = sum(map(batch_size, self._batches)) * self.ranks.size
+        notice = f"Monitoring a fixed sample of {size} training examples (see examples=)."
+        if not self.is_whole and _NOTICES.get(self._trainer) != notice:
+            _NOTICES[self._trainer] = notice
+            rank_zero_info(notice)
 
     def _merge_if_equal(self, loss: TrainingLoss, factor: int) -> None:
         try:

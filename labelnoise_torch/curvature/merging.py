@@ -31,15 +31,13 @@ def has_same_curvature(loss: TrainingLoss, batches: list[Any], x: Tensor) -> boo
     v = signs(x.shape, x, generator_for(x.device, "merging"))
     with loss.at(x) as session:
         before = hessian(session)(v)
-        counts_examples = sum(batch_size(batch) for _, batch in session.batches()) == sum(
-            map(batch_size, batches)
-        )
+        examples = sum(batch_size(batch) for _, batch in session.batches())
         try:
             after = hessian(session.over(batches))(v)
         except Exception:
             return False
-    tolerance = torch.finfo(x.dtype).eps ** 0.5
-    return counts_examples and bool((after - before).norm() < tolerance * before.norm())
+    is_close = (after - before).norm() < torch.finfo(x.dtype).eps ** 0.5 * before.norm()
+    return bool(is_close) and sum(map(batch_size, batches)) == examples
 
 
 def merged(loss: TrainingLoss, x: Tensor) -> TrainingLoss:

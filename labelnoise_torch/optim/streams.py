@@ -1,6 +1,7 @@
 """Random streams that are a function of the seed and the step, so that they resume exactly."""
 
 import os
+from functools import lru_cache
 
 import torch
 import torch.distributed as dist
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from ..support.randomness import mix, resolve_seed
 
 _STRIDE = 0x9E3779B97F4A7C15  # odd, as the CPU generator reads only the lowest 32 bits
+_stream_seed = lru_cache(maxsize=256)(mix)
 
 
 def is_distributed() -> bool:
@@ -34,10 +36,10 @@ class Streams:
         self.label_draws = 0
         self.buffers: dict[tuple, tuple[torch.Tensor, list[torch.Tensor]]] = {}  # to draw into
         self._rank: int | None = None
-        self._streams: dict[tuple, tuple[torch.Generator, int]] = {}
+        self._generators: dict[torch.device, torch.Generator] = {}
 
     def __getstate__(self) -> dict:
-        return {**self.__dict__, "buffers": {}, "_rank": None, "_streams": {}}
+        return {**self.__dict__, "buffers": {}, "_rank": None, "_generators": {}}
 
     def agree_on_seed(self) -> None:
         """Adopt the seed of rank 0, which is the one that a checkpoint keeps."""
@@ -61,7 +63,8 @@ class Streams:
 
     def _seeded(self, device: torch.device, *keys: object) -> torch.Generator:
         """A stream counts up from its own seed, so no two of its steps can collide."""
-        name = device, self.seed, keys
-        if (stream := self._streams.get(name)) is None:
-            stream = self._streams[name] = torch.Generator(device), mix(self.seed, *keys)
-        return stream[0].manual_seed((stream[1] + self.step * _STRIDE) % 2**63)
+        generator = self._generators.get(device)
+        if generator is None:
+            generator = self._generators[device] = torch.Generator(device)
+        start = _stream_seed(self.seed, *keys)
+        return generator.manual_seed((start + self.step * _STRIDE) % 2**63)

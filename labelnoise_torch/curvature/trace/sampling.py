@@ -13,6 +13,7 @@ from ..session import Session, divided
 from .estimate import REPORTING_LEVEL, STOPPING_LEVEL, Estimate
 from .sampler import PARTS, Sampler, Summary
 from .strata import worthwhile_strata
+from .tally import TRUSTED_COUNT
 
 _COSTS = {"norms": 1.0, "remainder": 2.5, "whole": 3.5}
 # Norms get their error from many examples at once. Plain probes are skewed, and need more.
@@ -114,7 +115,10 @@ def _next_counts(
     for (sampler, part), cost in costs.items():
         need = margin * deviations[sampler, part] * effort / math.sqrt(cost) / max(target, 1e-300)
         count = sampler.counts[part]
-        wanted[sampler][part] = max(count, math.ceil(min(need, growth * count + 4, budget)))
+        most = growth * count + 4
+        if part == "remainder" and count < TRUSTED_COUNT and not is_single:
+            most = TRUSTED_COUNT  # until then its variance is a bound, which can be far too high
+        wanted[sampler][part] = max(count, math.ceil(min(need, most, budget)))
     if all(wanted[sampler] == sampler.counts for sampler in summaries):
         # The variances are low enough, but rest on too few probes to be trusted.
         widened = _widened(summaries, STOPPING_LEVEL)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 # Fewer samples can agree by chance, so they may not claim less variance than was expected.
-_TRUSTED_COUNT = 12
+TRUSTED_COUNT = 12
 
 
 class Tally:
@@ -51,6 +51,6 @@ class Tally:
         if self._squares.sum() <= 1e-10 * size:
             floor = max(floor, size)  # with few directions, the same signs can be drawn twice
         floor *= self.weight**2 / self.count
-        if self.count < _TRUSTED_COUNT and variances.sum() < floor:
-            return floor, floor**2 / _TRUSTED_COUNT
+        if self.count < TRUSTED_COUNT and variances.sum() < floor:
+            return floor, floor**2 / TRUSTED_COUNT
         return variances.sum().item(), variances.square().sum().item() / (self.count - 1)
