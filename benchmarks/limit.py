@@ -189,7 +189,9 @@ def main() -> None:
     options.add_argument("--examples", type=int, default=256, help="images for the large network")
     options.add_argument("--fitting", type=int, default=1000, help="its LBFGS iterations")
     options.add_argument("--network-time", type=float, default=36.0, help="its slow time")
-    options.add_argument("--rates", type=float, nargs="+", default=[0.04, 0.02], help="of its SGD")
+    options.add_argument(
+        "--rates", type=float, nargs="+", default=[0.04, 0.02, 0.01], help="of its SGD"
+    )
     args = common.parse(
         options,
         generated=True,
