@@ -10,7 +10,7 @@ from lightning_utilities.core.overrides import is_overridden
 from torch import Tensor
 
 from ..curvature.batches import as_batches, batch_size, known_length
-from ..curvature.merging import has_same_curvature
+from ..curvature.merging import is_same_loss
 from ..curvature.objective import Objective, wrap
 from ..curvature.ranks import Ranks
 from ..curvature.sandbox import Sandbox
@@ -119,6 +119,9 @@ class Source:
         if self._sample is not None:
             self._shape_sample(loss, budget)
             self._sample = None
+        elif self._length is None:
+            with loss.at(loss.sandbox.point()) as session:
+                self._length = sum(1 for _ in session.batches())
         # Every rank has to take the same number of passes.
         shares = self.ranks.total((self._length or 1) / budget.passes)
         self.passes = self.ranks.size / shares
@@ -143,5 +146,5 @@ class Source:
             merged = self._regrouped(factor)
         except Exception:
             return  # the user's collation may hold for one size only
-        if has_same_curvature(loss, merged, loss.sandbox.point()):
+        if is_same_loss(loss, merged, loss.sandbox.point()):
             self._batches = merged

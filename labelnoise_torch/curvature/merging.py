@@ -8,36 +8,45 @@ from torch import Tensor
 
 from ..support.randomness import generator_for, signs
 from .batches import batch_size, known_length
+from .cost import Cost, cost_of_first_batch
 from .hessian import hessian
-from .session import Session, TrainingLoss
+from .session import TrainingLoss
 
 # The activations of a merged batch, in numbers.
 _MERGED = {"cpu": 2**24}
 _DEFAULT_MERGED = 2**27
 
 
-def batches_at_once(session: Session) -> int:
-    """How many batches like the first may be merged."""
-    first = session.first()
-    activations = max(first.graph.numbers - 2 * len(session.x), 1) if first else 1
-    return _MERGED.get(session.x.device.type, _DEFAULT_MERGED) // activations
+def batches_at_once(cost: Cost, device: torch.device) -> int:
+    """How many batches of this cost may be merged."""
+    return _MERGED.get(device.type, _DEFAULT_MERGED) // cost.numbers
 
 
-def has_same_curvature(loss: TrainingLoss, batches: list[Any], x: Tensor) -> bool:
+def is_same_loss(loss: TrainingLoss, batches: list[Any], x: Tensor) -> bool:
     """A loss that sums over its batch, or compares its examples, changes with the batch's size.
 
-    The gradient would not tell, as it is zero at a minimiser.
+    The gradient alone would not tell at a minimiser, nor the Hessian alone for a linear term.
     """
     v = signs(x.shape, x, generator_for(x.device, "merging"))
-    with loss.at(x) as session:
-        before = hessian(session)(v)
-        examples = sum(batch_size(batch) for _, batch in session.batches())
-        try:
-            after = hessian(session.over(batches))(v)
-        except Exception:
-            return False
-    is_close = (after - before).norm() < torch.finfo(x.dtype).eps ** 0.5 * before.norm()
-    return bool(is_close) and sum(map(batch_size, batches)) == examples
+
+    def derivatives(data: Any) -> tuple[Tensor, Tensor, int]:
+        with loss.replace(batches=data).at(x) as session:
+            examples = sum(batch_size(batch) for _, batch in session.batches())
+            return session.mean(lambda batch: batch.gradient(), x), hessian(session)(v), examples
+
+    try:
+        (slope, bend, examples), (new_slope, new_bend, new_examples) = map(
+            derivatives, (loss.batches, batches)
+        )
+    except Exception:
+        return False
+    eps = torch.finfo(x.dtype).eps
+    rounding = 100 * eps * (1 + x.norm()) * bend.norm() / v.norm()
+    return (
+        examples == new_examples
+        and bool((new_bend - bend).norm() < eps**0.5 * bend.norm())
+        and bool((new_slope - slope).norm() <= eps**0.5 * slope.norm() + rounding)
+    )
 
 
 def merged(loss: TrainingLoss, x: Tensor) -> TrainingLoss:
@@ -45,23 +54,23 @@ def merged(loss: TrainingLoss, x: Tensor) -> TrainingLoss:
     length = known_length(loss.batches)
     if length is None or length == 1 or loss.ranks.size > 1:
         return loss
+    if batches_at_once(cost_of_first_batch(loss, x), x.device) < length:
+        return loss
     with loss.at(x) as session:
-        if batches_at_once(session) < length:
-            return loss
         batches = [batch for _, batch in session.batches()]
     try:
-        whole = [_concatenated(batches)]
-    except (RuntimeError, TypeError, ValueError, KeyError):
+        whole = [_concatenated(batches, [batch_size(batch) for batch in batches])]
+    except (RuntimeError, TypeError, ValueError, LookupError):
         return loss
-    return loss.replace(batches=whole) if has_same_curvature(loss, whole, x) else loss
+    return loss.replace(batches=whole) if is_same_loss(loss, whole, x) else loss
 
 
-def _concatenated(batches: list[Any]) -> Any:
+def _concatenated(batches: list[Any], sizes: list[int]) -> Any:
     first = batches[0]
-    if isinstance(first, Tensor):
+    if isinstance(first, Tensor) and list(map(len, batches)) == sizes:
         return torch.cat(batches)
     if isinstance(first, Mapping):
-        return {key: _concatenated([batch[key] for batch in batches]) for key in first}
+        return {key: _concatenated([batch[key] for batch in batches], sizes) for key in first}
     if type(first) in (list, tuple):
-        return type(first)(_concatenated(list(each)) for each in zip(*batches, strict=True))
-    raise TypeError(f"A {type(first).__name__} cannot be concatenated.")
+        return type(first)(_concatenated([*each], sizes) for each in zip(*batches, strict=True))
+    raise TypeError("Only tensors with one row for each example are concatenated.")

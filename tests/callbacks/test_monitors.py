@@ -299,3 +299,18 @@ def test_a_costly_model_gets_a_smaller_sample_and_budget(monkeypatch):
     short, asked_for = distance_and_examples(1, examples=24)
     assert (everything, few, asked_for) == (24, 4, 24) and short < 0.9 * full
     assert distance_and_examples(1, examples=24, max_iterations=100)[0] == pytest.approx(full, 0.05)
+
+
+def test_a_loss_that_takes_a_gradient_itself():
+    def penalised(net, x, y):
+        z = net(x := x.clone().requires_grad_())
+        (slope,) = torch.autograd.grad(z.sum(), x, create_graph=True)
+        return F.cross_entropy(z, y) + slope.square().mean()
+
+    class Penalised(Classifier):
+        def training_step(self, batch, batch_idx):
+            return penalised(self.net, *batch)
+
+    runner = monitored(module := Penalised(None), loader())
+    (x, y), net = blobs(), module.net.double()
+    assert_trace(runner, dense_hessian(net, lambda: penalised(net, x.double(), y)).trace().item())

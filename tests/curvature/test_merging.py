@@ -40,3 +40,17 @@ def test_batches_of_different_shapes_stay_apart():
     batches = [(torch.randn(2, length, 3), torch.randn(2, length, 1)) for length in (2, 3)]
     objective = ln.Objective(mlp(3, 1), batches, criterion=F.mse_loss)
     assert len(merged(objective._loss, objective.point()).batches) == 2
+
+
+def test_a_linear_term_that_sums_keeps_its_batches():
+    batches = [(torch.randn(2, 3), torch.randn(2, 1)) for _ in range(3)]
+    objective = ln.Objective(mlp(3, 1), batches, criterion=lambda z, y: F.mse_loss(z, y) + z.sum())
+    assert len(merged(objective._loss, objective.point()).batches) == 3
+
+
+def test_large_activations_keep_their_batches_also_in_frozen_layers():
+    model = mlp(1, 2**16, 1)
+    model[0].requires_grad_(False)
+    batches = [(torch.randn(8, 1), torch.randn(8, 1))] * 20
+    objective = ln.Objective(model, batches, criterion=F.mse_loss)
+    assert len(merged(objective._loss, objective.point()).batches) == 20
