@@ -1,0 +1,113 @@
+"""Programs and files of an earlier release keep working."""
+
+import dataclasses
+import hashlib
+import json
+import subprocess
+import sys
+from functools import reduce
+from pathlib import Path
+
+import pytest
+import torch
+
+import labelnoise_torch as ln
+from labelnoise_torch.__main__ import _parser
+
+from . import released
+from .training import FLIP, Classifier, loader, trainer
+
+FIXTURES = Path(__file__).parent / "fixtures"
+INTERFACE = json.loads((FIXTURES / "interface_v1.json").read_text("utf-8"))
+DIGESTS = {
+    "checkpoint_v1.ckpt": "207b777a343ea693",
+    "hyperparameters_v1.ckpt": "e3ac78088253c9fd",
+    "interface_v1.json": "11ca531d0639d1d6",
+    "objects_v1.pt": "b134320e7c5f160a",
+    "trajectory_v1.pt": "62c9c25b421cb270",
+}
+
+
+@pytest.mark.parametrize("name", INTERFACE["signatures"])
+def test_a_released_call_still_binds_as_it_did(name):
+    then, now = (
+        INTERFACE["signatures"][name],
+        released.arguments(reduce(getattr, name.split("."), ln)),
+    )
+    positional = [argument for argument in then if argument[1] == "POSITIONAL_OR_KEYWORD"]
+    assert [a[0] for a in now[: len(positional)]] == [a[0] for a in positional]
+    found = {argument: (kind, default) for argument, kind, default in now}
+    for argument, kind, default in then:
+        new_kind, new_default = found.pop(argument)
+        assert new_kind == kind and default in (None, new_default), argument
+    assert all(default is not None for _, default in found.values())
+
+
+def test_results_keep_their_fields():
+    for name, now in released.result_fields().items():
+        then = INTERFACE["results"][name]
+        assert now["fields"][: len(then["fields"])] == then["fields"]
+        assert set(then["members"]) <= set(now["members"])
+
+
+def test_monitors_keep_their_keys():
+    assert set(INTERFACE["keys"]) <= set(released.logged_keys())
+
+
+def test_the_command_keeps_its_flags():
+    flags = "--steps 3 --seed 1 --logdir a --accelerator cpu --data-dir b"
+    for problem in ("digits", "fashion-mnist", "sparse"):
+        args = _parser().parse_args(["demo", problem, *flags.split()])
+        assert (args.problem, args.steps, args.seed, args.data_dir) == (problem, 3, 1, Path("b"))
+
+
+@pytest.mark.parametrize("name", DIGESTS)
+def test_a_fixture_is_never_rewritten(name):
+    assert hashlib.sha256((FIXTURES / name).read_bytes()).hexdigest()[:16] == DIGESTS[name]
+
+
+@pytest.fixture
+def stored():
+    return torch.load(FIXTURES / "objects_v1.pt", weights_only=False)
+
+
+def test_pickles_load_in_a_process_that_has_imported_nothing():
+    code = "import sys, torch; print(*torch.load(sys.argv[1], weights_only=False)['results'])"
+    command = [sys.executable, "-c", code, FIXTURES / "objects_v1.pt"]
+    assert subprocess.check_output(command, text=True).split() == list(INTERFACE["results"])
+
+
+def test_a_pickled_optimizer_goes_on_with_its_run(stored):
+    model, optimizer = stored["run"]
+    released.noisy_step(model, optimizer)
+    torch.testing.assert_close(model.weight.detach(), stored["next_weight"])
+    assert optimizer.noise == FLIP and optimizer.slow_time == pytest.approx(2)
+
+
+def test_pickled_results_are_those_of_today(stored):
+    for name, result in released.results().items():
+        old = stored["results"][name]
+        assert type(old) is type(result) and str(old) and repr(old)
+        assert dataclasses.asdict(old).keys() == dataclasses.asdict(result).keys()
+    assert stored["results"]["distance"].value == pytest.approx(0.01, rel=0.05)
+    assert isinstance(stored["error"], ValueError) and "off the manifold" in str(stored["error"])
+
+
+def test_pickled_noises_and_problems_work(stored):
+    olm, network, motor, circle = stored["problems"]
+    assert stored["noises"] == [ln.LabelNoise(0.5, None, "gaussian"), ln.IsotropicNoise(0.1)]
+    assert olm.objective(network).loss() == olm.objective().loss()
+    drift = ln.LimitingDiffusion(motor.objective(), motor.noise).drift()
+    assert drift.total.norm().item() == pytest.approx(5 / 8) and circle.objective().loss() == 0
+
+
+def test_pickled_monitors_work(stored):
+    runner = trainer(max_steps=2, callbacks=stored["monitors"])
+    runner.fit(Classifier(), loader(4, 2))
+    assert {f"a/{key}" for key in INTERFACE["keys"]} <= set(runner.callback_metrics)
+
+
+def test_a_noise_among_the_hyperparameters_loads():
+    with torch.serialization.safe_globals([ln.LabelNoise]):
+        module = released.Configured.load_from_checkpoint(FIXTURES / "hyperparameters_v1.ckpt")
+    assert module.noise == FLIP
