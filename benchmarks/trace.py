@@ -6,6 +6,7 @@ import statistics
 import warnings
 from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import common
 import networks
@@ -19,6 +20,7 @@ from trace_cases import Case
 from trace_methods import BACKPACK, METHODS, OURS, PLAIN, Method, Run
 
 import labelnoise_torch as ln
+from labelnoise_torch.curvature.trace import allocation
 
 TARGET = 0.01
 
@@ -118,6 +120,18 @@ def cost(objective: ln.Objective, args: argparse.Namespace) -> dict:
     return {"seconds": seconds, "megabytes": common.peak_megabytes(work, args.device)}
 
 
+def stratification(case: Case) -> dict:
+    """The median time with the hard examples probed apart, and without. The two take turns."""
+    objective = ln.Objective(case.model, case.batches[:1], criterion=F.cross_entropy)
+    times: dict[str, list[float]] = {"with": [], "without": []}
+    for seed in range(7):
+        work = partial(ln.hessian_trace, objective, seed=seed)
+        times["with"].append(common.timed(work)[1])
+        with mock.patch.object(allocation, "worthwhile_strata", return_value=[]):
+            times["without"].append(common.timed(work)[1])
+    return {key: statistics.median(values) for key, values in times.items()}
+
+
 def parameter_scaling(args: argparse.Namespace) -> dict:
     batch, costs = common.images(args, args.examples), {}
     for width in args.widths:
@@ -149,14 +163,16 @@ def report(results: dict) -> None:
         for label, value in {
             "our error against the reference, %": 100 * case["methods"][OURS]["rungs"][0]["error"],
             "our time in gradients": seconds[OURS] / case["gradient_seconds"],
-            "speed-up over the best peer": best / seconds[OURS],
+            "speed-up over the best estimator": best / seconds[OURS],
+            "speed-up over the best peer": min(best, seconds[BACKPACK]) / seconds[OURS],
             "speed-up over plain Hutchinson": seconds[PLAIN] / seconds[OURS],
             "speed-up over BackPACK": seconds[BACKPACK] / seconds[OURS],
         }.items():
             figures.setdefault(label, []).append(value)
     common.print_table(["", *cases], rows + [[label, *values] for label, values in figures.items()])
-    results["geometric_mean"] = statistics.geometric_mean(figures["speed-up over the best peer"])
-    print(f"\nGeometric mean over the best peer: {results['geometric_mean']:.1f}")
+    labels = "speed-up over the best peer", "speed-up over the best estimator"
+    results["geometric_means"] = {key: statistics.geometric_mean(figures[key]) for key in labels}
+    common.print_table(["geometric mean", ""], list(results["geometric_means"].items()))
 
 
 def report_scaling(results: dict) -> None:
@@ -219,7 +235,7 @@ def main() -> None:
     )
     warnings.simplefilter("ignore")
     torch.backends.cudnn.allow_tf32 = False
-    results: dict = {"models": {}, "data_scaling": {}}
+    results: dict = {"models": {}, "data_scaling": {}, "stratification": {}}
     for name in args.models:
         case = trace_cases.load(name, args)
         if "speed" in args.parts:
@@ -227,6 +243,8 @@ def main() -> None:
             print(name, {label: describe(e) for label, e in found["methods"].items()}, flush=True)
         if "scaling" in args.parts:
             results["data_scaling"][name] = data_scaling(case, args)
+            found = results["stratification"][name] = stratification(case)
+            print(name, "seconds, with strata and without:", found, flush=True)
     if "speed" in args.parts:
         report(results)
     if "scaling" in args.parts:

@@ -14,17 +14,29 @@ if TYPE_CHECKING:
     from .callbacks.limit import LimitMonitor
     from .callbacks.spectrum import SpectrumMonitor
     from .callbacks.trace import HessianTraceMonitor
-    from .curvature.objective import Objective
-    from .curvature.spectrum import spectral_density, top_eigenvalues
+    from .curvature.spectrum import SpectralDensity, spectral_density, top_eigenvalues
     from .curvature.trace import hessian_trace
+    from .curvature.trace.estimate import Estimate
+    from .diffusion.drift import Drift
     from .diffusion.limit import LimitingDiffusion
-    from .diffusion.manifold import Manifold
     from .diffusion.trajectory import Trajectory
+    from .linalg.lanczos import Eigenpairs
+    from .manifold.distance import Distance
+    from .manifold.errors import AssumptionError
+    from .manifold.manifold import Diagnosis, Manifold
     from .noise import CovarianceNoise, IsotropicNoise, LabelNoise
+    from .objective.objective import Objective
+    from .objective.ranks import PeerFailedError
     from .optim.wrapper import NoisyOptimizer
 
 __all__ = [
+    "AssumptionError",
     "CovarianceNoise",
+    "Diagnosis",
+    "Distance",
+    "Drift",
+    "Eigenpairs",
+    "Estimate",
     "HessianTraceMonitor",
     "IsotropicNoise",
     "LabelNoise",
@@ -34,6 +46,8 @@ __all__ = [
     "ManifoldDistanceMonitor",
     "NoisyOptimizer",
     "Objective",
+    "PeerFailedError",
+    "SpectralDensity",
     "SpectrumMonitor",
     "Trajectory",
     "hessian_trace",
@@ -44,16 +58,24 @@ __all__ = [
 
 # Imported on first use: `labelnoise --help` needs no torch, and a plain loop needs no Lightning.
 _HOMES = {
+    "AssumptionError": "manifold.errors",
     "CovarianceNoise": "noise",
+    "Diagnosis": "manifold.manifold",
+    "Distance": "manifold.distance",
+    "Drift": "diffusion.drift",
+    "Eigenpairs": "linalg.lanczos",
+    "Estimate": "curvature.trace.estimate",
     "HessianTraceMonitor": "callbacks.trace",
     "IsotropicNoise": "noise",
     "LabelNoise": "noise",
     "LimitMonitor": "callbacks.limit",
     "LimitingDiffusion": "diffusion.limit",
-    "Manifold": "diffusion.manifold",
+    "Manifold": "manifold.manifold",
     "ManifoldDistanceMonitor": "callbacks.distance",
     "NoisyOptimizer": "optim.wrapper",
-    "Objective": "curvature.objective",
+    "Objective": "objective.objective",
+    "PeerFailedError": "objective.ranks",
+    "SpectralDensity": "curvature.spectrum",
     "SpectrumMonitor": "callbacks.spectrum",
     "Trajectory": "diffusion.trajectory",
     "hessian_trace": "curvature.trace",

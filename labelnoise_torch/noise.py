@@ -56,7 +56,11 @@ class LabelNoise(_Description):
 
 @dataclass(frozen=True)
 class IsotropicNoise(_Description):
-    """``gradient += std · N(0, I)``, once for each optimizer step."""
+    """``gradient += std · N(0, I)``, once for each optimizer step.
+
+    Args:
+        std: The standard deviation of the noise on each entry of the gradient.
+    """
 
     std: float
 
@@ -68,8 +72,9 @@ class IsotropicNoise(_Description):
 class CovarianceNoise(_Description):
     """``gradient += factor(x) @ N(0, I)``, once for each optimizer step.
 
-    ``factor`` takes the flat parameters, of length ``D``, and returns a ``(D, m)`` tensor. The
-    covariance is that tensor times its transpose.
+    Args:
+        factor: Takes the flat parameters, of length ``D``, and returns a ``(D, m)`` tensor. The
+            covariance of the noise is that tensor times its transpose.
     """
 
     factor: Callable[[Tensor], Tensor]

@@ -1,4 +1,7 @@
 import ast
+import configparser
+import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +10,8 @@ import pytest
 
 import labelnoise_torch as ln
 
+from .released import own_members
+
 PACKAGE = Path(ln.__file__).parent
 LAYERS = [
     "__main__",
@@ -14,8 +19,12 @@ LAYERS = [
     "problems",
     "callbacks",
     "diffusion",
+    "manifold",
     "curvature",
     "optim",
+    "per_example",
+    "objective",
+    "linalg",
     "noise",
     "losses",
     "support",
@@ -58,6 +67,43 @@ def test_every_public_name_exists_and_is_in_the_reference():
     for owner in (ln, ln.problems):
         for name in owner.__all__:
             assert getattr(owner, name).__doc__ and name in reference
+
+
+def public_callables():
+    for owner in (ln, ln.problems):
+        for name in set(owner.__all__) - {"problems"}:
+            value = getattr(owner, name)
+            if not (inspect.isclass(value) and issubclass(value, Exception)):
+                yield name, value
+            if inspect.isclass(value) and not name.endswith("Monitor"):
+                members = (getattr(value, member) for member in own_members(value))
+                yield from ((f"{name}.{m.__name__}", m) for m in members if inspect.isroutine(m))
+
+
+def test_help_explains_every_argument():
+    for name, value in public_callables():
+        assert value.__doc__, name
+        for argument in inspect.signature(value).parameters.values():
+            assert argument.name == "self" or f"    {argument.name}: " in value.__doc__, name
+            assert argument.kind is not argument.VAR_KEYWORD or not inspect.isclass(value), name
+
+
+def test_every_import_is_declared():
+    config = configparser.ConfigParser()
+    config.read(Path(__file__).parents[1] / "setup.cfg", "utf-8")
+    required = config["options"]["install_requires"].split()
+    assert not any("<" in line for line in required)
+    lines = required + config["options.extras_require"]["demo"].split()
+    declared = {line.partition(">")[0].replace("-", "_") for line in lines}
+    used = {name[0] for path in PACKAGE.rglob("*.py") for name in imports(path)}
+    used -= {*sys.stdlib_module_names, "labelnoise_torch"}
+    assert {"scikit_learn" if name == "sklearn" else name for name in used} <= declared
+
+
+def test_private_fields_of_autograd_are_read_in_one_file():
+    private = re.compile(r"_saved_(?!tensors_hooks)|_input_metadata|\._version|\._base\b|torch\._C")
+    readers = [p.name for p in PACKAGE.rglob("*.py") if private.search(p.read_text("utf-8"))]
+    assert readers == ["internals.py"]
 
 
 def test_the_command_starts_without_torch():

@@ -10,6 +10,7 @@ import pytest
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 COMMANDS = [
     "trace",
+    "distance",
     "limit",
     "overhead",
     "sparse_recovery",

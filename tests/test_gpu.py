@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import labelnoise_torch as ln
-from labelnoise_torch.diffusion import geometry
+from labelnoise_torch.manifold import geometry
 
 from .curvature.zoo import FAST, POOLED, ZOO, build, cross_entropy
 from .optim.test_settings import LR, NOISES, STEPS, UNIT, Module, fit

@@ -1,4 +1,4 @@
-"""Real Trainers round small modules."""
+"""Real Trainers around small modules."""
 
 import lightning as L
 import torch

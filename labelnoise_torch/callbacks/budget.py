@@ -5,9 +5,9 @@ Work is counted and not timed, so a run logs the same figures however busy the m
 
 from dataclasses import dataclass
 
-from ..curvature.cost import cost_of_first_batch
-from ..curvature.merging import batches_at_once
-from ..curvature.session import TrainingLoss
+from ..objective.cost import cost_of_first_batch
+from ..objective.merging import batches_at_once
+from ..objective.objective import Objective
 
 # Writing one number to memory takes as long as this many floating-point operations.
 _FLOPS_PER_NUMBER = 50
@@ -24,8 +24,9 @@ class Budget:
     at_once: int  # that fit in memory together
 
 
-def budget_for(loss: TrainingLoss) -> Budget:
-    x = loss.sandbox.point()
-    cost = cost_of_first_batch(loss, x)
+def budget_for(objective: Objective) -> Budget:
+    x = objective.point()
+    with objective._alone_at(x) as loss:
+        cost = cost_of_first_batch(loss)
     work = cost.flops + _FLOPS_PER_NUMBER * (cost.numbers + len(x))
     return Budget(_WORK.get(x.device.type, _DEFAULT_WORK) / work, batches_at_once(cost, x.device))

@@ -20,6 +20,10 @@ _CHARTS = {
     },
     "Manifold": {
         "Distance to the manifold": ("Multiline", ["manifold/distance"]),
+        "Share of the excess loss left by the descent": (
+            "Multiline",
+            ["manifold/distance_excess_left"],
+        ),
         "Excess loss": ("Multiline", ["manifold/excess_loss"]),
         "Slow time": ("Multiline", ["noise/slow_time"]),
     },

@@ -2,26 +2,32 @@
 
 from typing import Any
 
-import torch
+from ..manifold.distance import DISTANCES
+from ..manifold.errors import AssumptionError
+from ..manifold.manifold import Manifold
+from ..objective.batch_loss import BatchLoss
+from ..objective.objective import Objective
+from ..support.checks import count, one_of, positive
+from .monitor import LossFunction, Monitor, NoiseChoice, with_shared_arguments
 
-from ..curvature.evaluation import Evaluation
-from ..curvature.objective import Objective, unwrap
-from ..diffusion.landscape import AssumptionError
-from ..diffusion.manifold import Manifold
-from ..support.checks import count, positive
-from .monitor import Monitor
 
-
+@with_shared_arguments
 class ManifoldDistanceMonitor(Monitor):
-    """Logs ``manifold/distance`` and ``manifold/excess_loss``, the loss above its floor.
+    """Logs ``manifold/distance``, and ``manifold/excess_loss``: the loss above its floor.
 
-    Where ``manifold/distance_converged`` is 0, the distance is a lower bound. ``rtol`` and
-    ``max_iterations`` are those of ``Manifold.distance``. By default there are up to 100, and fewer
-    for a large model. The other arguments, which all monitors share, are ``data``, ``loss_fn``,
-    ``noise``, ``prefix`` and ``examples``.
+    The distance is how far the weights move when the loss is minimised from where they are. Where
+    ``manifold/distance_converged`` is 0, the budget ran out on the way, and
+    ``manifold/distance_excess_left`` is the share of the excess loss that was left.
+
+    Args:
+        rtol: Stop once the rest of the way would change the distance by less than this share.
+        max_iterations: The most passes over the sample. By default 500, or fewer for a big model.
+        method: ``"descent"``, or ``"linear"`` for the length of one Gauss-Newton step, which is
+            right only very near the manifold.
     """
 
-    keys = ("manifold/distance", "manifold/excess_loss")
+    keys = ("manifold/distance", "manifold/distance_excess_left", "manifold/excess_loss")
+    _method = "descent"  # for a monitor that the first release pickled
 
     def __init__(
         self,
@@ -29,31 +35,36 @@ class ManifoldDistanceMonitor(Monitor):
         *,
         rtol: float = 0.01,
         max_iterations: int | None = None,
-        **kwargs: Any,
+        method: str = "descent",
+        data: Any = None,
+        loss_fn: LossFunction | None = None,
+        noise: NoiseChoice = "auto",
+        prefix: str = "",
+        examples: int | None = None,
     ) -> None:
-        super().__init__(every_n_steps, **kwargs)
-        self._rtol = positive("rtol", rtol)
+        super().__init__(
+            every_n_steps, data=data, loss_fn=loss_fn, noise=noise, prefix=prefix, examples=examples
+        )
+        self._rtol, self._method = positive("rtol", rtol), one_of("method", method, DISTANCES)
         self._budget = None if max_iterations is None else count("max_iterations", max_iterations)
 
     def _measure(self, trainer: Any, objective: Objective) -> dict[str, float]:
-        metrics, loss = {}, unwrap(objective)
-        with loss.at(objective.point()) as session:
-            if session.holds_everywhere(lambda batch: batch.is_plain_sum):
-                excess = session.mean(_excess, session.x.new_zeros(()))
+        metrics = {}
+        with objective._at(objective.point()) as loss:
+            if loss.holds_everywhere(lambda batch: batch.is_plain_sum):
+                excess = loss.mean(BatchLoss.excess, loss.x.new_zeros(()))
                 metrics["manifold/excess_loss"] = excess.item()
-        budget = self._budget or self._affordable(passes_each=1, least=10, most=100)
+        budget = self._budget or self._affordable(passes_each=1, least=10, most=500)
         try:
-            distance = Manifold(objective).distance(rtol=self._rtol, max_iterations=budget)
+            distance = Manifold(objective).distance(
+                rtol=self._rtol, max_iterations=budget, method=self._method
+            )
         except AssumptionError as error:
-            if loss.ranks.size > 1:
-                raise  # another rank may not have met it
             self._warn_once(
                 "undefined", f"the distance is undefined, and training goes on. {error}"
             )
             return metrics
         metrics["manifold/distance"] = distance.value
+        if distance.excess_left is not None:
+            metrics["manifold/distance_excess_left"] = distance.excess_left
         return metrics | {"manifold/distance_converged": float(distance.converged)}
-
-
-def _excess(batch: Evaluation) -> torch.Tensor:
-    return torch.stack([(part.scale * part.call.excess()).sum() for part in batch.parts]).sum()

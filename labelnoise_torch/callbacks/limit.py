@@ -5,19 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..curvature.batches import batch_size
-from ..curvature.objective import Objective
-from ..curvature.ranks import Ranks
 from ..curvature.trace import hessian_trace
-from ..diffusion.landscape import AssumptionError
-from ..diffusion.manifold import Manifold
+from ..manifold.errors import AssumptionError
+from ..manifold.manifold import Manifold
 from ..noise import Noise, active
+from ..objective.batches import batch_size
+from ..objective.objective import Objective
+from ..objective.ranks import Ranks
 from ..optim.clock import effective_lr
 from ..optim.record import describe, is_storable, rebuild
 from ..optim.trainer import noisy_runs
 from ..support.checks import count, non_negative, positive
 from ..support.randomness import mix
-from .monitor import Monitor
+from .monitor import LossFunction, Monitor, NoiseChoice, with_shared_arguments
 from .prediction import Stretch, advance
 from .source import Source
 
@@ -29,16 +29,20 @@ def _is_noisy_layer(layer: nn.Module) -> bool:
     return layer.training and (drops or isinstance(layer, nn.modules.batchnorm._BatchNorm))
 
 
+@with_shared_arguments
 class LimitMonitor(Monitor):
-    """Logs the predicted ``limit/trace``, and ``limit/gap``: ``‖Φ(iterate) − prediction‖``.
+    """Logs the predicted ``limit/trace``, and ``limit/gap``: how far the run is from that path.
 
-    The prediction starts from the weights at ``start_step``, or where noise is first on after it,
-    and follows the run's learning rate, momentum, weight decay, batch size and noise. It needs all
-    the training data, a smooth model, and a ``NoisyOptimizer`` round SGD. For a noise with a
-    tangent part, the trace is the mean over ``paths`` and the gap their root mean square.
+    The prediction follows the run's learning rate, momentum, weight decay, batch size and noise. It
+    needs a smooth model, a ``NoisyOptimizer`` around SGD, and all the training data: here ``data``
+    is the whole of it on every process, and ``examples`` is 4,096 by default.
 
-    ``rtol`` is the accuracy of the simulation. The other arguments, which all monitors share, are
-    ``data`` (all of it, on every process), ``loss_fn``, ``noise``, ``prefix`` and ``examples``.
+    Args:
+        start_step: The prediction starts from the weights at this step, or where noise is first on
+            after it.
+        rtol: The accuracy of the simulation.
+        paths: How many paths to simulate, for a noise that moves at random along the manifold. The
+            trace is their mean, and the gap their root mean square.
     """
 
     keys = ("limit/trace", "limit/gap")
@@ -50,9 +54,15 @@ class LimitMonitor(Monitor):
         start_step: int = 0,
         rtol: float = 1e-3,
         paths: int = 4,
-        **kwargs: Any,
+        data: Any = None,
+        loss_fn: LossFunction | None = None,
+        noise: NoiseChoice = "auto",
+        prefix: str = "",
+        examples: int | None = None,
     ) -> None:
-        super().__init__(every_n_steps, **kwargs)
+        super().__init__(
+            every_n_steps, data=data, loss_fn=loss_fn, noise=noise, prefix=prefix, examples=examples
+        )
         self._start_step = non_negative("start_step", start_step)
         self._rtol, self._paths = positive("rtol", rtol), count("paths", paths)
 

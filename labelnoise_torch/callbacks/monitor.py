@@ -1,20 +1,17 @@
 """What all monitors share: when to measure, on what, and where the numbers go."""
 
+import inspect
 import math
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 import lightning.pytorch
 import pytorch_lightning
 import torch
 from torch import Tensor
 
-from ..curvature.batches import as_batches
-from ..curvature.objective import Objective
-from ..curvature.ranks import PeerFailedError, Ranks
-from ..curvature.sandbox import refuse_unmeasurable
 from ..noise import (
     CovarianceNoise,
     IsotropicNoise,
@@ -24,12 +21,17 @@ from ..noise import (
     check_noise,
     on_labels,
 )
+from ..objective.loaders import as_batches
+from ..objective.model_state import refuse_unmeasurable
+from ..objective.objective import Objective
+from ..objective.ranks import PeerFailedError, Ranks
+from ..objective.training_step import refuse_unsafe_replay
 from ..optim.trainer import noisy_runs
 from ..support.checks import base_named, count
 from .dashboard import layout, tensorboard_writers
-from .replay import refuse_unsafe_replay
 from .source import Source
 
+T = TypeVar("T")
 NoiseChoice = LabelNoise | IsotropicNoise | CovarianceNoise | Literal["auto"] | None
 LossFunction = Callable[[Any, Any], Tensor]
 
@@ -37,21 +39,27 @@ _STATE_VERSION = 1
 _TIME_SHARE, _SHORTEST_INTERVAL = 0.04, 50
 _SHARDING_STRATEGIES = ("FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy")
 
+_SHARED_ARGUMENTS = """
+    every_n_steps: The interval in optimizer steps. By default it adapts, to keep this monitor
+        near 4% of the training time. It also measures at the start and at the end.
+    data: What to measure on: a ``DataLoader``, a list of batches or one batch. By default, a
+        fixed sample of the training data. With several processes, this is each one's share.
+    loss_fn: ``loss_fn(module, batch)``. By default ``training_step``, replayed on a copy.
+    noise: The noise over which the loss is averaged. By default that of the optimizer.
+    prefix: Goes before every logged key.
+    examples: The size of the sample. By default 512, and fewer for a large model.
+"""
+
+
+def with_shared_arguments(monitor: type[T]) -> type[T]:
+    """Finish a monitor's docstring, which has to end in the list of its own arguments."""
+    monitor.__doc__ = inspect.cleandoc(monitor.__doc__ or "") + _SHARED_ARGUMENTS
+    return monitor
+
 
 # Each of the two packages accepts only its own class of callback.
 class Monitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
-    """Measures at the start and the end of training, and in between.
-
-    Args:
-        every_n_steps: The interval in optimizer steps. By default it adapts, to keep this monitor
-            near 4% of the training time.
-        data: What to measure on. By default, a fixed sample of the training data. With several
-            processes, this is each one's share.
-        loss_fn: ``loss_fn(module, batch)``. By default ``training_step``, replayed on a copy.
-        noise: The noise whose expected loss is measured. By default that of the optimizer.
-        prefix: Goes before every logged key.
-        examples: The size of the sample. By default 512, and fewer for a large model.
-    """
+    """Measures at the start and the end of training, and in between."""
 
     keys: ClassVar[tuple[str, ...]]  # one that ends in a slash stands for all that begin so
 

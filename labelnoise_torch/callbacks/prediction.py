@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..curvature.batches import batch_size
-from ..curvature.evaluation import Evaluation
-from ..curvature.objective import Objective, unwrap
-from ..diffusion.landscape import AssumptionError
 from ..diffusion.limit import LimitingDiffusion
+from ..manifold.errors import AssumptionError
 from ..noise import CovarianceNoise, LabelNoise, Noise
+from ..objective.batch_loss import BatchLoss
+from ..objective.batches import batch_size
+from ..objective.objective import Objective
 from ..optim.run import NoisyRun
 from ..support.randomness import mix
 
@@ -50,8 +50,8 @@ def advance(
     decays = _decays(objective, run, stretch, points)
     if stretch.noise is None and not decays.any():
         return points
-    with unwrap(objective).at(points[0]) as session:
-        share = session.mean(lambda b: points.new_tensor(_rows_per_term(b)), points.new_zeros(()))
+    with objective._at(points[0]) as loss:
+        share = loss.mean(lambda b: points.new_tensor(_rows_per_term(b)), points.new_zeros(()))
     diffusion = LimitingDiffusion(
         objective,
         stretch.noise,
@@ -74,14 +74,14 @@ def advance(
     return torch.cat(ends)
 
 
-def _rows_per_term(batch: Evaluation) -> float:
+def _rows_per_term(batch: BatchLoss) -> float:
     """A language model's batch size counts tokens."""
-    return batch_size(batch.batch) / (batch.parts[0].call.examples if batch.parts else 1)
+    return batch_size(batch.batch) / (batch.convex_calls[0].examples if batch.convex_calls else 1)
 
 
 def _decays(objective: Objective, run: NoisyRun, stretch: Stretch, like: Tensor) -> Tensor:
     """``λ / η`` for each entry of a point, once the optimizer is seen to hold that point."""
-    parameters = unwrap(objective).sandbox.parameters
+    parameters = objective._state.parameters
     pairs = zip(run.inner.param_groups, stretch.mean_decays or stretch.decays, strict=False)
     decay_of = {id(p): decay for group, decay in pairs for p in group["params"]}
     if any(id(p) not in decay_of for p in parameters):

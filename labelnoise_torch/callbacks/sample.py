@@ -16,8 +16,8 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from ..curvature.batches import sampled_order
-from ..curvature.ranks import Ranks
+from ..objective.loaders import sampled_order
+from ..objective.ranks import Ranks
 from ..support.randomness import generator_for, rewound_generators
 
 _ASK_FOR_DATA = "Pass data= to the monitor: a DataLoader, a list of batches or one batch."

@@ -1,24 +1,25 @@
 """From a running Trainer to the ``Objective`` that a monitor measures."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 from lightning.pytorch.utilities import rank_zero_info
 from lightning_utilities.core.overrides import is_overridden
 from torch import Tensor
 
-from ..curvature.batches import as_batches, batch_size, known_length
-from ..curvature.merging import is_same_loss
-from ..curvature.objective import Objective, wrap
-from ..curvature.ranks import Ranks
-from ..curvature.sandbox import Sandbox
-from ..curvature.session import TrainingLoss
+from ..objective.batches import batch_size
+from ..objective.loaders import as_batches, known_length
+from ..objective.merging import is_same_loss
+from ..objective.model_state import ModelState
+from ..objective.objective import Objective, assembled
+from ..objective.ranks import Ranks
+from ..objective.training_step import call_training_step
 from ..support.checks import base_named
 from ..support.randomness import borrowed_global_state
 from .budget import Budget, budget_for
-from .replay import replica_of, training_step_loss
+from .replay import replica_of
 from .sample import Sample, draw_sample
 
 DEFAULT_EXAMPLES = 512
@@ -93,40 +94,28 @@ class Source:
             if loss_fn is None:
                 raise
             replica = module
-        self._share_buffers(replica, module)
-        batch_loss = (
-            training_step_loss(replica) if loss_fn is None else lambda b: loss_fn(replica, b)
-        )
-        # Hooks and closures may still lead to the original, so it is in the sandbox too.
-        loss = TrainingLoss(Sandbox(replica, [module]), self._batches, batch_loss)
+        loss_of = partial(loss_fn or call_training_step, replica)
+        # Hooks and closures may still lead to the original, so it is protected too.
+        objective = assembled(ModelState(replica, [module]), self._batches, loss_of)
         if self.passes is None:
             with borrowed_global_state(module.device) as seed:
                 seed(0)
-                self._fit_to_model(loss)
-        return wrap(loss.replace(batches=self._batches, ranks=self.ranks))
+                self._fit_to_model(objective)
+        return objective._on(self._batches, self.ranks)
 
-    def _share_buffers(self, replica: Any, module: Any) -> None:
-        """Each rank has running statistics of its own. Measure those of rank 0, which are saved."""
-        if self.ranks.size > 1 and replica is not module:
-            for child in replica.modules():
-                for name, buffer in child._buffers.items():
-                    if buffer is not None and buffer.is_floating_point():
-                        own = buffer if self.ranks.index == 0 else torch.zeros_like(buffer)
-                        child._buffers[name] = self.ranks.sum(own)
-
-    def _fit_to_model(self, loss: TrainingLoss) -> None:
-        budget = budget_for(loss)
+    def _fit_to_model(self, objective: Objective) -> None:
+        budget = budget_for(objective)
         if self._sample is not None:
-            self._shape_sample(loss, budget)
+            self._shape_sample(objective, budget)
             self._sample = None
         elif self._length is None:
-            with loss.at(loss.sandbox.point()) as session:
-                self._length = sum(1 for _ in session.batches())
+            with objective._alone_at(objective.point()) as loss:
+                self._length = sum(1 for _ in loss.batches())
         # Every rank has to take the same number of passes.
         shares = self.ranks.total((self._length or 1) / budget.passes)
         self.passes = self.ranks.size / shares
 
-    def _shape_sample(self, loss: TrainingLoss, budget: Budget) -> None:
+    def _shape_sample(self, objective: Objective, budget: Budget) -> None:
         """Cut the default sample for a large model, and merge its batches for a small one."""
         assert self._sample is not None and isinstance(self._batches, list)
         self._length, affordable = len(self._batches), max(int(budget.passes / _FEWEST_PASSES), 1)
@@ -134,17 +123,17 @@ class Source:
             self._batches, self._length = self._batches[:affordable], affordable
             self.is_whole = False
         elif self._sample.can_merge and (factor := min(budget.at_once, self._length)) > 1:
-            self._merge_if_equal(loss, factor)
+            self._merge_if_equal(objective, factor)
         size = sum(map(batch_size, self._batches)) * self.ranks.size
         notice = f"Monitoring a fixed sample of {size} training examples (see examples=)."
         if not self.is_whole and _NOTICES.get(self._trainer) != notice:
             _NOTICES[self._trainer] = notice
             rank_zero_info(notice)
 
-    def _merge_if_equal(self, loss: TrainingLoss, factor: int) -> None:
+    def _merge_if_equal(self, objective: Objective, factor: int) -> None:
         try:
             merged = self._regrouped(factor)
         except Exception:
             return  # the user's collation may hold for one size only
-        if is_same_loss(loss, merged, loss.sandbox.point()):
+        if is_same_loss(objective, merged, objective.point()):
             self._batches = merged

@@ -6,21 +6,23 @@ import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from ..curvature.objective import Objective
 from ..curvature.spectrum import SpectralDensity, spectral_density, top_eigenvalues
+from ..objective.objective import Objective
 from ..optim.clock import stability_limit
 from ..optim.trainer import noisy_runs
 from ..support.checks import positive
 from .dashboard import tensorboard_writers
-from .monitor import Monitor
+from .monitor import LossFunction, Monitor, NoiseChoice, with_shared_arguments
 
 
+@with_shared_arguments
 class SpectrumMonitor(Monitor):
     """Logs ``curvature/top_eigenvalue``, beside ``curvature/stability_limit`` for SGD.
 
-    With ``density``, the spectral density goes to TensorBoard as the image ``curvature/density``.
-    ``rtol`` is that of ``top_eigenvalues``. The other arguments, which all monitors share, are
-    ``data``, ``loss_fn``, ``noise``, ``prefix`` and ``examples``.
+    Args:
+        rtol: The relative accuracy of the eigenvalue.
+        density: Whether to draw the spectral density too, as the TensorBoard image
+            ``curvature/density``.
     """
 
     keys = ("curvature/top_eigenvalue", "curvature/stability_limit")
@@ -31,16 +33,22 @@ class SpectrumMonitor(Monitor):
         *,
         rtol: float = 0.01,
         density: bool = True,
-        **kwargs: Any,
+        data: Any = None,
+        loss_fn: LossFunction | None = None,
+        noise: NoiseChoice = "auto",
+        prefix: str = "",
+        examples: int | None = None,
     ) -> None:
-        super().__init__(every_n_steps, **kwargs)
+        super().__init__(
+            every_n_steps, data=data, loss_fn=loss_fn, noise=noise, prefix=prefix, examples=examples
+        )
         self._rtol, self._density = positive("rtol", rtol), density
 
     def _measure(self, trainer: Any, objective: Objective) -> dict[str, float]:
         step = trainer.global_step
         top = top_eigenvalues(objective, rtol=self._rtol, seed=step)
         if not top.converged:
-            self._warn_once("unconverged", f"the top eigenvalue at step {step} is a lower bound.")
+            self._warn_once("unconverged", f"the top eigenvalue at step {step} has not converged.")
         metrics = {"curvature/top_eigenvalue": top.values.item()}
         limit = None
         if len(trainer.optimizers) == 1:

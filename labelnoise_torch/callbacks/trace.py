@@ -3,18 +3,19 @@
 from collections import defaultdict
 from typing import Any
 
-from ..curvature.objective import Objective
 from ..curvature.trace import hessian_trace
+from ..objective.objective import Objective
 from ..support.checks import count, non_negative
-from .monitor import Monitor
+from .monitor import LossFunction, Monitor, NoiseChoice, with_shared_arguments
 
 
+@with_shared_arguments
 class HessianTraceMonitor(Monitor):
-    """Logs ``curvature/trace`` with its error, and each layer's share.
+    """Logs ``curvature/trace`` with its error, and each layer's share of it.
 
-    ``rtol`` and ``probes`` are those of ``hessian_trace``. By default there are up to 64 probes,
-    and fewer for a large model. The other arguments, which all monitors share, are ``data``,
-    ``loss_fn``, ``noise``, ``prefix`` and ``examples``.
+    Args:
+        rtol: Stop once the standard error is this share of the trace.
+        probes: The probe budget. By default 64, and fewer for a large model.
     """
 
     keys = ("curvature/trace", "curvature_by_layer/")
@@ -25,9 +26,15 @@ class HessianTraceMonitor(Monitor):
         *,
         rtol: float = 0.01,
         probes: int | None = None,
-        **kwargs: Any,
+        data: Any = None,
+        loss_fn: LossFunction | None = None,
+        noise: NoiseChoice = "auto",
+        prefix: str = "",
+        examples: int | None = None,
     ) -> None:
-        super().__init__(every_n_steps, **kwargs)
+        super().__init__(
+            every_n_steps, data=data, loss_fn=loss_fn, noise=noise, prefix=prefix, examples=examples
+        )
         self._rtol = non_negative("rtol", rtol)
         self._probes = None if probes is None else count("probes", probes)
 

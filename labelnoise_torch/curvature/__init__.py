@@ -1,1 +1,1 @@
-"""The training loss as a function of the parameters, and its curvature."""
+"""The trace and the spectrum of the Hessian."""

@@ -6,18 +6,20 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..linalg.vectors import Product
 from ..losses.family import Root
-from .evaluation import Evaluation, backward, filled, flattened
-from .hessian import Product, operator
-from .session import Session
+from ..objective.batch_loss import BatchLoss
+from ..objective.graph import backward, filled, flattened
+from ..objective.hessian import operator
+from ..objective.point_loss import PointLoss
 
 
 class WhitenedJacobian:
     """``A = Sᵀ J`` for one batch. Output-space vectors are flat."""
 
-    def __init__(self, session: Session, evaluation: Evaluation, roots: Sequence[Root]) -> None:
-        self._split, self._leaves, self._roots = session.loss.sandbox.split, session.leaves, roots
-        self._outputs = [part.call.outputs for part in evaluation.parts]
+    def __init__(self, loss: PointLoss, batch: BatchLoss, roots: Sequence[Root]) -> None:
+        self._split, self._leaves, self._roots = loss.state.split, loss.leaves, roots
+        self._outputs = batch.outputs
         self.sizes = [root.shape.numel() for root in roots]
 
     @cached_property
@@ -39,9 +41,9 @@ class WhitenedJacobian:
         return flattened(backward(self._outputs, self._leaves, cotangents), self._leaves)
 
 
-def gauss_newton(session: Session) -> Product:
-    def build(evaluation: Evaluation) -> Product:
-        jacobian = WhitenedJacobian(session, evaluation, [p.root() for p in evaluation.parts])
+def gauss_newton(loss: PointLoss) -> Product:
+    def build(batch: BatchLoss) -> Product:
+        jacobian = WhitenedJacobian(loss, batch, batch.roots())
         return lambda v: jacobian.transpose(jacobian.apply(v))
 
-    return operator(session, build)
+    return operator(loss, build)

@@ -1,70 +1,45 @@
 """The largest eigenvalues of the Hessian, and the density of all of them."""
 
 import math
-from dataclasses import dataclass, field
+import warnings
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from ..linalg.lanczos import (
+    Eigenpairs,
+    largest_eigenpairs,
+    quadrature,
+    require_room_for_eigenpairs,
+)
+from ..objective.hessian import SURROGATE, caveats, hessian
+from ..objective.objective import Objective, require_objective
+from ..objective.point_loss import PointLoss
 from ..support.checks import count, positive
-from ..support.memory import usable_bytes
-from ..support.progress import progress
-from ..support.randomness import generator_for, normal, resolve_seed, signs
-from .hessian import Product, hessian
-from .lanczos import Lanczos
-from .objective import Objective, unwrap
+from ..support.memory import require
+from ..support.randomness import generator_for
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_BASIS_SIZE, _SMALLEST_BASIS = 30, 4
+_GRID_POINTS = 512
+# The blur, as a share of the spectrum's span: five points of the grid.
+_WIDTH = 0.01
+# Steps beyond the number of parameters add nothing. A few are harmless, and are padded.
+_HARMLESS_STEPS = 10_000
 
 
-@dataclass(frozen=True)
-class Eigenpairs:
-    """``values`` (largest first) and unit ``vectors`` of shape ``(k, D)``.
-
-    A true eigenvalue lies within ``residuals`` of each value.
-    """
-
-    values: Tensor
-    vectors: Tensor = field(repr=False)
-    residuals: Tensor
-    converged: bool
-
-
-def largest_eigenpairs(
-    product: Product, like: Tensor, k: int, rtol: float, budget: int, seed: int
-) -> Eigenpairs:
-    """One pair at a time, each from a fresh start, so that a repeated eigenvalue is found again."""
-    generator = generator_for(like.device, seed)
-    values, residuals, vectors = [], [], like.new_empty(0, len(like))
-    floor, converged = 0.0, True
-    # A large model gets a shorter basis, and more restarts.
-    fitting = usable_bytes(like.device) // (2 * like.numel() * like.element_size())
-    capacity = max(min(_BASIS_SIZE, fitting - k), _SMALLEST_BASIS)
-    with progress("eigenvalues", unit=" products") as bar:
-        for _ in range(k):
-            start, spent, is_done = normal(like.shape, like, generator), 0, False
-            while not is_done and spent < budget:
-                krylov = Lanczos(product, start, min(capacity, budget - spent), vectors)
-                while not is_done and krylov.size < krylov.capacity:
-                    krylov.grow(1)
-                    bar.update()
-                    ritz, coordinates = krylov.ritz()
-                    value, residual = ritz[-1].item(), krylov.residual * abs(coordinates[-1, -1])
-                    floor = max(floor, 100 * torch.finfo(like.dtype).eps * ritz.abs().max().item())
-                    # In a few steps, a large null space can pass for the top eigenvalue.
-                    is_sharp = spent + krylov.size >= 5 and residual <= rtol * abs(value) + floor
-                    is_done = krylov.is_invariant or bool(is_sharp)
-                start, spent = krylov.lift(coordinates[:, -1]), spent + krylov.size
-            converged &= is_done
-            values.append(value)
-            residuals.append(float(residual))
-            vectors = torch.cat([vectors, start[None] / start.norm()])
-    ordered, order = like.new_tensor(values).sort(descending=True)
-    return Eigenpairs(ordered, vectors[order], like.new_tensor(residuals)[order], converged)
+def _has_a_spectrum(loss: PointLoss) -> bool:
+    if is_surrogate := SURROGATE in caveats(loss):
+        warnings.warn(
+            "The gradient of this loss is a surrogate, as with a straight-through estimator. Its "
+            "derivative need not be symmetric, so these eigenvalues may be wrong. Measure the "
+            "model with that operation turned off.",
+            stacklevel=3,
+        )
+    return not is_surrogate
 
 
 def top_eigenvalues(
@@ -78,27 +53,41 @@ def top_eigenvalues(
 ) -> Eigenpairs:
     """The ``k`` largest eigenvalues of the Hessian, by restarted Lanczos.
 
-    ``rtol`` bounds ``‖Hv − λv‖ / |λ|``, and ``max_iterations`` the products for each eigenvalue.
+    Args:
+        objective: The loss.
+        x: The point; by default the model's parameters.
+        k: How many eigenvalues to find. The result holds ``k`` vectors of the model's size.
+        rtol: Stop once ``‖Hv − λv‖ ≤ rtol · |λ|``.
+        max_iterations: The most Hessian-vector products for each eigenvalue. Running out gives
+            ``converged=False``.
+        seed: Fixes the starting vectors. Without one they are fresh at every call.
 
     >>> bowl = Objective.from_function(lambda x: x[0] ** 2 + 3 * x[1] ** 2, torch.zeros(2))
     >>> top_eigenvalues(bowl, k=2, seed=0).values.round(decimals=3)
     tensor([6., 2.])
     """
-    loss = unwrap(objective)
-    x, rtol, budget = loss.vector("x", x), positive("rtol", rtol), max_iterations
+    x = require_objective(objective)._point(x)
+    rtol, budget = positive("rtol", rtol), count("max_iterations", max_iterations)
     if count("k", k) > len(x):
         raise ValueError(f"k={k} is more than the {len(x)} trainable parameters. Lower k.")
-    with loss.at(x) as session:
-        budget, seed = count("max_iterations", budget), resolve_seed(seed)
-        return largest_eigenpairs(hessian(session), session.x, k, rtol, budget, seed)
+    require_room_for_eigenpairs(k, x)
+    generator = generator_for(x.device, objective._seed(seed))
+    with objective._at(x) as loss:
+        pairs = largest_eigenpairs(hessian(loss), loss.x, k, rtol, budget, generator)
+        return pairs if _has_a_spectrum(loss) else replace(pairs, converged=False)
 
 
 @dataclass(frozen=True)
 class SpectralDensity:
-    """The eigenvalues' ``density`` on a ``grid``, blurred by a Gaussian of deviation ``width``.
+    """How the Hessian's eigenvalues are spread.
 
-    ``stderr`` is its sampling error. ``nodes`` and ``weights``, one row for each probe, are the
-    quadrature before blurring: ``(weights * f(nodes)).sum(1)`` estimates the mean of ``f(λ)``.
+    Attributes:
+        grid: The eigenvalues at which the density is given.
+        density: The density, blurred by a Gaussian. It integrates to 1.
+        stderr: Its sampling error at each point of the grid.
+        nodes: The eigenvalues that each probe found, with one row for each probe.
+        weights: Their weights: ``(weights * f(nodes)).sum(1)`` estimates the mean of ``f(λ)``.
+        width: The standard deviation of the blur.
     """
 
     grid: Tensor = field(repr=False)
@@ -115,7 +104,11 @@ class SpectralDensity:
         )
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw the density on a log scale, in a band of two standard errors."""
+        """Draw the density on a log scale, in a band of two standard errors.
+
+        Args:
+            ax: Where to draw; by default a new figure.
+        """
         if ax is None:
             from matplotlib import pyplot
 
@@ -140,25 +133,30 @@ def spectral_density(
 ) -> SpectralDensity:
     """The density of the Hessian's eigenvalues, by stochastic Lanczos quadrature.
 
-    It takes ``probes × steps`` products, and memory for ``steps`` vectors.
+    It takes ``probes × steps`` Hessian-vector products, and memory for ``steps`` vectors.
+
+    Args:
+        objective: The loss.
+        x: The point; by default the model's parameters.
+        probes: The number of random vectors. More give a smaller ``stderr``.
+        steps: The Lanczos steps for each probe. More resolve finer detail.
+        seed: Fixes the probes. Without one they are fresh at every call.
     """
-    loss = unwrap(objective)
-    x, probes, steps = loss.vector("x", x), count("probes", probes), count("steps", steps)
-    generator = generator_for(x.device, resolve_seed(seed))
-    nodes, weights = torch.zeros(2, probes, steps, dtype=torch.float64)
-    with loss.at(x) as session, progress("spectral density", probes * steps) as bar:
-        product = hessian(session)
-        for probe in range(probes):
-            krylov = Lanczos(product, signs(x.shape, session.x, generator), steps)
-            for _ in range(steps):
-                krylov.grow(1)
-                bar.update()
-            ritz, coordinates = krylov.ritz()
-            nodes[probe] = ritz[-1]
-            nodes[probe, : len(ritz)], weights[probe, : len(ritz)] = ritz, coordinates[0] ** 2
+    x = require_objective(objective)._point(x)
+    probes, steps = count("probes", probes), count("steps", steps)
+    if steps > max(len(x), _HARMLESS_STEPS):
+        raise ValueError(f"steps={steps} is more than the {len(x)} parameters. Lower steps.")
+    # The basis, the small matrix with its eigenvectors, and a curve for each node.
+    depth = min(steps, len(x))
+    numbers = depth * (len(x) + 6 * depth) + 4 * probes * steps * _GRID_POINTS
+    require(numbers, x, f"probes={probes} with steps={steps}", "Lower steps or probes.")
+    generator = generator_for(x.device, objective._seed(seed))
+    with objective._at(x) as loss:
+        nodes, weights = quadrature(hessian(loss), loss.x, probes, steps, generator)
+        _has_a_spectrum(loss)
     low, high = nodes.min().item(), nodes.max().item()
-    width = (max(high - low, 0.01 * abs(high)) or 1.0) / 100
-    grid = torch.linspace(low - 5 * width, high + 5 * width, 512, dtype=torch.float64)
+    width = _WIDTH * (max(high - low, _WIDTH * abs(high)) or 1.0)
+    grid = torch.linspace(low - 5 * width, high + 5 * width, _GRID_POINTS, dtype=torch.float64)
     bumps = (-0.5 * ((grid - nodes[..., None]) / width) ** 2).exp() / (width * math.tau**0.5)
     curves = (weights[..., None] * bumps).sum(1)
     stderr = curves.std(0) / probes**0.5 if probes > 1 else torch.full_like(grid, math.inf)

@@ -42,7 +42,7 @@ def run(setting: Setting, data: Images, steps: int) -> Figure:
         BATCH_SIZE,
     )
 
-    rows, histories, monitoring = [], {}, 0.0
+    rows, histories, tracing, descending = [], {}, 0.0, 0.0
     for name, criterion, noise in [
         ("no noise", smoothed, None),
         ("label noise", nn.CrossEntropyLoss(), LabelNoise(flip=FLIP)),
@@ -51,11 +51,11 @@ def run(setting: Setting, data: Images, steps: int) -> Figure:
         net = copy.deepcopy(fitted)
         monitors = [
             HessianTraceMonitor(max(steps // 16, 1)),
-            ManifoldDistanceMonitor(max(steps // 4, 1)),
+            ManifoldDistanceMonitor(max(steps // 2, 1)),
         ]
         learner = Learner(net, criterion, [Stage(steps, LEARNING_RATE, noise)], setting.seed)
         history = histories[name] = train(setting, name, learner, data.train, BATCH_SIZE, monitors)
-        monitoring += sum(monitor.seconds for monitor in monitors)
+        tracing, descending = tracing + monitors[0].seconds, descending + monitors[1].seconds
         rows.append(_row(name, history, _accuracy(net, data.train), _accuracy(net, data.test)))
 
     start = histories["no noise"].series["curvature/trace"].get(0, float("nan"))
@@ -64,15 +64,20 @@ def run(setting: Setting, data: Images, steps: int) -> Figure:
     print(
         f"{'':16}{'trace':>14}{'distance':>12}{'train acc.':>12}{'test acc.':>12}", *rows, sep="\n"
     )
-    training = sum(history.seconds for history in histories.values()) - monitoring
-    print(f"\nThe monitors took {monitoring / training:.1%} of the training time.")
+    if any("*" in row for row in rows):
+        print("\n* Not converged: the descent to the manifold ran out of its budget.")
+    training = sum(history.seconds for history in histories.values()) - tracing - descending
+    print(
+        f"\nBeyond the training time, the trace took {tracing / training:.1%} "
+        f"and the distance {descending / training:.0%}."
+    )
     return _figure(histories)
 
 
 def _row(name: str, history: History, train_accuracy: float, test_accuracy: float) -> str:
     trace = f"{history.last('curvature/trace'):.1f} ± {history.last('curvature/trace_stderr'):.1f}"
-    bound = "" if history.last("manifold/distance_converged") else "≥ "
-    distance = f"{bound}{history.last('manifold/distance'):.2g}"
+    mark = " " if history.last("manifold/distance_converged") else "*"
+    distance = f"{history.last('manifold/distance'):.2g}{mark}"
     return f"{name:16}{trace:>14}{distance:>12}{train_accuracy:>12.1%}{test_accuracy:>12.1%}"
 
 
@@ -80,12 +85,15 @@ def _figure(histories: dict[str, History]) -> Figure:
     figure = Figure(figsize=(11, 3.4), layout="constrained")
     panels = {
         "curvature/trace": ("Trace of the Hessian", "linear"),
-        "manifold/distance": ("Distance to the manifold (lower bound)", "linear"),
+        "manifold/distance": ("Distance (hollow: not converged)", "linear"),
         "manifold/excess_loss": ("Excess loss", "log"),
     }
     for ax, (key, (title, scale)) in zip(figure.subplots(1, 3), panels.items(), strict=True):
         for name, history in histories.items():
-            ax.plot(*history.curve(key), marker=".", label=name)
+            (line,) = ax.plot(*history.curve(key), marker=".", label=name)
+            for step, converged in history.series.get(f"{key}_converged", {}).items():
+                if not converged:
+                    ax.plot(step, history.series[key][step], "o", c=line.get_color(), mfc="white")
         ax.set(title=title, xlabel="steps after fitting", yscale=scale)
         ax.locator_params("x", nbins=5)
     figure.axes[0].set_ylim(bottom=0)

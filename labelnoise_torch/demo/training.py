@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from ..noise import Noise
 from ..optim.wrapper import NoisyOptimizer
+from ..support.progress import progress
 from ..support.randomness import borrowed_global_state, generator_for, mix
 
 
@@ -110,7 +111,7 @@ def train(
     generator = generator_for(torch.device("cpu"), setting.seed, "order")
     sampler = RandomSampler(dataset, num_samples=steps * batch_size, generator=generator)
     board = TensorBoardLogger(setting.folder, name="", version=name, default_hp_metric=False)
-    with tqdm(desc=name, total=steps, unit="step", mininterval=0.5) as bar:
+    with progress(name, steps, "step", delay=0, leave=True) as bar:
         trainer = L.Trainer(
             accelerator=setting.accelerator,
             devices=1,

@@ -8,21 +8,22 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ..curvature.objective import Objective, unwrap
+from ..manifold.geometry import SOLVE_RTOL, Geometry, on_manifold_slack
 from ..noise import Noise, active, check_noise
+from ..objective.objective import Objective, require_objective
 from ..support.checks import count, positive
 from ..support.memory import require
 from ..support.progress import progress
-from ..support.randomness import generator_for, resolve_seed
-from .dynamics import Drift, Dynamics
-from .frame import Frame
-from .geometry import Geometry
-from .integrators import DIFFUSION_RTOL, FLOW_RTOL, DiffusionStepper, FlowStepper
-from .landscape import widest
-from .manifold import SOLVE_RTOL, on_manifold_slack
+from ..support.randomness import generator_for
+from .drift import Drift
+from .dynamics import Dynamics
+from .noise_models import UserFunction, model_of
+from .steppers import DIFFUSION_RTOL, FLOW_RTOL, DiffusionStepper, FlowStepper
 from .trajectory import Trajectory
 
 _FLOW_STEPS = 2000
+_ROUGHEST_FLOW = 0.05  # beyond this rtol, a step's estimate of its own error means nothing
+_SOLVE_SHARE = 0.1  # of a step's accuracy, for the solves within it
 
 
 class LimitingDiffusion:
@@ -51,28 +52,31 @@ class LimitingDiffusion:
         batch_size: float = 1,
         extra_drift: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        unwrap(objective)
+        self._objective = require_objective(objective).under(noise)
         if extra_drift is not None and not callable(extra_drift):
             raise TypeError("extra_drift must be a function of x, such as lambda x: -0.1 * x.")
         self._noise, self._extra_drift = active(check_noise(noise)), extra_drift
-        self._loss = unwrap(objective.under(noise))
         self._batch_size = positive("batch_size", batch_size)
 
-    def _prepare(self, x: Tensor, rtol: float) -> tuple[Tensor, Geometry, Dynamics]:
-        wide = widest(self._loss, x)
-        geometry = Geometry(self._loss, wide, rtol)
-        landscape = geometry.landscape
-        landscape.require_smooth()
-        dynamics = Dynamics(
-            self._noise, landscape, wide, self._batch_size, self._extra_drift, x.dtype
-        )
-        return wide, geometry, dynamics
+    def _prepare(self, x: Tensor, rtol: float) -> tuple[Geometry, Dynamics]:
+        geometry = Geometry(self._objective, x, rtol)
+        derivatives = geometry.derivatives
+        derivatives.require_smooth()
+        noise = model_of(self._noise, derivatives, geometry.start, self._batch_size, x.dtype)
+        extra = None if self._extra_drift is None else UserFunction(self._extra_drift, x.dtype)
+        return geometry, Dynamics(noise, extra)
 
     def drift(self, x: Tensor | None = None) -> Drift:
-        """The drift at a point ``x`` on the manifold, term by term."""
-        x = self._loss.vector("x", x)
-        wide, geometry, dynamics = self._prepare(x, SOLVE_RTOL)
-        return dynamics.drift(geometry.frame_on_manifold(wide, on_manifold_slack(x)))
+        """The drift, term by term.
+
+        Args:
+            x: A point on the manifold, as from ``Manifold.project``; by default the model's
+                parameters.
+        """
+        x = self._objective._point(x)
+        geometry, dynamics = self._prepare(x, SOLVE_RTOL)
+        frame = geometry.frame_on_manifold(geometry.start, on_manifold_slack(x))
+        return dynamics.drift(frame, x.dtype)
 
     def simulate(
         self,
@@ -94,17 +98,17 @@ class LimitingDiffusion:
             observe: A function of a point, to record in its place.
             seed: Fixes the paths.
         """
-        x, paths, seed = self._loss.vector("x", x), count("paths", paths), resolve_seed(seed)
-        moments = _checked_times(times)
+        x, seed = self._objective._point(x), self._objective._seed(seed)
+        moments, paths = _checked_times(times), count("paths", paths)
         rtol = None if rtol is None else positive("rtol", rtol)
         if observe is None:
             what = f"{paths} path(s) at {len(moments)} times"
             require(2 * paths * len(moments) * len(x), x, what, "Pass observe= to record less.")
-        flow_rtol = min(rtol or FLOW_RTOL, 0.05)
-        wide, geometry, dynamics = self._prepare(x, flow_rtol / 10)
+        flow_rtol = min(rtol or FLOW_RTOL, _ROUGHEST_FLOW)
+        geometry, dynamics = self._prepare(x, _SOLVE_SHARE * flow_rtol)
         slack = max(on_manifold_slack(x), flow_rtol)
-        start = geometry.settle(wide, slack) or geometry.frame_on_manifold(
-            geometry.limit(wide, flow_rtol / 10, _FLOW_STEPS), slack
+        start = geometry.settle(geometry.start, slack) or geometry.frame_on_manifold(
+            geometry.limit(_SOLVE_SHARE * flow_rtol, _FLOW_STEPS), slack
         )
 
         def record(points: Tensor) -> Tensor:
@@ -125,9 +129,7 @@ class LimitingDiffusion:
             exits = [(flow.exit_time[0], flow.exit_reason[0])] * paths
             if rest := moments[len(common) :]:
                 groups, exits = [], []
-                for stepper in _diffusions(
-                    flow, paths, rtol or DIFFUSION_RTOL, seed, bar, geometry
-                ):
+                for stepper in _diffusions(flow, paths, rtol or DIFFUSION_RTOL, seed, bar):
                     groups.append([record(stepper.advance_to(time)) for time in rest])
                     exits += zip(stepper.exit_time, stepper.exit_reason, strict=True)
                 columns += [torch.cat(pieces) for pieces in zip(*groups, strict=True)]
@@ -144,11 +146,10 @@ class LimitingDiffusion:
 
 
 def _diffusions(
-    flow: FlowStepper, paths: int, rtol: float, seed: int, bar: tqdm, geometry: Geometry
+    flow: FlowStepper, paths: int, rtol: float, seed: int, bar: tqdm
 ) -> Iterator[DiffusionStepper]:
     """Groups of paths, each as large as memory allows, that start where the flow stands."""
-    frame: Frame = flow.frame
-    size = 1 if geometry.is_network else geometry.landscape.paths_at_once
+    frame, size = flow.frame, flow.frame.paths_at_once
     bar.total = flow.time + ((bar.total or 0) - flow.time) * -(-paths // size)
     for first in range(0, paths, size):
         group = frame.moved(frame.x.repeat(min(size, paths - first), 1))

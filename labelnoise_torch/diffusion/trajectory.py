@@ -41,7 +41,11 @@ class Trajectory:
         )
 
     def save(self, path: str | os.PathLike) -> None:
-        """Write a file that every later release can load. A failure leaves an older file whole."""
+        """Write a file that every later release can load. A failure leaves an older file whole.
+
+        Args:
+            path: The file to write.
+        """
         tensors = {name: getattr(self, name).cpu() for name in ("times", "points", "exit_time")}
         content = {"format": _FORMAT, "version": _VERSION, "exit_reason": list(self.exit_reason)}
         partial = Path(f"{path}.partial")
@@ -53,7 +57,11 @@ class Trajectory:
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> "Trajectory":
-        """Read a saved trajectory onto the CPU. No code in the file is run."""
+        """Read a saved trajectory onto the CPU. No code in the file is run.
+
+        Args:
+            path: A file that ``save`` wrote.
+        """
         with open(path, "rb") as file:
             try:
                 content = torch.load(file, map_location="cpu", weights_only=True)
@@ -77,7 +85,11 @@ class Trajectory:
         )
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw the first 20 coordinates against slow time: the mean path, in its 5–95% band."""
+        """Draw the first 20 coordinates against slow time: the mean path, in its 5–95% band.
+
+        Args:
+            ax: Where to draw; by default a new figure.
+        """
         if ax is None:
             from matplotlib import pyplot
 

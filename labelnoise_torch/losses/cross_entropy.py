@@ -100,6 +100,13 @@ class CrossEntropy(LossCall):
         return int(self._counted.sum())
 
     @property
+    def has_no_terms(self) -> bool:
+        try:
+            return not self._counted.any()
+        except RuntimeError:  # under vmap, labels that depend on the point cannot be read
+            return False
+
+    @property
     def is_canonical(self) -> bool:
         if self.function is F.cross_entropy:
             return True

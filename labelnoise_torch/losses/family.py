@@ -7,6 +7,9 @@ from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from ..support.internals import version
 
 
 class LabelLaw(Protocol):
@@ -68,6 +71,9 @@ class LossCall(ABC):
 
     functions: ClassVar[tuple[Callable[..., Tensor], ...]]
     level_name: ClassVar[str]  # the argument of LabelNoise that applies to this family
+    # Set in a measurement: where the result lies in the graph, and the total's weight on each term.
+    result: GradientEdge
+    scale: Tensor
 
     def __init__(self, function: Callable[..., Tensor], args: tuple, kwargs: dict) -> None:
         # torch hands a mode these two by position and the rest by name, however they were given.
@@ -76,6 +82,16 @@ class LossCall(ABC):
         self.function = function
         self.options: dict[str, Any] = kwargs
         self.noise: LabelLaw | None = None
+
+    def record(self, result: Tensor) -> None:
+        """The result is known by its place in the graph, which outlasts ``loss += penalty``."""
+        self.result = GradientEdge(result.grad_fn, result.output_nr)  # type: ignore[arg-type]
+        self._input_version = version(self.input)
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether the input is still as it was when the call was recorded."""
+        return version(self.input) == self._input_version
 
     @property
     def level(self) -> float:
@@ -110,6 +126,11 @@ class LossCall(ABC):
     def examples(self) -> int:
         """The examples in this call, counted as a batch size is."""
         return len(self.outputs)
+
+    @property
+    def has_no_terms(self) -> bool:
+        """Whether it was called on no examples, or on labels that are all ignored."""
+        return not self.input.numel()
 
     @property
     def is_canonical(self) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -22,12 +21,6 @@ Handler = Callable[[Callable[..., Tensor], tuple, dict], Tensor]
 
 def as_call(function: Callable[..., Tensor], args: tuple, kwargs: dict) -> LossCall:
     return FAMILY_OF[function](function, args, kwargs)
-
-
-def is_checkpointed() -> bool:
-    """Whether this code will be run again in backward, where no mode is active."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 class LossInterceptor(TorchFunctionMode):

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ..losses.interception import LossInterceptor, as_call, is_checkpointed
+from ..losses.interception import LossInterceptor, as_call
 from ..losses.registry import KNOWN_LOSSES
 from ..losses.targets import perturb_target, target_kind
 from ..noise import LabelNoise
+from ..support.internals import is_checkpointed
 from .streams import Streams
 
 _WAYS_TO_CONNECT = f"""Connect it in one of three ways:

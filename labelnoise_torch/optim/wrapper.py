@@ -107,8 +107,12 @@ class NoisyOptimizer(torch.optim.Optimizer):
     def perturb(self, target: Tensor, num_classes: int | None = None) -> Tensor:
         """Noisy labels, for a hand-written loss or for one loss among several.
 
-        Give ``num_classes`` for class indices and for rows of class probabilities. Once this has
-        been used, no other loss is perturbed.
+        Once this has been used, no other loss is perturbed.
+
+        Args:
+            target: The clean labels, which are not changed.
+            num_classes: Needed for class indices and for rows of class probabilities. Leave it out
+                for binary labels and for regression.
         """
         stand_in = perturb_stand_in.get()
         if stand_in is not None:
@@ -117,15 +121,31 @@ class NoisyOptimizer(torch.optim.Optimizer):
         return target if noise is None else self._run.labels.by_hand(target, num_classes, noise)
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        """Add the noise, or check that it came through the labels, and take the step."""
+        """Add the noise, or check that it came through the labels, and take the step.
+
+        Args:
+            closure: Evaluates the loss again, as for any torch optimizer.
+            kwargs: Go to the inner optimizer's ``step``.
+        """
         if perturb_stand_in.get() is not None:
             raise RuntimeError("A loss that is being measured must not step the optimizer.")
         return self._run.step(closure, **kwargs)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """Clear the gradients.
+
+        Args:
+            args: Go to the inner optimizer.
+            kwargs: Likewise, such as ``set_to_none``.
+        """
         self._run.inner.zero_grad(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters to the inner optimizer. They get the noise too.
+
+        Args:
+            param_group: The parameters under ``"params"``, with any options of their own.
+        """
         self._run.inner.add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
@@ -137,7 +157,11 @@ class NoisyOptimizer(torch.optim.Optimizer):
         return {**state, "param_groups": [{**first, KEY: self._run.record().dumps()}, *others]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load the state of a wrapper or of a bare optimizer. On an error, nothing changes."""
+        """Load the state of a wrapper or of a bare optimizer. On an error, nothing changes.
+
+        Args:
+            state_dict: What ``state_dict()`` returned.
+        """
         if not state_dict.get("param_groups") or "state" not in state_dict:
             raise ValueError(
                 "This is not an optimizer's state: it needs the keys 'state' and 'param_groups', "

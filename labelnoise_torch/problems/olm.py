@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from scipy.optimize import linprog
 from torch import Tensor, nn
 
-from ..curvature.objective import Objective
+from ..objective.objective import Objective
 from ..support.checks import count, non_negative
 from ..support.randomness import generator_for, normal, resolve_seed, signs
 
@@ -68,42 +68,79 @@ class OLM:
         self._powers = self.inputs.square().mean(0)
 
     def model(self, scale: float = 1.0, *, linearised: bool = False) -> _Network:
-        """The model at ``u = v = scale``, or its linearisation. ``.weights()`` gives ``w``."""
+        """The model at ``u = v = scale``, or its linearisation. ``.weights()`` gives ``w``.
+
+        Args:
+            scale: The starting value of every entry of ``u`` and ``v``.
+            linearised: Whether to make the model linear in its parameters around that start.
+        """
         return _Network(len(self.truth), float(scale), linearised)
 
     @staticmethod
     def criterion(output: Tensor, target: Tensor) -> Tensor:
-        """``mean ½ (f − y)²``, for which label noise has ``c = std² / batch size``."""
+        """``mean ½ (f − y)²``, for which label noise has ``c = std² / batch size``.
+
+        Args:
+            output: The model's outputs.
+            target: The targets, of the same shape.
+        """
         return F.mse_loss(output, target) / 2
 
     def objective(self, model: nn.Module | None = None) -> Objective:
+        """The loss on this problem's data.
+
+        Args:
+            model: One from ``model()``; by default a new one.
+        """
         model = self.model() if model is None else model
         return Objective(model, (self.inputs, self.targets), criterion=self.criterion)
 
     @staticmethod
     def weights(x: Tensor) -> Tensor:
-        """``w = u² − v²``, along the last dimension."""
+        """``w = u² − v²``, along the last dimension.
+
+        Args:
+            x: The parameters ``(u, v)``, flat.
+        """
         u, v = x.chunk(2, -1)
         return u.square() - v.square()
 
     @staticmethod
     def canonical(weights: Tensor) -> Tensor:
-        """The ``x`` of least trace that gives these weights."""
+        """The ``x`` of least trace that gives these weights.
+
+        Args:
+            weights: The vector ``w``.
+        """
         return torch.cat([weights.clamp_min(0), (-weights).clamp_min(0)], -1).sqrt()
 
     def trace(self, x: Tensor) -> Tensor:
-        """``tr H`` at a point on the manifold."""
+        """``tr H`` at a point on the manifold.
+
+        Args:
+            x: The parameters ``(u, v)``, flat.
+        """
         return 4 * x.square() @ self._powers.repeat(2).to(x)
 
     def project(self, x: Tensor) -> Tensor:
-        """The exact ``Φ(x)``. No entry of ``x`` may be zero."""
+        """The exact ``Φ(x)``. No entry of ``x`` may be zero.
+
+        Args:
+            x: The parameters ``(u, v)``, flat.
+        """
         if not x.all():
             raise ValueError("The closed form of Φ needs every entry of x to be non-zero.")
         logs, inputs, targets = x.abs().log(), self.inputs.to(x), self.targets.to(x)
         return x.sign() * _balance(logs, inputs, targets).exp()
 
     def label_noise_flow(self, x: Tensor, time: float, c: float = 1.0) -> Tensor:
-        """The exact limit for ``Σ = cH``, at a slow ``time``, from ``Φ(x)``."""
+        """The exact limit for ``Σ = cH``, at a slow ``time``, from ``Φ(x)``.
+
+        Args:
+            x: The parameters ``(u, v)``, flat.
+            time: The slow time.
+            c: The size of the label noise: ``std² / batch size``.
+        """
         decay = 2 * c * non_negative("time", time) * self._powers.repeat(2).to(x)
         logs, inputs, targets = self.project(x).abs().log(), self.inputs.to(x), self.targets.to(x)
         # In stages, as Newton's method is slow from far away.

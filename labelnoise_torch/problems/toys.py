@@ -5,16 +5,19 @@ import math
 import torch
 from torch import Tensor
 
-from ..curvature.objective import Objective
 from ..noise import CovarianceNoise
+from ..objective.objective import Objective
 from ..support.checks import count
 
 
 class Motor:
-    """The ``k``-phase motor: under ``noise``, SGD turns round a circle at the ``rate`` ``k / 8``.
+    """The ``k``-phase motor: under ``noise``, SGD moves around a circle at the ``rate`` ``k / 8``.
 
     With ``x = (p, q)`` and ``k`` equally spaced unit vectors ``eⱼ``, the loss is
     ``⅛ (‖p‖² − 1)² + ½ Σ (2 + eⱼ·p) qⱼ²``. Its drift is the gradient of nothing.
+
+    Args:
+        k: The number of phases, 3 or more.
     """
 
     def __init__(self, k: int = 4) -> None:
@@ -26,6 +29,11 @@ class Motor:
         self.noise = CovarianceNoise(self._factor)
 
     def loss(self, x: Tensor) -> Tensor:
+        """The loss, as a scalar tensor.
+
+        Args:
+            x: The point ``(p, q)``, of length ``2 + k``.
+        """
         p, q = x[:2], x[2:]
         return (p @ p - 1) ** 2 / 8 + (2 + self._phases.to(x) @ p) @ q.square() / 2
 
@@ -49,10 +57,19 @@ class Circle:
     stationary_mean = math.sqrt(3) - 2
 
     def loss(self, x: Tensor) -> Tensor:
+        """The loss, as a scalar tensor.
+
+        Args:
+            x: The point, of length 2.
+        """
         return ((x @ x - 1) * (2 + x[0])) ** 2 / 8
 
     def stationary_density(self, angle: Tensor) -> Tensor:
-        """Under isotropic noise, by the angle from the first axis."""
+        """Where a run with isotropic noise spends its time, in the long run.
+
+        Args:
+            angle: Angles from the first axis, in radians.
+        """
         return math.sqrt(3) / (math.tau * (2 + angle.cos()))
 
     def objective(self) -> Objective:

@@ -1,6 +1,7 @@
 """Argument checks whose errors name the argument and the fix."""
 
 import math
+from collections.abc import Collection
 from numbers import Integral
 from typing import Any
 
@@ -27,6 +28,13 @@ def count(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
         raise ValueError(f"{name} must be a whole number of 1 or more, got {value!r}.")
     return int(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    """Return ``value``, if it is among the ``choices``."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}.")
+    return value
 
 
 def base_named(value: object, *names: str) -> type | None:

@@ -82,7 +82,7 @@ def test_everything_reaches_real_event_files_and_every_logger(tmp_path):
     (stored,) = events.Tensors("custom_scalars__config__")
     page = Layout.FromString(stored.tensor_proto.string_val[0])
     charts = [chart for category in page.category for chart in category.chart]
-    assert len(charts) == 6 and charts[0].margin.series[0].lower == "curvature/trace_lower"
+    assert len(charts) == 7 and charts[0].margin.series[0].lower == "curvature/trace_lower"
 
 
 class Busy(Classifier):
@@ -299,6 +299,29 @@ def test_a_costly_model_gets_a_smaller_sample_and_budget(monkeypatch):
     short, asked_for = distance_and_examples(1, examples=24)
     assert (everything, few, asked_for) == (24, 4, 24) and short < 0.9 * full
     assert distance_and_examples(1, examples=24, max_iterations=100)[0] == pytest.approx(full, 0.05)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_default_budget_suffices_for_the_run_of_the_readme(seed):
+    module = Classifier(lr=0.2)
+    torch.manual_seed(seed)
+    module.net = nn.Sequential(nn.Linear(20, 64), nn.Tanh(), nn.Linear(64, 3))
+    x, y = torch.randn(48, 20), torch.arange(48) % 3
+    data = DataLoader(list(zip(x, y, strict=True)), 8)
+    last = monitored(module, data, ln.ManifoldDistanceMonitor(), max_steps=300).callback_metrics
+    objective = ln.Objective(module.net, (x, y), criterion=F.cross_entropy).under(FLIP)
+    truth = (ln.Manifold(objective).project(rtol=1e-3) - objective.point()).norm().item()
+    assert last["manifold/distance_converged"] and last["manifold/distance_excess_left"] < 1e-3
+    assert last["manifold/distance"].item() == pytest.approx(truth, rel=0.05)
+
+
+def test_the_distance_monitor_can_log_the_linear_step():
+    module, monitor = Classifier(), ln.ManifoldDistanceMonitor(method="linear")
+    last = monitored(module, loader(6, 3), monitor, max_steps=1).callback_metrics
+    objective = ln.Objective(module.net, blobs(6), criterion=F.cross_entropy).under(FLIP)
+    truth = ln.Manifold(objective).distance(method="linear").value
+    assert last["manifold/distance"].item() == pytest.approx(truth, rel=0.01)
+    assert "manifold/distance_excess_left" not in last
 
 
 def test_a_loss_that_takes_a_gradient_itself():

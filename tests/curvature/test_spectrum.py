@@ -56,3 +56,22 @@ def test_density_of_a_known_spectrum():
         (found.weights * found.nodes**2).sum(1).mean(), values.square().mean()
     )
     assert found.plot(Figure().subplots()).get_yscale() == "log"
+
+
+def test_impossible_requests_are_refused_at_once():
+    def never(model, batch):
+        raise AssertionError
+
+    objective = ln.Objective(torch.nn.Linear(2000, 1000), torch.ones(1), loss_fn=never)
+    cases = [
+        (lambda: ln.top_eigenvalues(objective, k=10**6), "Lower k"),
+        (lambda: ln.top_eigenvalues(objective, k=10**9), "Lower k"),
+        (lambda: ln.spectral_density(objective, steps=10**6), "Lower steps"),
+        (lambda: ln.spectral_density(objective, steps=10**12), "Lower steps"),
+        (lambda: ln.spectral_density(objective, probes=10**12), "probes"),
+        (lambda: objective.hvp(None), "v must be a flat tensor"),
+        (lambda: ln.Manifold(objective).tangent(None), "v must be a flat tensor"),
+    ]
+    for action, words in cases:
+        with pytest.raises((ValueError, MemoryError), match=words):
+            action()

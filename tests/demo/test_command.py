@@ -1,5 +1,4 @@
 import os
-import re
 import signal
 import struct
 import subprocess
@@ -101,9 +100,13 @@ def test_an_interrupt_leaves_readable_logs(tmp_path):
             stderr=file,
             env={k: v for k, v in os.environ.items() if k != "TQDM_DISABLE"},
         )
+
+    def has_measured():
+        return any(b"trace_stderr" in f.read_bytes() for f in tmp_path.rglob("events.*"))
+
     try:
         for _ in range(1200):
-            if process.poll() is not None or re.search(r"[1-9]\d*/60000", log.read_text()):
+            if process.poll() is not None or has_measured():
                 break
             time.sleep(0.1)
         process.send_signal(signal.SIGINT)
@@ -111,4 +114,5 @@ def test_an_interrupt_leaves_readable_logs(tmp_path):
     finally:
         process.kill()
     assert "interrupted" in log.read_text() and "Traceback" not in log.read_text()
+    assert "step/s" not in log.read_text()
     assert steps_logged(tmp_path / "sparse_0" / "label noise", "curvature/trace")[0] == 0

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from torch import nn
 
 import labelnoise_torch as ln
-from labelnoise_torch.diffusion import geometry, network
+from labelnoise_torch.manifold import geometry, network
 
 from ..reference import fit, fitted_regressor, flat, gradient, mlp, smoothing
 

@@ -4,20 +4,24 @@ import dataclasses
 
 from torch import Tensor
 
-from ...support.checks import count, non_negative
-from ...support.randomness import resolve_seed
-from ..hessian import used_finite_differences
-from ..objective import Objective, unwrap
-from ..session import Session
+from ...linalg.hutchinson import exact_diagonal
+from ...linalg.vectors import sums_by_piece
+from ...linalg.xtrace import FEWEST_PRODUCTS, FIRST_SKETCH, sketch_limit, xtrace
+from ...objective.hessian import caveats, hessian
+from ...objective.objective import Objective, require_objective
+from ...objective.point_loss import PointLoss
+from ...support.checks import count, non_negative, one_of
+from ...support.randomness import generator_for
+from .allocation import sampled_trace
 from .estimate import Estimate
-from .exact import LIMIT, exact_trace
-from .sampler import can_split
-from .sampling import sampled_trace
-from .xtrace import sketch_limit, xtrace
+from .split import can_split
 
-_BUDGETS = {"auto": 1000, "hutchinson": 10_000, "xtrace": 1000, "exact": LIMIT}
+_EXACT_LIMIT = 50_000
+_BUDGETS = {"auto": 1000, "hutchinson": 10_000, "xtrace": 1000, "exact": _EXACT_LIMIT}
 # With so few parameters, every diagonal entry costs no more than the first probes would.
 _TINY = 16
+# The same for a loss of unknown form, whose probes scatter far more.
+_SMALL = 160
 
 
 def hessian_trace(
@@ -46,39 +50,47 @@ def hessian_trace(
     >>> print(hessian_trace(bowl))
     8 ± 0 (exact)
     """
-    loss = unwrap(objective)
-    if method not in _BUDGETS:
-        raise ValueError(f"method must be one of {list(_BUDGETS)}, got {method!r}.")
-    size = sum(loss.sandbox.sizes)
-    if method == "exact" and size > LIMIT:
+    x = require_objective(objective)._point(x)
+    if one_of("method", method, _BUDGETS) == "exact" and len(x) > _EXACT_LIMIT:
         raise ValueError(
-            f'method="exact" takes one Hessian-vector product for each of {size:,} parameters, '
-            f'and its limit is {LIMIT:,}. Use method="auto" with a small rtol.'
+            f'method="exact" takes one Hessian-vector product for each of {len(x):,} parameters, '
+            f'and its limit is {_EXACT_LIMIT:,}. Use method="auto" with a small rtol.'
         )
     budget = _BUDGETS[method] if probes is None else count("probes", probes)
-    if method == "xtrace" and budget < 4:
-        raise ValueError('method="xtrace" needs probes=4 or more.')
-    rtol, seed = non_negative("rtol", rtol), resolve_seed(seed)
-    with loss.at(loss.vector("x", x)) as session:
-        estimate = _estimate(session, method, rtol, budget, seed)
-        if used_finite_differences(session):
-            return dataclasses.replace(estimate, route=f"{estimate.route}, by finite differences")
-        return estimate
+    if method == "xtrace" and budget < FEWEST_PRODUCTS:
+        raise ValueError(f'method="xtrace" needs probes={FEWEST_PRODUCTS} or more.')
+    rtol, seed = non_negative("rtol", rtol), objective._seed(seed)
+    with objective._at(x) as loss:
+        estimate = _estimate(loss, method, rtol, budget, seed)
+        return dataclasses.replace(estimate, route=", ".join([estimate.route, *caveats(loss)]))
 
 
-def _estimate(session: Session, method: str, rtol: float, budget: int, seed: int) -> Estimate:
-    size = len(session.x)
+def _estimate(loss: PointLoss, method: str, rtol: float, budget: int, seed: int) -> Estimate:
+    size = len(loss.x)
     if method == "hutchinson":
-        return sampled_trace(session, False, rtol, budget, seed)
+        return sampled_trace(loss, False, rtol, budget, seed)
     if method == "exact" or size <= min(_TINY, budget):
-        return exact_trace(session)
+        return _exact(loss)
     if method == "xtrace":
-        return xtrace(session, rtol, budget, seed)
-    if session.holds_everywhere(lambda batch: can_split(session, batch)):
-        estimate = sampled_trace(session, True, rtol, budget, seed)
-        return exact_trace(session) if not estimate.converged and size <= budget else estimate
-    if size <= min(10 * _TINY, budget):
-        return exact_trace(session)
-    if min(sketch_limit(size), budget // 2) >= 12:
-        return xtrace(session, rtol, budget, seed)
-    return sampled_trace(session, False, rtol, budget, seed)
+        return _by_xtrace(loss, rtol, budget, seed)
+    if loss.holds_everywhere(lambda batch: can_split(loss, batch)):
+        estimate = sampled_trace(loss, True, rtol, budget, seed)
+        return _exact(loss) if not estimate.converged and size <= budget else estimate
+    if size <= min(_SMALL, budget):
+        return _exact(loss)
+    if min(sketch_limit(size), budget // 2) >= FIRST_SKETCH:
+        return _by_xtrace(loss, rtol, budget, seed)
+    return sampled_trace(loss, False, rtol, budget, seed)
+
+
+def _exact(loss: PointLoss) -> Estimate:
+    diagonal = exact_diagonal(hessian(loss), loss.x).cpu().double()
+    shares = sums_by_piece(diagonal, loss.state.sizes)
+    return Estimate(shares.sum().item(), 0.0, True, loss.state.named(shares), "exact", len(loss.x))
+
+
+def _by_xtrace(loss: PointLoss, rtol: float, budget: int, seed: int) -> Estimate:
+    generator = generator_for(loss.x.device, seed)
+    shares, stderr, spent = xtrace(hessian(loss), loss.x, loss.state.sizes, rtol, budget, generator)
+    value, named = shares.sum().item(), loss.state.named(shares)
+    return Estimate(value, stderr, stderr <= rtol * abs(value), named, "XTrace", spent)

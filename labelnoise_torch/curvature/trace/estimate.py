@@ -1,14 +1,6 @@
-"""The result of a trace estimator, and the statistics behind its error."""
+"""The result of a trace estimator."""
 
-import math
 from dataclasses import dataclass, field
-
-from scipy.special import ndtri, stdtrit
-
-# Two standard errors cover what they would for a normal law. The rule for stopping is stricter,
-# or runs whose few probes happened to agree would stop early and be overconfident.
-REPORTING_LEVEL = 0.97725
-STOPPING_LEVEL = 0.995
 
 
 @dataclass(frozen=True)
@@ -37,18 +29,3 @@ class Estimate:
     def __str__(self) -> str:
         warning = "" if self.converged else ", NOT converged"
         return f"{self.value:.6g} ± {self.stderr:.2g} ({self.route}{warning})"
-
-
-def widened_variance(variance: float, degrees_of_freedom: float, level: float) -> float:
-    """A variance that was itself estimated, scaled by Student's law to be safe at ``level``."""
-    if variance == 0 or math.isinf(variance):
-        return variance
-    return variance * float(stdtrit(degrees_of_freedom, level) / ndtri(level)) ** 2
-
-
-def skewed_variance(variance: float, mean: float) -> float:
-    """For a mean of squares, whose scatter grows with it: the variance at the top of its interval.
-
-    Otherwise the draws that fall short would also be those that claim the smallest error.
-    """
-    return variance / max(1 - 2 * math.sqrt(variance) / mean, 0.25) ** 2 if mean else variance

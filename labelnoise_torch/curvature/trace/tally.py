@@ -7,6 +7,10 @@ from torch import Tensor
 
 # Fewer samples can agree by chance, so they may not claim less variance than was expected.
 TRUSTED_COUNT = 12
+# With more independent examples than this in a batch, their scatter shows even in two samples.
+_FEW_COLUMNS = 8
+# Samples whose scatter is this small against their size, in squares, differ by rounding alone.
+_IDENTICAL = 1e-10
 
 
 class Tally:
@@ -42,13 +46,22 @@ class Tally:
         self.sampled = self._means = self._squares = self._zero
         self.count, self.passes = 0, self.passes + directions.shape[1]
 
+    def bound_for_squares(self) -> float:
+        """While the samples are few: the most variance that their weighted mean can have.
+
+        This holds for squared norms, whose variance is at most twice their mean squared.
+        """
+        if self.is_exact or not 0 < self.count < TRUSTED_COUNT or len(self._means) > _FEW_COLUMNS:
+            return 0.0
+        return 2 * self.weight**2 * self._means.square().sum().item() / self.count
+
     def moments(self) -> tuple[float, float]:
         """The variance of the weighted mean, and its share in Satterthwaite's formula."""
         if self.is_exact or self.count < 2:
             return (0.0 if self.is_exact else math.inf), 0.0
         variances = self._squares * (self.weight**2 / (self.count * (self.count - 1)))
         floor, size = self.expected_variance, self._means.square().sum().item()
-        if self._squares.sum() <= 1e-10 * size:
+        if self._squares.sum() <= _IDENTICAL * size:
             floor = max(floor, size)  # with few directions, the same signs can be drawn twice
         floor *= self.weight**2 / self.count
         if self.count < TRUSTED_COUNT and variances.sum() < floor:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import labelnoise_torch as ln
-from labelnoise_torch.curvature.trace.example_norms import ExampleNorms
+from labelnoise_torch.per_example.norms import ExampleNorms
 
 from ...reference import dense_hessian, fit, mlp, smoothing, trainable
 from ..zoo import DIFFERENCES, FAST, POOLED, ZOO, build, cross_entropy
@@ -53,10 +53,10 @@ def test_gauss_newton_norms_of_every_parameter(name):
             norms = [0.0 if g is None else g.to_dense().square().sum() for g in found]
             expected += p[k] * torch.tensor(norms) / len(x)
 
-    loss = ln.Objective(model, (x, y), loss_fn=cross_entropy)._loss
-    with loss.at(loss.sandbox.point()) as session:
-        batch = session.first()
-        norms = ExampleNorms(batch, [part.root() for part in batch.parts], torch.Generator())
+    objective = ln.Objective(model, (x, y), loss_fn=cross_entropy)
+    with objective._at(objective.point()) as loss:
+        batch = loss.first()
+        norms = ExampleNorms(batch, batch.roots(), loss.findings, torch.Generator())
         torch.testing.assert_close(sum(norms.enumerated()).sum(1), expected)
 
 

@@ -1,0 +1,1 @@
+"""Numerical methods that know nothing of models: a product goes in, and a result comes out."""

@@ -1,0 +1,160 @@
+"""The Lanczos process, and what it tells of a spectrum: its top, and its density."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..support.memory import require, usable_bytes
+from ..support.progress import progress
+from ..support.randomness import normal, signs
+from .vectors import Product, resolution
+
+_BASIS_SIZE, _SMALLEST_BASIS = 30, 4
+# In fewer steps, a large null space can pass for the top eigenvalue.
+_FEWEST_STEPS = 5
+# A Ritz value gathers the rounding of many products, so its residual stops this far above theirs.
+_RITZ_ROUNDINGS = 10
+
+
+class Lanczos:
+    """An orthonormal Krylov basis of a symmetric operator, and the operator within it.
+
+    Every vector is orthogonalised against all others, so no eigenvalue appears twice by rounding.
+    The basis also stays orthogonal to the rows of ``outside``.
+    """
+
+    def __init__(
+        self, product: Product, start: Tensor, capacity: int, outside: Tensor | None = None
+    ) -> None:
+        self._product = product
+        self._skipped = 0 if outside is None else len(outside)
+        self.capacity = min(capacity, len(start) - self._skipped)
+        rows = self._skipped + self.capacity
+        fix = "Ask for fewer steps or eigenvalues, or freeze some layers."
+        require(rows * len(start), start, f"A basis of {rows} vectors", fix)
+        self._vectors = start.new_empty(rows, len(start))
+        if outside is not None:
+            self._vectors[: self._skipped] = outside
+        self._matrix = torch.zeros(self.capacity + 1, self.capacity + 1, dtype=torch.float64)
+        self.size = 0
+        self._next = self._orthogonalised(start)
+        self.residual = self._next.norm().item()
+        self._scale = 0.0
+
+    @property
+    def basis(self) -> Tensor:
+        return self._vectors[self._skipped : self._skipped + self.size]
+
+    @property
+    def is_invariant(self) -> bool:
+        """Whether the basis has closed on itself, which makes all results exact."""
+        is_whole = self._skipped + self.size == len(self._next)
+        return is_whole or self.residual <= resolution(self._next) * self._scale
+
+    def _orthogonalised(self, vector: Tensor) -> Tensor:
+        known = self._vectors[: self._skipped + self.size]
+        for _ in range(2):
+            length = vector.norm()
+            vector = vector - (known @ vector) @ known
+            if vector.norm() > length / 2:
+                break
+        return vector
+
+    def grow(self, steps: int) -> None:
+        for _ in range(min(steps, self.capacity - self.size)):
+            if self.is_invariant:
+                return
+            place, vector = self.size, self._next / self.residual
+            self._vectors[self._skipped + place] = vector
+            self.size += 1
+            image = self._product(vector)
+            diagonal = (vector @ image).item()
+            # Removing the two large components first leaves one cheap pass for the rest.
+            image = image - diagonal * vector
+            if place:
+                image -= self._matrix[place, place - 1].item() * self.basis[-2]
+            self._next = self._orthogonalised(image)
+            self.residual = self._next.norm().item()
+            self._scale = max(self._scale, abs(diagonal), self.residual)
+            self._matrix[place, place] = diagonal
+            self._matrix[place + 1, place] = self.residual
+
+    def ritz(self) -> tuple[Tensor, Tensor]:
+        """Eigenvalues (ascending) and eigenvectors of the small matrix, in float64 on the CPU."""
+        return torch.linalg.eigh(self._matrix[: self.size, : self.size], UPLO="L")
+
+    def lift(self, coordinates: Tensor) -> Tensor:
+        return coordinates.to(self.basis) @ self.basis
+
+
+@dataclass(frozen=True)
+class Eigenpairs:
+    """The largest eigenvalues of a matrix, with their eigenvectors.
+
+    Attributes:
+        values: The eigenvalues, largest first.
+        vectors: Unit eigenvectors, as the rows of a ``(k, D)`` tensor.
+        residuals: ``‖Hv − λv‖`` for each pair. A true eigenvalue lies that close to its value.
+        converged: Whether every pair reached ``rtol`` within the budget.
+    """
+
+    values: Tensor
+    vectors: Tensor = field(repr=False)
+    residuals: Tensor
+    converged: bool
+
+
+def require_room_for_eigenpairs(k: int, like: Tensor) -> None:
+    # The vectors are held three times: as found, inside a basis, and in order.
+    numbers = (3 * k + _SMALLEST_BASIS) * len(like)
+    require(numbers, like, f"k={k} eigenvectors", "Lower k, or freeze some layers.")
+
+
+def largest_eigenpairs(
+    product: Product, like: Tensor, k: int, rtol: float, budget: int, generator: torch.Generator
+) -> Eigenpairs:
+    """One pair at a time, each from a fresh start, so that a repeated eigenvalue is found again."""
+    values, residuals, vectors = [], [], like.new_empty(0, len(like))
+    floor, converged = 0.0, True
+    # A large model gets a shorter basis, and more restarts.
+    fitting = usable_bytes(like.device) // (2 * like.numel() * like.element_size())
+    capacity = max(min(_BASIS_SIZE, fitting - k), _SMALLEST_BASIS)
+    with progress("eigenvalues", unit=" products") as bar:
+        for _ in range(k):
+            start, spent, is_done = normal(like.shape, like, generator), 0, False
+            while not is_done and spent < budget:
+                krylov = Lanczos(product, start, min(capacity, budget - spent), vectors)
+                while not is_done and krylov.size < krylov.capacity:
+                    krylov.grow(1)
+                    bar.update()
+                    ritz, coordinates = krylov.ritz()
+                    value, residual = ritz[-1].item(), krylov.residual * abs(coordinates[-1, -1])
+                    floor = max(floor, _RITZ_ROUNDINGS * resolution(like) * ritz.abs().max().item())
+                    is_sharp = bool(residual <= rtol * abs(value) + floor)
+                    has_grown = spent + krylov.size >= _FEWEST_STEPS
+                    is_done = krylov.is_invariant or (is_sharp and has_grown)
+                start, spent = krylov.lift(coordinates[:, -1]), spent + krylov.size
+            converged &= is_done
+            values.append(value)
+            residuals.append(float(residual))
+            vectors = torch.cat([vectors, start[None] / start.norm()])
+    ordered, order = like.new_tensor(values).sort(descending=True)
+    return Eigenpairs(ordered, vectors[order], like.new_tensor(residuals)[order], converged)
+
+
+def quadrature(
+    product: Product, like: Tensor, probes: int, steps: int, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """Nodes and weights that integrate over the eigenvalues, with a row for each random probe."""
+    nodes, weights = torch.zeros(2, probes, steps, dtype=torch.float64)
+    with progress("spectral density", probes * steps) as bar:
+        for probe in range(probes):
+            krylov = Lanczos(product, signs(like.shape, like, generator), steps)
+            for _ in range(steps):
+                krylov.grow(1)
+                bar.update()
+            ritz, coordinates = krylov.ritz()
+            nodes[probe] = ritz[-1]
+            nodes[probe, : len(ritz)], weights[probe, : len(ritz)] = ritz, coordinates[0] ** 2
+    return nodes, weights

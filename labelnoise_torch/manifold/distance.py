@@ -1,0 +1,182 @@
+"""The distance to the manifold: by really descending to it, or by one Gauss-Newton step."""
+
+import math
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ..curvature.gauss_newton import gauss_newton
+from ..linalg.conjugate_gradients import ConjugateGradients
+from ..linalg.descent import Descent
+from ..linalg.vectors import resolution
+from ..objective.batch_loss import BatchLoss
+from ..objective.hessian import has_second_derivative
+from ..objective.merging import merged
+from ..objective.objective import Objective
+from ..objective.point_loss import PointLoss
+from ..support.progress import progress
+from .errors import NO_MINIMISER, AssumptionError
+from .flow import gradient_flow
+from .geometry import DENSE_HESSIAN
+from .precision import epsilon
+
+# A descent has not arrived while more than this share of the excess loss is left.
+_EXCESS_LEFT = 1e-3
+# What is left of a steep direction can hide a flat one, so the signs have to last for some moves.
+_LASTING = 10
+# A small residual proves a solve only up to some condition number. Unscaled features reach this.
+_LARGEST_CONDITION = 1e12
+_FLOW_SHARE = 0.01  # of rtol, for each step of the flow, whose errors add up
+
+
+@dataclass(frozen=True)
+class Distance:
+    """An estimate of the distance to the manifold, ``‖x − Φ(x)‖``.
+
+    Attributes:
+        value: The estimate. If it has not ``converged``, the truth may lie on either side.
+        converged: Whether the descent, or the linear solve, reached its end within the budget.
+        iterations: The passes over the data that were spent, or the steps of gradient flow.
+        excess_left: The share of the excess loss (the loss above its floor) that was left at the
+            end of the descent. ``None`` where the floor is unknown, and for ``method="linear"``.
+    """
+
+    value: float
+    converged: bool
+    iterations: int
+    excess_left: float | None = None
+
+    def __float__(self) -> float:
+        return self.value
+
+    def __str__(self) -> str:
+        notes = [] if self.converged else ["NOT converged"]
+        if self.excess_left is not None:
+            notes.append(f"{100 * self.excess_left:.2g}% of the excess loss left")
+        return f"{self.value:.6g} ({', '.join(notes)})" if notes else f"{self.value:.6g}"
+
+
+def _has_known_floor(loss: PointLoss) -> bool:
+    """Raises on every rank if that floor is never reached."""
+
+    def flaws(batch: BatchLoss) -> Tensor:
+        is_known = batch.has_known_form
+        is_endless = is_known and not all(c.ideal().isfinite().all() for c in batch.convex_calls)
+        return loss.x.new_tensor([not is_known, is_endless])
+
+    is_unknown, is_endless = loss.mean(flaws, loss.x.new_zeros(2)).tolist()
+    if is_endless and not is_unknown:
+        raise AssumptionError(NO_MINIMISER)
+    return not is_unknown
+
+
+class _Journey:
+    """A descent on an objective, and the signs that it has arrived."""
+
+    def __init__(self, objective: Objective, start: Tensor, has_floor: bool, rtol: float) -> None:
+        self._objective, self._start, self._has_floor = objective, start, has_floor
+        self._rtol, self._size, self._latest_excess = rtol, 1 + start.norm().item(), math.nan
+        self._descent = Descent(self._evaluate, start)
+        self._first_excess = self._excess = self._latest_excess
+        self._length, self._near_for, self._passes = 0.0, 0, 0
+
+    def _evaluate(self, x: Tensor) -> tuple[float, Tensor]:
+        def on_batch(batch: BatchLoss) -> Tensor:
+            excess = batch.excess() if self._has_floor else x.new_tensor(math.nan)
+            return torch.cat([batch.gradient(), batch.value.detach()[None], excess[None]])
+
+        with self._objective._at(x) as loss:
+            found = loss.mean(on_batch, x.new_empty(len(x) + 2), must_be_finite=x is self._start)
+        value, self._latest_excess = found[-2:].tolist()
+        return value if found[:-1].sum().isfinite() else math.inf, found[:-2]
+
+    def run(self, budget: int) -> Distance:
+        with progress("distance", budget) as bar:
+            has_arrived = self._advance(budget, bar)
+            if not has_arrived and self._passes < budget:
+                point = self._descent.point
+                if (wide := self._objective._widest(point)).dtype != point.dtype:
+                    self._descent.restart(wide)
+                    self._excess, self._passes = self._latest_excess, self._passes + 1
+                    if not self._length:
+                        self._first_excess = self._excess
+                    has_arrived = self._advance(budget, bar)
+        left = max(self._excess, 0) / self._first_excess if self._first_excess > 0 else 0.0
+        return Distance(self._length, has_arrived, self._passes, left if self._has_floor else None)
+
+    def _advance(self, budget: int, bar: tqdm) -> bool:
+        """Until it arrives, or the budget or the precision runs out."""
+        descent = self._descent
+        is_wide, level = (
+            descent.point.dtype == torch.float64,
+            resolution(descent.point) * self._size,
+        )
+        for has_moved in islice(descent, budget - self._passes):
+            self._passes += 1
+            bar.update()
+            if has_moved:
+                self._note_move()
+            # A level loss needs no floor, so this also serves a model that cannot fit its data.
+            is_level = descent.gradient.norm() <= level * descent.sharpest
+            if is_level or self._excess <= epsilon(descent.point) * abs(descent.value):
+                return is_wide
+            if self._near_for >= _LASTING:
+                return True
+        return is_wide and not descent.gradient.any()
+
+    def _note_move(self) -> None:
+        descent, self._excess = self._descent, self._latest_excess
+        displacement = descent.point - self._start
+        self._length = length = displacement.norm().item()
+        # On a parabola, the way that is left is twice the excess over the slope.
+        slope = min(descent.slope, descent.gradient.norm().item())
+        rest = 2 * max(self._excess, 0) / slope if slope > 0 else math.inf
+        outwards = abs((displacement @ descent.heading).item())
+        is_near = length**2 + 2 * rest * outwards + rest**2 <= ((1 + self._rtol) * length) ** 2
+        is_low = self._excess <= _EXCESS_LEFT * self._first_excess
+        self._near_for = self._near_for + 1 if is_near and is_low else 0
+
+
+def descent_distance(objective: Objective, x: Tensor, rtol: float, budget: int) -> Distance:
+    objective = merged(objective, x)
+    with objective._at(x) as loss:
+        has_floor = _has_known_floor(loss)
+    if has_floor or len(x) > DENSE_HESSIAN:
+        return _Journey(objective, x, has_floor, rtol).run(budget)
+    # Without a floor it is hard to tell when a descent has arrived. The flow can, at a price.
+    objective = objective._gathered()
+    x = objective._widest(x)
+    end = gradient_flow(objective, x, math.inf, _FLOW_SHARE * rtol, budget)
+    return Distance((end.point - x).norm().item(), end.is_finished, end.steps)
+
+
+def linear_distance(objective: Objective, x: Tensor, rtol: float, budget: int) -> Distance:
+    """``‖G⁺ ∇L‖``, in float64: in float32 the flat directions are lost to rounding."""
+    x = objective._widest(x)
+    with merged(objective, x)._at(x) as loss, progress("distance", budget) as bar:
+        if not _has_known_floor(loss) or not loss.holds_everywhere(
+            lambda batch: has_second_derivative(loss, batch)
+        ):
+            raise AssumptionError(
+                'method="linear" needs a loss made of mse_loss or the cross-entropies alone, and a '
+                'model with second derivatives. Use method="descent".'
+            )
+        solver, spent = ConjugateGradients(gauss_newton(loss), loss.gradient()), 0
+        rounding = torch.finfo(torch.float64).eps * (1 + x.norm().item())
+
+        def is_accurate() -> bool:
+            share = max(rtol * solver.solution.norm() / _LARGEST_CONDITION, rounding)
+            return bool(solver.residual.norm() <= share * solver.largest)
+
+        for _ in islice(solver, budget):
+            spent += 1
+            bar.update()
+            if is_accurate():
+                break
+    return Distance(solver.solution.norm().item(), is_accurate(), spent)
+
+
+DISTANCES = {"descent": descent_distance, "linear": linear_distance}

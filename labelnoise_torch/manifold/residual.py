@@ -1,0 +1,61 @@
+"""The misfit of a model's outputs, scaled so that its Jacobian is a root of the Hessian."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..losses.family import LossCall, Root
+from ..objective.batch_loss import BatchLoss
+from .errors import NO_MINIMISER, AssumptionError
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The stretch of the residual that one loss call brings, frozen at its ideal outputs."""
+
+    call: LossCall
+    place: int  # among the calls of its batch
+    scale: Tensor  # of each term, in the loss over all the data
+    ideal: Tensor
+    root: Root
+
+
+class Residual:
+    """``ρ = Sᵀ (outputs − ideal)``, for a loss that is a plain sum of known losses.
+
+    It is zero on the manifold, and there ``H = Aᵀ A`` with ``A = ∂ρ``.
+    """
+
+    def __init__(self) -> None:
+        self.by_batch: dict[int, list[Segment]] = {}
+
+    def add(self, batch: BatchLoss, share: float) -> None:
+        segments = self.by_batch[batch.index] = []
+        for call in batch.convex_calls:
+            scale, ideal = call.scale * share, call.ideal()
+            if not ideal.isfinite().all():
+                raise AssumptionError(NO_MINIMISER)
+            place = batch.calls.index(call)
+            segments.append(Segment(call, place, scale, ideal, call.root(scale, ideal)))
+
+    @property
+    def segments(self) -> list[Segment]:
+        return [segment for own in self.by_batch.values() for segment in own]
+
+    def __len__(self) -> int:
+        return sum(segment.root.shape.numel() for segment in self.segments)
+
+    @property
+    def scale(self) -> float:
+        """Its length, were every output wrong by about its own size."""
+        lengths = (s.root.transpose(1 + s.ideal.abs()).norm().item() for s in self.segments)
+        return math.hypot(*lengths)
+
+    def of(self, batch: BatchLoss) -> Tensor:
+        pieces = [
+            s.root.transpose(batch.calls[s.place].outputs - s.ideal).reshape(-1)
+            for s in self.by_batch[batch.index]
+        ]
+        return torch.cat(pieces)

@@ -1,0 +1,1 @@
+"""The loss that is measured: over all the data, at one point, and on one batch."""

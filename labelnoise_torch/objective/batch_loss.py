@@ -1,0 +1,176 @@
+"""One batch's loss, and how it is made of known losses."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from ..losses.family import LossCall, Root
+from ..support.internals import Node, UnreadableError, output_shape
+from .batches import batch_size
+from .graph import Graph, backward, flattened, kind
+
+
+class BatchLoss:
+    """The ``value`` of the loss on batch number ``index``, with its graph down to the ``leaves``.
+
+    ``calls`` are the known losses that it called. Without ``weigh``, training skips the batch.
+    """
+
+    stops_gradients = has_batch_statistics = False
+
+    def __init__(
+        self,
+        value: Tensor,
+        calls: list[LossCall],
+        leaves: list[Tensor],
+        batch: Any,
+        index: int,
+        weigh: Callable[["BatchLoss"], float] | None,
+    ) -> None:
+        self.value, self.calls, self.leaves = value, calls, leaves
+        self.batch, self.index, self._weigh = batch, index, weigh
+        self.is_skipped = weigh is None
+
+    @cached_property
+    def weight(self) -> float:
+        """Its weight in the mean over the data."""
+        return 0.0 if self._weigh is None else self._weigh(self)
+
+    def gradient(self) -> Tensor:
+        if "CheckpointFunctionBackward" not in self.graph.kinds:
+            return flattened(backward([self.value], self.leaves), self.leaves)
+        # Reentrant checkpointing hides its parameters from the graph, and works only this way.
+        for leaf in self.leaves:
+            leaf.grad = None
+        self.value.backward(retain_graph=True)
+        return flattened([leaf.grad for leaf in self.leaves], self.leaves)
+
+    @cached_property
+    def graph(self) -> Graph:
+        return Graph([self.value.grad_fn], self.leaves)
+
+    @cached_property
+    def output_graph(self) -> Graph:
+        return Graph([outputs.grad_fn for outputs in self.outputs], self.leaves)
+
+    @property
+    def _is_one_call(self) -> bool:
+        return len(self.calls) == 1 and self.value.grad_fn is self.calls[0].result.node
+
+    @cached_property
+    def _sensitivities(self) -> list[Tensor | None]:
+        """The derivative of the value in the result of each call."""
+        if self._is_one_call:
+            return [torch.ones_like(self.value)]
+        return backward([self.value], [call.result for call in self.calls], create_graph=True)
+
+    @cached_property
+    def convex_calls(self) -> list[LossCall]:
+        """The calls that are convex in their outputs as the value uses them, with their scales."""
+        convex = []
+        for call, sensitivity in zip(self.calls, self._sensitivities, strict=True):
+            others = (call.target, *call.options.values())
+            if sensitivity is None or any(getattr(v, "requires_grad", False) for v in others):
+                continue
+            if not call.is_intact or not call.input.numel() or (sensitivity < 0).any():
+                continue
+            call.scale = sensitivity.detach()
+            if call.reduction == "mean":
+                # A loss in which every label is ignored has no terms to weigh.
+                call.scale = (call.scale / call.denominator).nan_to_num(posinf=0.0)
+            convex.append(call)
+        return convex
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        """The model's outputs that go into ``convex_calls``."""
+        return [call.outputs for call in self.convex_calls]
+
+    def roots(self) -> list[Root]:
+        """For each of the ``outputs``, the root of the value's Hessian in it."""
+        return [call.root(call.scale, call.outputs.detach()) for call in self.convex_calls]
+
+    @cached_property
+    def has_known_form(self) -> bool:
+        """Whether the value depends on the parameters through ``convex_calls`` alone."""
+        results = {call.result.node for call in self.convex_calls}
+        if not results or not all(call.is_canonical for call in self.convex_calls):
+            return False
+        if len(results) > 1 and any(node in self.output_graph.inputs for node in results):
+            return False
+        return not Graph([self.value.grad_fn], self.leaves, stop=results).parameter_at
+
+    @property
+    def is_plain_sum(self) -> bool:
+        """Whether the value is a fixed weighted sum of ``convex_calls``, and not, say, a root."""
+        curved = (s is not None and s.requires_grad for s in self._sensitivities)
+        return self.has_known_form and not any(curved)
+
+    def excess(self) -> Tensor:
+        """For a plain sum, the value less the least that any outputs would give."""
+        return torch.stack([(call.scale * call.excess()).sum() for call in self.convex_calls]).sum()
+
+    def is_one_mean(self) -> bool:
+        """Whether the value is the mean that one known loss returned, and nothing else."""
+        return self._is_one_call and self.calls[0].reduction == "mean"
+
+    def terms(self) -> float:
+        """The count that the value seems to average over. That is certain if ``is_one_mean``."""
+        counts = [count for count in self.divisors if not math.isnan(count)]
+        return next(filter(None, counts), 0.0) if counts else float(batch_size(self.batch))
+
+    @cached_property
+    def divisors(self) -> list[float]:
+        """What each sum within the value is divided by, or NaN where that is no constant."""
+        if self.is_one_mean():
+            return [float(self.calls[0].denominator)]
+        known = {call.result.node: call for call in self.calls if call.reduction != "none"}
+        try:
+            sums = self._reductions(known)
+        except UnreadableError:
+            return []
+        slopes = backward([self.value], [GradientEdge(node, 0) for node in sums], create_graph=True)
+        counts = []
+        for node, slope in zip(sums, slopes, strict=True):
+            call = known.get(node)
+            if call is not None and call.reduction == "mean":
+                counts.append(float(call.denominator))
+            elif call is None and kind(node).startswith("MeanBackward"):
+                counts.append(float(math.prod(output_shape(*node.next_functions[0]))))
+            elif self.terms_by_share == 0 if call is None else call.has_no_terms:
+                counts.append(0.0)  # and not the 1 to which the code may clamp its count
+            else:
+                is_constant = slope is not None and not slope.requires_grad and slope.item() != 0
+                counts.append(1 / abs(slope.item()) if is_constant else math.nan)  # type: ignore[union-attr]
+        return counts
+
+    def _reductions(self, known: dict[Node, LossCall]) -> list[Node]:
+        """The last operations that turn many numbers into one. Known losses come first."""
+        found, seen, pending = [], set(), [self.value.grad_fn]
+        while pending:
+            node = pending.pop()
+            if node is None or node in seen:
+                continue
+            seen.add(node)
+            edges = [edge for edge in node.next_functions if edge[0] is not None]
+            if node in known or any(output_shape(*edge) for edge in edges):
+                found.append(node)
+            else:
+                pending.extend(child for child, _ in reversed(edges))
+        found = [node for node in found if not output_shape(node)]
+        return [node for node in known if node in found] + [n for n in found if n not in known]
+
+    @cached_property
+    def terms_by_share(self) -> float:
+        """One over the largest share that an unreduced term has in the value, if there are any."""
+        pairs = zip(self.calls, self._sensitivities, strict=True)
+        shares = [s for call, s in pairs if call.reduction == "none" and s is not None]
+        if not shares or any(share.requires_grad for share in shares):
+            return math.nan
+        largest = max((share.abs().max().item() for share in shares if share.numel()), default=0)
+        return 1 / largest if largest > 0 else 0.0

@@ -1,0 +1,38 @@
+"""What a forward pass over one batch costs, counted operation by operation."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.utils.flop_counter import flop_registry
+
+from ..support.internals import OperationWatcher
+from .point_loss import PointLoss
+
+
+@dataclass
+class Cost:
+    """``numbers`` are those that the operations put out, also in frozen layers."""
+
+    flops: int = 0
+    numbers: int = 1
+
+    def add(self, operation: Any, args: tuple, kwargs: dict, result: Any) -> None:
+        # Higher-order operators lack both attributes.
+        if formula := flop_registry.get(getattr(operation, "overloadpacket", None)):
+            self.flops += formula(*args, **kwargs, out_val=result)
+        if not getattr(operation, "is_view", False):
+            outputs = result if isinstance(result, tuple | list) else [result]
+            self.numbers += sum(each.numel() for each in outputs if isinstance(each, Tensor))
+
+
+def cost_of_first_batch(loss: PointLoss) -> Cost:
+    """torch's ``FlopCounterMode`` hooks into modules, which breaks a loss that calls ``grad``."""
+    if loss.findings.cost is None:
+        cost = Cost()
+        index, batch = next(loss.batches(), (0, None))
+        if batch is not None:
+            with OperationWatcher(cost.add):
+                loss.evaluate(batch, index)
+        loss.findings.cost = cost
+    return loss.findings.cost

@@ -1,0 +1,104 @@
+"""Layers written in elementary operations, because torch gets their higher derivatives wrong."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..support.internals import fused_weight_norm
+
+
+def _standardised(input: Tensor, dims: Sequence[int], eps: float) -> Tensor:
+    centred = input - input.mean(tuple(dims), keepdim=True)
+    return centred * (centred.square().mean(tuple(dims), keepdim=True) + eps).rsqrt()
+
+
+def _affine(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    input = input if weight is None else input * weight
+    return input if bias is None else input + bias
+
+
+def _by_channel(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    shape = (-1,) + (1,) * (input.dim() - 2)
+    return _affine(input, *(None if v is None else v.reshape(shape) for v in (weight, bias)))
+
+
+def _layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Tensor:
+    return _affine(_standardised(input, range(-len(normalized_shape), 0), eps), weight, bias)
+
+
+def _rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    power = input.square().mean(tuple(range(-len(normalized_shape), 0)), keepdim=True)
+    eps = torch.finfo(input.dtype).eps if eps is None else eps
+    return _affine(input * (power + eps).rsqrt(), weight, None)
+
+
+def _group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Tensor:
+    grouped = _standardised(input.reshape(len(input), num_groups, -1), [-1], eps)
+    return _by_channel(grouped.reshape(input.shape), weight, bias)
+
+
+def _batch_norm(input: Tensor, *statistics: Tensor | None, **options: Any) -> Tensor:
+    if not options["training"]:
+        return F.batch_norm(input, *statistics, **options)  # type: ignore[arg-type]
+    standardised = _standardised(input, [0, *range(2, input.dim())], options["eps"])
+    return _by_channel(standardised, options["weight"], options["bias"])
+
+
+def _instance_norm(input: Tensor, **options: Any) -> Tensor:
+    if not options["use_input_stats"]:
+        return F.instance_norm(input, **options)
+    standardised = _standardised(input, range(2, input.dim()), options["eps"])
+    return _by_channel(standardised, options["weight"], options["bias"])
+
+
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    others = [axis for axis in range(v.dim()) if dim == -1 or axis != dim % v.dim()]
+    power = v.square().sum(others, keepdim=dim != -1) if others else v.square()
+    return v * (g * power.rsqrt())
+
+
+def _dense(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda *args, **options: function(*args, **{**options, "sparse": False})
+
+
+# Needed for a single second derivative by plain autograd.
+SECOND_ORDER: dict[Any, Callable[..., Tensor]] = {
+    fused_weight_norm: _weight_norm,
+    F.rms_norm: _rms_norm,
+    torch.rms_norm: _rms_norm,
+    F.embedding: _dense(F.embedding),
+    F.embedding_bag: _dense(F.embedding_bag),
+}
+
+# Needed for third derivatives, and for second ones under vmap.
+HIGHER_ORDER: dict[Any, Callable[..., Tensor]] = {
+    **SECOND_ORDER,
+    F.layer_norm: _layer_norm,
+    torch.layer_norm: _layer_norm,
+    F.group_norm: _group_norm,
+    torch.group_norm: _group_norm,
+    F.batch_norm: _batch_norm,
+    F.instance_norm: _instance_norm,
+}

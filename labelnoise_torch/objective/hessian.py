@@ -1,0 +1,172 @@
+"""Hessian-vector products: by autograd where that is right, else by finite differences."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..linalg.vectors import Product
+from ..support.randomness import generator_for, normal
+from .batch_loss import BatchLoss
+from .graph import backward, flattened
+from .point_loss import PointLoss
+
+# Steps relative to the size of the weights, and how far the two one-sided differences may part.
+# A small step is retried smaller, in case it crossed a kink; the last is for float32 kernels.
+_STEPS = ((1e-6, 1e-3), (3e-8, 1e-3), (1e-9, 1e-3), (3e-3, 5e-2))
+# The same for the slope of the loss against its gradient, in float64 and in float32.
+_SLOPE_STEPS, _COARSE_SLOPE_STEPS = ((1e-6, 1e-4), (1e-3, 1e-3)), ((1e-3, 2e-2), (1e-4, 2e-2))
+_GRADIENT_ROUNDINGS = 100
+# Finite differences are good to this, and a wrong second derivative is off by far more.
+_TRIAL_RTOL = 1e-4
+
+WITH_BATCH_STATISTICS = "with batch statistics"
+BY_DIFFERENCES = "by finite differences"
+DETACHED = "with detached values (stop-gradients) held fixed"
+SURROGATE = "of a surrogate gradient (a straight-through estimator, say), which is not the loss's"
+
+
+class DoubleBackward:
+    """Reverse over reverse, on a gradient graph that is built once for all products."""
+
+    def __init__(self, loss: PointLoss, batch: BatchLoss) -> None:
+        self._split, self._leaves = loss.state.split, batch.leaves
+        self._gradients = backward([batch.value], self._leaves, create_graph=True)
+
+    def __call__(self, v: Tensor) -> Tensor:
+        pairs = [
+            (g, p) for g, p in zip(self._gradients, self._split(v), strict=True) if g is not None
+        ]
+        products = backward([g for g, _ in pairs], self._leaves, [piece for _, piece in pairs])
+        return flattened(products, self._leaves)
+
+
+class FiniteDifferences:
+    """Central differences of the gradient, in float64 if the model allows it."""
+
+    def __init__(self, loss: PointLoss, batch: BatchLoss) -> None:
+        self._loss, self._batch, self._index = loss, batch.batch, batch.index
+        self._operations = sorted(batch.graph.unvouched_kinds)
+
+    def _gradient(self, x: Tensor) -> Tensor:
+        with self._loss.moved(x) as there:
+            return there.evaluate(self._batch, self._index).gradient()
+
+    def _value(self, x: Tensor) -> float:
+        with self._loss.moved(x) as there:
+            return there.evaluate(self._batch, self._index).value.item()
+
+    @cached_property
+    def _centre(self) -> tuple[Tensor, Tensor]:
+        x = self._loss.x
+        try:
+            return x.double(), self._gradient(x.double())
+        except (RuntimeError, TypeError):
+            return x, self._gradient(x)
+
+    def __call__(self, v: Tensor) -> Tensor:
+        x, centre = self._centre
+        if not v.any():
+            return torch.zeros_like(v)
+        reach = (x.norm().item() or 1.0) / v.norm().item()
+        rounding = _GRADIENT_ROUNDINGS * torch.finfo(x.dtype).eps * centre.norm()
+        for size, tolerance in _STEPS if x.dtype == torch.float64 else _STEPS[-1:]:
+            step = size * reach * v.to(x.dtype)
+            ahead, behind = self._gradient(x + step) - centre, centre - self._gradient(x - step)
+            is_smooth = (ahead - behind).norm() <= tolerance * (ahead + behind).norm() + rounding
+            # A step that float32 kernels round away changes nothing, which looks smooth too.
+            if is_smooth and (ahead.any() or size == _STEPS[-1][0]):
+                return ((ahead + behind) / (2 * size * reach)).to(v.dtype)
+        raise RuntimeError(
+            f"One of {self._operations} has no usable second derivative, and the gradient is too "
+            "rough for finite differences. Write that operation in plain torch operations."
+        )
+
+    def has_true_gradient(self) -> bool:
+        """Whether the loss really changes along autograd's gradient as that gradient says."""
+        x = self._loss.nearby_point().to(self._centre[0].dtype)
+        gradient = self._gradient(x)
+        if not (slope := gradient.norm().item()) > 0:
+            return True
+        for size, tolerance in _SLOPE_STEPS if x.dtype == torch.float64 else _COARSE_SLOPE_STEPS:
+            length = size * x.norm().item()
+            step = gradient * (length / slope)
+            change = self._value(x + step) - self._value(x - step)
+            if abs(change / (2 * length) - slope) <= tolerance * slope:
+                return True
+        return False
+
+
+def has_second_derivative(loss: PointLoss, batch: BatchLoss) -> bool:
+    """Whether autograd's second derivative exists and is right. Unfamiliar operations are tried."""
+    kinds = batch.graph.unvouched_kinds
+    if kinds and kinds not in loss.trusted_kinds:
+        loss.trusted_kinds[kinds] = _passes_trial(loss, batch)
+    is_trusted = not kinds or loss.trusted_kinds[kinds]
+    if batch.stops_gradients and is_trusted:
+        loss.caveats.add(DETACHED)
+    return is_trusted
+
+
+def _passes_trial(loss: PointLoss, batch: BatchLoss) -> bool:
+    differences = FiniteDifferences(loss, batch)
+    if "CheckpointFunctionBackward" not in batch.graph.kinds:
+        v = normal(loss.x.shape, loss.x, generator_for(loss.x.device, "trial"))
+        try:
+            product = DoubleBackward(loss, batch)(v)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:
+            pass
+        else:
+            if not batch.graph.has_custom_backward:
+                return True
+            reference = differences(v)
+            if (product - reference).norm() <= _TRIAL_RTOL * reference.norm():
+                return True
+    loss.caveats.add(BY_DIFFERENCES)
+    if not differences.has_true_gradient():
+        loss.caveats.add(SURROGATE)
+    return False
+
+
+def caveats(loss: PointLoss) -> list[str]:
+    """In words, what the products so far mean where they are not plainly those of the Hessian."""
+    found = set().union(*loss.ranks.gather(loss.caveats))
+    found |= {WITH_BATCH_STATISTICS} if loss.state.statistics else set()
+    return [
+        each
+        for each in (WITH_BATCH_STATISTICS, DETACHED, BY_DIFFERENCES, SURROGATE)
+        if each in found
+    ]
+
+
+def batch_hessian(loss: PointLoss, batch: BatchLoss) -> Product:
+    is_safe = has_second_derivative(loss, batch)
+    return (DoubleBackward if is_safe else FiniteDifferences)(loss, batch)
+
+
+def hessian(loss: PointLoss) -> Product:
+    """``H``, acting on a vector or on each row of a matrix in one pass over the data."""
+    return operator(loss, lambda batch: batch_hessian(loss, batch))
+
+
+def operator(loss: PointLoss, build: Callable[[BatchLoss], Product]) -> Product:
+    """The mean over the data of the operators that ``build`` makes for each batch."""
+    product_of = loss.reusing(build)
+
+    def apply(v: Tensor) -> Tensor:
+        def on_batch(batch: BatchLoss) -> Tensor:
+            product = product_of(batch)
+            return product(v) if v.dim() == 1 else torch.stack([product(row) for row in v])
+
+        result = loss.mean(on_batch, v)
+        if not result.sum().isfinite():
+            raise FloatingPointError(
+                "A second derivative of the loss is not finite here, as that of a square root or "
+                "of a norm is at zero. Add a small constant inside that operation."
+            )
+        return result
+
+    return apply

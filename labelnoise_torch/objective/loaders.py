@@ -1,0 +1,179 @@
+"""Turn what a user calls data into batches that are the same at every pass."""
+
+import copy
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+)
+
+from ..support.checks import base_named
+from ..support.randomness import borrowed_global_state, generator_for
+from .batches import batch_size
+
+EMPTY = "data is empty, or all its labels are ignored. Pass at least one labelled example."
+# Two shuffles of a few examples can agree by chance.
+_EPOCHS_WATCHED = 12
+
+
+def as_batches(
+    data: Any, has_criterion: bool, batch_statistics: bool = False, is_share: bool = False
+) -> Iterable[Any]:
+    """A loader, a list of batches or one batch, as something to iterate over many times.
+
+    ``is_share`` says that other ranks hold the rest of the data.
+    """
+    if isinstance(data, Dataset):
+        raise TypeError("data is a Dataset. Wrap it: DataLoader(dataset, batch_size=256).")
+    if base_named(data, "LightningDataModule"):
+        raise TypeError("data is a LightningDataModule. Pass its train_dataloader().")
+    if isinstance(data, Iterator):
+        raise TypeError("data is an iterator, and is needed more than once. Pass list(data).")
+    if isinstance(data, DataLoader):
+        data = _repeatable(data, batch_statistics, is_share)
+    elif _is_one_batch(data, has_criterion):
+        data = [data]
+    if isinstance(data, list):
+        data = [batch for batch in data if batch is not None and batch_size(batch)]
+    if known_length(data) == 0 and not is_share:
+        raise ValueError(EMPTY)
+    return data
+
+
+def known_length(batches: Iterable[Any]) -> int | None:
+    """The number of batches, where it can be trusted without a pass."""
+    if isinstance(getattr(batches, "dataset", None), IterableDataset):
+        return None
+    return len(batches) if isinstance(batches, Sized) else None
+
+
+def is_one_share(data: Any) -> bool:
+    """Whether this is a loader that gives each of several ranks a part of its data set."""
+    sampler = _index_sampler(data) if isinstance(data, DataLoader) else None
+    return isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1
+
+
+def _is_one_batch(data: Any, has_criterion: bool) -> bool:
+    if not isinstance(data, list):
+        is_record = isinstance(data, tuple | Mapping) or hasattr(data, "to")
+        return is_record or not isinstance(data, Iterable)
+    if not any(isinstance(item, Tensor) for item in data):
+        return False
+    # A loader yields (input, target) as a list. Batches that are bare tensors look alike.
+    kinds = {(item.dtype, item.shape[1:]) if isinstance(item, Tensor) else None for item in data}
+    return has_criterion or len(kinds) > 1
+
+
+def sampled_order(sampler: Iterable[Any], dataset: Any) -> list[Any]:
+    """One pass over a copy of a sampler, which may keep state, and may never end."""
+    return _epoch(_copied(sampler, dataset), dataset, 0)
+
+
+def _copied(sampler: Any, dataset: Any) -> Any:
+    return copy.deepcopy(sampler, {id(dataset): dataset})
+
+
+def _epoch(sampler: Any, dataset: Any, number: int) -> list[Any]:
+    try:
+        limit = len(sampler)
+    except TypeError:
+        limit = len(dataset)
+    for owner in (sampler, getattr(sampler, "sampler", None)):
+        if number and hasattr(owner, "set_epoch"):
+            owner.set_epoch(number)  # type: ignore[union-attr]
+    with borrowed_global_state(torch.device("cpu")) as seed:
+        seed(number)
+        return list(itertools.islice(sampler, limit))
+
+
+def _shuffles(sampler: Any, dataset: Any) -> bool:
+    own = _copied(sampler, dataset)
+    epochs = (list(map(str, _epoch(own, dataset, number))) for number in range(_EPOCHS_WATCHED))
+    first = next(epochs)
+    return any(epoch != first for epoch in epochs)
+
+
+def _top_sampler(loader: DataLoader) -> Any:
+    """The sampler that yields what each batch is fetched with."""
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def _index_sampler(loader: DataLoader) -> Any:
+    return getattr(_top_sampler(loader), "sampler", loader.sampler)
+
+
+def _order(loader: DataLoader, batch_statistics: bool, is_share: bool) -> list[Any]:
+    """The indices of each batch. They cover what training sees over many epochs, not in one."""
+    dataset: Any = loader.dataset
+    top, indices = _top_sampler(loader), _index_sampler(loader)
+    drops = getattr(top, "drop_last", False) is True and top is not indices
+    if type(top) is not BatchSampler:
+        top = _copied(top, dataset)
+        if drops and _shuffles(top, dataset):
+            top.drop_last = False
+        return _epoch(top, dataset, 0)
+
+    is_plain_shuffle = type(indices) is RandomSampler and not indices.replacement
+    if is_plain_shuffle and len(indices) == len(dataset):
+        shuffles, order = True, _everything(dataset, batch_statistics)
+    elif type(indices) is DistributedSampler and is_share:
+        # The sampler itself would repeat or drop examples, to make the shares equal.
+        shuffles = indices.shuffle
+        order = _everything(dataset, shuffles and batch_statistics)
+        order = order[indices.rank :: indices.num_replicas]
+    else:
+        shuffles, order = drops and _shuffles(indices, dataset), sampled_order(indices, dataset)
+    if drops and shuffles and batch_statistics:
+        # The statistics of a short batch are unlike any that training meets, so it is filled.
+        order += order[: -len(order) % top.batch_size]
+    return list(BatchSampler(order, top.batch_size, drop_last=drops and not shuffles))
+
+
+def _everything(dataset: Sized, shuffled: bool) -> list[int]:
+    """Batch statistics need mixed batches: a data set may be sorted by class."""
+    if not shuffled:
+        return list(range(len(dataset)))
+    return torch.randperm(len(dataset), generator=generator_for(torch.device("cpu"), 0)).tolist()
+
+
+class _RepeatableLoader(DataLoader):
+    def __iter__(self) -> Any:
+        assert self.generator is not None
+        self.generator.manual_seed(0)
+        return super().__iter__()
+
+
+def _repeatable(loader: DataLoader, batch_statistics: bool, is_share: bool) -> DataLoader:
+    """A twin with a fixed order and workers of its own, so a running epoch is not disturbed."""
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    if type(loader).__iter__ is not DataLoader.__iter__:
+        # A subclass does more than we could rebuild, so at most its order is replaced.
+        if not is_stream and vars(loader).get("drop_last"):
+            order, loader = _order(loader, batch_statistics, is_share), copy.copy(loader)
+            vars(loader).update(batch_sampler=order, persistent_workers=False)
+        return loader
+    options: dict[str, Any]
+    if is_stream:
+        options = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+    elif loader.batch_sampler is None:
+        options = {"sampler": _order(loader, batch_statistics, is_share), "batch_size": None}
+    else:
+        options = {"batch_sampler": _order(loader, batch_statistics, is_share)}
+    return _RepeatableLoader(
+        loader.dataset,
+        collate_fn=loader.collate_fn,
+        num_workers=loader.num_workers,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+        generator=torch.Generator(),
+        **options,
+    )

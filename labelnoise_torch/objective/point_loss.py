@@ -1,0 +1,193 @@
+"""The loss at one point, and passes over its data."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..losses.interception import perturb_stand_in
+from ..support.progress import progress
+from ..support.randomness import generator_for, normal, rewound_generators
+from .batch_loss import BatchLoss
+from .batches import prepared
+from .loaders import EMPTY, known_length
+from .recorder import Recorder
+
+if TYPE_CHECKING:
+    from .objective import Objective
+
+T = TypeVar("T")
+SKIPPED = object()  # in place of the loss of a batch that training leaves out
+_END = object()
+# Against the size of the weights: enough to leave a minimiser, too little to change the loss much.
+_NEARBY = 0.01
+
+
+class PointLoss:
+    """An objective while its model is held at ``x``, whose pieces are the ``leaves``.
+
+    A single batch is evaluated once. Several stream, one at a time.
+    """
+
+    def __init__(
+        self,
+        objective: "Objective",
+        x: Tensor,
+        leaves: list[Tensor],
+        stand_ins: dict[int, Tensor],
+        seed: Callable[[int], None],
+        higher_order: bool,
+    ) -> None:
+        self.x, self.leaves, self.data = x, leaves, objective._batches
+        self.state, self.ranks = objective._state, objective._ranks
+        self.findings = objective._findings
+        self.is_single = known_length(self.data) == 1
+        # For each set of unfamiliar operations, whether autograd's second derivative is right.
+        self.trusted_kinds: dict[frozenset[str], bool] = {}
+        self.caveats: set[str] = set()
+        self._objective, self._stand_ins, self._seed = objective, stand_ins, seed
+        self._higher_order, self._rewind = higher_order, self.state.rewinder()
+        self._held: BatchLoss | None = None
+        self._seen: list[float] | None = None
+
+    def over(self, data: Iterable[Any]) -> "PointLoss":
+        """The same model at the same point, on other batches that weigh by the same rule."""
+        other = copy.copy(self)
+        other.data, other.is_single = data, known_length(data) == 1
+        other._held = other._seen = None
+        return other
+
+    def moved(self, x: Tensor) -> AbstractContextManager["PointLoss"]:
+        """The loss at another point, on this rank alone."""
+        return self._objective._alone_at(x)
+
+    def nearby_point(self) -> Tensor:
+        """A point for trials, which at a minimiser would compare nothing but rounding."""
+        size = self.x.square().mean().sqrt().item() or 1.0
+        noise = normal(self.x.shape, self.x, generator_for(self.x.device, "nearby"))
+        return self.x + _NEARBY * size * noise
+
+    def release(self) -> None:
+        """Let go of the graph that is kept for the first batch."""
+        self._held = None
+
+    def evaluate(self, batch: Any, index: int) -> BatchLoss:
+        objective, dtype = self._objective, self.x.dtype
+        widen = any(p.dtype != dtype for p in self.state.parameters)
+        while True:
+            recorder = Recorder(
+                objective._noise, self.findings, self._stand_ins, dtype, widen, self._higher_order
+            )
+            private = prepared(batch, self.x)
+            self._seed(2 * index)
+            self._rewind()
+            token = perturb_stand_in.set(recorder.perturb)
+            try:
+                with recorder:
+                    value = objective._loss_of(private)
+            finally:
+                perturb_stand_in.reset(token)
+            if value is SKIPPED or recorder.finish():
+                break
+        if value is SKIPPED:
+            return BatchLoss(self.x.new_zeros(()), [], self.leaves, batch, index, None)
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+            raise ValueError(f"The loss must be a scalar tensor, got {found}. Return its mean.")
+        value = value.reshape(()) if value.dim() else value
+        calls = [] if objective._is_opaque else recorder.calls
+        weigh = self.findings.weigh or BatchLoss.terms
+        result = BatchLoss(value, calls, self.leaves, batch, index, weigh)
+        result.stops_gradients = recorder.stop_gradients.are_used
+        result.has_batch_statistics = recorder.has_batch_statistics
+        return result
+
+    def batches(self) -> Iterator[tuple[int, Any]]:
+        if isinstance(self.data, list):
+            yield from enumerate(self.data)
+            return
+        with rewound_generators(self.data):
+            self._seed(1)
+            source, index = iter(self.data), 0
+            while (batch := next(source, _END)) is not _END:
+                yield index, batch
+                index += 1
+                self._seed(2 * index + 1)
+
+    def first(self) -> BatchLoss | None:
+        """The first batch that has terms, which the next pass reuses. A rank may have none."""
+        if self._held is None:
+            losses = (self.evaluate(batch, index) for index, batch in self.batches())
+            self._held = next((each for each in losses if each.weight), None)
+        return self._held
+
+    def holds_everywhere(self, test: Callable[[BatchLoss], bool]) -> bool:
+        """Whether the first batch of every rank passes ``test``."""
+        first = self.first()
+        return not self.ranks.total(first is not None and not test(first))
+
+    def visit(self, use: Callable[[BatchLoss], None], must_be_finite: bool = True) -> None:
+        """One pass. A callback, unlike a loop, lets each graph go before the next is built."""
+        if self.is_single:
+            if (only := self.first()) is not None:
+                use(_checked(only, must_be_finite))
+            return
+        seen = []
+        with progress("batches", known_length(self.data)) as bar:
+            for index, batch in self.batches():
+                held = self._held
+                loss = held if held and held.index == index else self.evaluate(batch, index)
+                self._held = held = None
+                seen.append(loss.weight)
+                if loss.weight:
+                    use(_checked(loss, must_be_finite))
+                del loss
+                bar.update()
+        if self._seen not in (None, seen):
+            raise ValueError("data gave other batches on a second pass. Pass list(data).")
+        self._seen = seen
+
+    def reusing(self, build: Callable[[BatchLoss], T]) -> Callable[[BatchLoss], T]:
+        """``build``, which keeps its result between passes where there is a single batch."""
+        return functools.lru_cache(maxsize=1)(build) if self.is_single else build
+
+    def mean(
+        self, of: Callable[[BatchLoss], Tensor], like: Tensor, must_be_finite: bool = True
+    ) -> Tensor:
+        """The weighted mean over all batches of all ranks, which has the shape of ``like``."""
+        if self.is_single and self.ranks.size == 1:
+            if (only := self.first()) is None:
+                raise ValueError(EMPTY)
+            return of(_checked(only, must_be_finite))
+        total, weights = torch.zeros_like(like), []
+
+        def add(batch: BatchLoss) -> None:
+            total.add_(of(batch), alpha=batch.weight)
+            weights.append(batch.weight)
+
+        self.visit(add, must_be_finite)
+        total, weight = self.ranks.sum(total), self.ranks.total(sum(weights))
+        if not weight:
+            raise ValueError(EMPTY)
+        return total / weight
+
+    def gradient(self) -> Tensor:
+        return self.mean(BatchLoss.gradient, self.x)
+
+
+def _checked(batch: BatchLoss, must_be_finite: bool) -> BatchLoss:
+    if must_be_finite and not batch.value.isfinite():
+        raise FloatingPointError(
+            f"The loss is {batch.value.item()} on batch {batch.index}. "
+            "Check the data, and whether training has diverged."
+        )
+    if not batch.value.requires_grad:
+        raise ValueError(
+            "The loss does not depend on the trainable parameters. "
+            "Check that it is not computed under no_grad, or detached."
+        )
+    return batch

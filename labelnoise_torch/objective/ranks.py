@@ -1,0 +1,101 @@
+"""Sums over processes, in which a failure on one rank ends the work on all."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+# Replicas agree but for rounding, and one that has taken another step differs by far more.
+_SAME_RTOL = 1e-6
+_are_together: ContextVar[bool] = ContextVar("are_together", default=False)
+
+
+class PeerFailedError(RuntimeError):
+    """A distributed measurement failed on another rank, whose own error names the cause."""
+
+
+class Ranks:
+    """The processes that share a measurement. Without a ``device``, this one alone.
+
+    Before each sum the ranks exchange a flag. A rank that fails sets that flag in place of
+    joining the sum, so the others stop too, wherever they are.
+    """
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        if device and not (dist.is_available() and dist.is_initialized()):
+            raise RuntimeError(
+                "distributed=True needs a process group. Call "
+                "torch.distributed.init_process_group first, or pass distributed=False."
+            )
+        self._device = device
+        self.index = dist.get_rank() if device else 0
+        self.size = dist.get_world_size() if device else 1
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size == 1:
+            return tensor
+        self._exchange_flag(failed=False)
+        total = tensor.to(self._device, copy=True, memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total.to(tensor.device)
+
+    def total(self, number: float) -> float:
+        if self.size == 1:
+            return number
+        return self.sum(torch.tensor(number, dtype=torch.float64)).item()
+
+    def gather(self, value: T) -> list[T]:
+        """The value of each rank, which has to be picklable."""
+        if self.size == 1:
+            return [value]
+        self._exchange_flag(failed=False)
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def first(self, value: T) -> T:
+        """The value of rank 0."""
+        return self.gather(value if self.index == 0 else None)[0]  # type: ignore[return-value]
+
+    def require_same(self, name: str, vector: Tensor) -> None:
+        if self.size == 1:
+            return
+        ramp = torch.linspace(-1, 1, len(vector), dtype=vector.dtype, device=vector.device)
+        marks = torch.stack([vector.norm(), vector.mean(), vector @ ramp / ramp.norm()])
+        found = torch.tensor(self.gather(marks.nan_to_num().tolist()), dtype=torch.float64)
+        if ((found - found[0]).abs() > _SAME_RTOL * found[0, 0]).any():
+            raise ValueError(
+                f"{name} differs between the ranks, so they have no result in common. Use "
+                "DistributedDataParallel, or broadcast it from rank 0."
+            )
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Surrounds a measurement: it ends with an error on every rank or on none."""
+        if self.size == 1 or _are_together.get():
+            yield
+            return
+        token = _are_together.set(True)
+        try:
+            yield
+        except PeerFailedError:
+            raise
+        except Exception:
+            self._exchange_flag(failed=True)
+            raise
+        finally:
+            _are_together.reset(token)
+        self._exchange_flag(failed=False)
+
+    def _exchange_flag(self, failed: bool) -> None:
+        if self.size == 1:
+            return
+        flag = torch.tensor(self.index if failed else -1, device=self._device)
+        dist.all_reduce(flag, op=dist.ReduceOp.MAX)
+        if flag >= 0 and not failed:
+            raise PeerFailedError(f"the measurement failed on rank {int(flag)}")

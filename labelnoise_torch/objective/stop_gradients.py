@@ -1,0 +1,47 @@
+"""Notice when a value that was cut off from the graph flows back into it."""
+
+from collections.abc import Iterator
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+_DETACHING = frozenset([Tensor.detach, torch.detach, Tensor.data.__get__])  # type: ignore[attr-defined]
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors(item)
+
+
+class StopGradients:
+    """``are_used`` once a detached value has entered an operation that autograd follows.
+
+    A detached value that is only logged does not count, nor does an index or a mask made from one.
+    """
+
+    def __init__(self) -> None:
+        self.are_used = False
+        self._detached: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+    def follow(self, func: Any, args: tuple, options: dict, result: Any) -> None:
+        detaches = func in _DETACHING or not torch.is_grad_enabled()
+        if self.are_used or not (detaches or self._detached):
+            return
+        name = getattr(func, "__name__", "")
+        if name.endswith("_like") or name.startswith("new_"):
+            return  # these read a tensor's shape or dtype, and not its values
+        sources = args[:1] if name.endswith("_as") or name == "to" else (args, [*options.values()])
+        if any(
+            detaches if source.requires_grad else self._detached.get(id(source)) is source
+            for source in _tensors(sources)
+        ):
+            for output in _tensors(args[0] if name == "__setitem__" else result):
+                if output.requires_grad:
+                    self.are_used |= not detaches
+                elif output.is_floating_point():
+                    self._detached[id(output)] = output

@@ -1,0 +1,1 @@
+"""The gradient of each example, read from the autograd graph of a whole batch."""

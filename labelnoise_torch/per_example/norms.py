@@ -1,0 +1,118 @@
+"""``tr G`` of one batch, as a sum of squared per-example gradient norms."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from ..losses.family import Root
+from ..objective.batch_loss import BatchLoss
+from ..objective.findings import Findings
+from ..objective.graph import backward, filled
+from ..support.internals import Node
+from .directions import Directions
+from .operands import Layout, Operand, chunks, squared_norms
+from .separation import separate
+from .tied import tied_norms
+
+
+class ExampleNorms:
+    """``‖Jᵢᵀ Sᵢ εᵢ‖²`` for every example ``i``, from one backward pass.
+
+    Its mean over ±1 vectors ``ε`` is the example's share of ``tr G``, and so is its sum over the
+    basis vectors. Results have one row for each parameter and one column for each example.
+    """
+
+    def __init__(
+        self,
+        batch: BatchLoss,
+        roots: Sequence[Root],
+        findings: Findings,
+        generator: torch.Generator,
+    ) -> None:
+        self._outputs, self._leaves = batch.outputs, batch.leaves
+        self.directions = Directions(roots, self._leaves[0], generator)
+        cotangents = self.directions.random()
+        self.separation, deltas = separate(batch, cotangents, findings.rules, generator)
+        self._spare_deltas = None if self.separation.pooled else deltas
+        self._nodes = self.separation.nodes
+        # Pooled parameters tie the examples' estimates together, so they count as one.
+        self.layout = Layout(1) if self.separation.pooled else self.separation.layout
+
+    def sample(self, without: Tensor | None = None) -> Tensor:
+        """One probe of all directions but those that are left out."""
+        deltas, self._spare_deltas = self._spare_deltas, None
+        if not deltas or without is not None:
+            return self._pass(self.directions.random(without))
+        with torch.no_grad():
+            return self._rows(deltas, [])
+
+    def enumerated(
+        self, chosen: Tensor | None = None, create_graph: bool = False
+    ) -> Iterator[Tensor]:
+        """One result for each chosen direction. All of them add up to the exact value."""
+        self._spare_deltas = None
+        for column in (self.directions.by_example(self.layout) if chosen is None else chosen).T:
+            yield self._pass(self.directions.single(column), create_graph)
+
+    def _pass(self, cotangents: list[Tensor], create_graph: bool = False) -> Tensor:
+        pooled = [self._leaves[place] for place in self.separation.pooled]
+        edges = [GradientEdge(node, 0) for node in self._nodes]
+        found = backward(self._outputs, [*edges, *pooled], cotangents, create_graph)
+        deltas = dict(zip(self._nodes, found, strict=False))
+        with torch.set_grad_enabled(create_graph):
+            return self._rows(deltas, filled(found[len(edges) :], pooled))
+
+    def _rows(self, deltas: dict[Node, Tensor | None], pooled: list[Tensor]) -> Tensor:
+        separation = self.separation
+        rows = {
+            place: operand.norms(delta)
+            for place, operand in separation.direct.items()
+            if (delta := deltas[operand.node]) is not None
+        }
+        rows |= {
+            place: tied_norms(
+                uses, deltas, self._leaves[place].new_zeros(separation.layout.examples)
+            )
+            for place, uses in separation.tied.items()
+        }
+        rows |= self._gathered(deltas)
+        if separation.pooled:
+            rows = {place: row.sum(0, keepdim=True) for place, row in rows.items()}
+            for place, gradient in zip(separation.pooled, pooled, strict=True):
+                rows[place] = squared_norms(gradient.to_dense()[None])
+        zero = self._leaves[0].new_zeros(self.layout.examples)
+        return torch.stack([rows.get(place, zero) for place in range(len(self._leaves))])
+
+    def _gathered(self, deltas: dict[Node, Tensor | None]) -> dict[int, Tensor]:
+        """Form the operands' per-example gradients, and carry them back to the parameters."""
+        sources: dict[GradientEdge, list[tuple[Operand, Tensor]]] = defaultdict(list)
+        for operand in self.separation.operands:
+            if (delta := deltas[operand.node]) is not None:
+                sources[GradientEdge(operand.source, operand.source_output)].append(
+                    (operand, delta)
+                )
+        if not sources:
+            return {}
+        leaves = [self._leaves[place] for place in self.separation.gathered]
+        create_graph = torch.is_grad_enabled()
+
+        def carry_back(*gradients: Tensor) -> list[Tensor]:
+            return filled(backward(list(sources), leaves, gradients, create_graph), leaves)
+
+        pieces = []
+        size = sum(leaf.numel() for leaf in leaves)
+        for examples in chunks(self.separation.layout.examples, size, leaves[0].device):
+            gradients = [
+                _total([operand.gradients(delta, examples) for operand, delta in users])
+                for users in sources.values()
+            ]
+            pieces.append([squared_norms(each) for each in torch.func.vmap(carry_back)(*gradients)])
+        columns = map(torch.cat, zip(*pieces, strict=True))
+        return dict(zip(self.separation.gathered, columns, strict=True))
+
+
+def _total(tensors: list[Tensor]) -> Tensor:
+    return sum(tensors[1:], tensors[0])

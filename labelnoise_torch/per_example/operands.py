@@ -1,0 +1,302 @@
+"""Per-example gradients of one operand of one operation, from the gradient at its output.
+
+An operand is a parameter, or something computed from parameters alone.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..support.internals import Node, output_shape, saved
+from ..support.randomness import signs
+
+# Numbers in a temporary: near the cache's size on a CPU, and enough to fill a GPU.
+_CHUNK = {"cpu": 2**20}
+_DEFAULT_CHUNK = 2**27
+_KEPT_PATCHES = 2**24
+
+
+def chunks(examples: int, size_each: int, device: torch.device) -> Iterator[slice]:
+    step = max(1, _CHUNK.get(device.type, _DEFAULT_CHUNK) // max(size_each, 1))
+    return (slice(start, start + step) for start in range(0, examples, step))
+
+
+def squared_norms(tensor: Tensor) -> Tensor:
+    """One for each index of the first dimension."""
+    if tensor.dim() == 1 or tensor.requires_grad:
+        return tensor.square().reshape(len(tensor), -1).sum(1)
+    return torch.linalg.vector_norm(tensor, dim=tuple(range(1, tensor.dim()))).square()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a tensor keeps its examples: along ``axis``, in blocks or taking turns."""
+
+    examples: int
+    axis: int = 0
+    interleaved: bool = False
+
+    def arrange(self, tensor: Tensor) -> Tensor:
+        """A view with the examples in a new first dimension."""
+        if self.interleaved:
+            return tensor.unflatten(self.axis, (-1, self.examples)).movedim(self.axis + 1, 0)
+        return tensor.unflatten(self.axis, (self.examples, -1)).movedim(self.axis, 0)
+
+
+class Operand(ABC):
+    """The operand that enters ``node`` as its input number ``slot``."""
+
+    variant: Hashable = None  # what else decides how the rule computes
+
+    def __init__(self, node: Node, slot: int, layout: Layout) -> None:
+        self.node, self.slot, self.layout = node, slot, layout
+        self.source, self.source_output = node.next_functions[slot]
+        self.shape = output_shape(self.source, self.source_output)
+
+    @abstractmethod
+    def gradients(self, delta: Tensor, examples: slice) -> Tensor:
+        """The gradient of each example, given the gradient ``delta`` at the output."""
+
+    @abstractmethod
+    def probe(self, like: Tensor, generator: torch.Generator) -> Tensor:
+        """A random change of the output, with the covariance that ±1 on the operand gives."""
+
+    def norms(self, delta: Tensor) -> Tensor:
+        return squared_norms(self.gradients(delta, slice(None)))
+
+
+class Broadcast(Operand):
+    """Added to the output, perhaps times a factor: biases, scales, tokens, position tables."""
+
+    def __init__(
+        self,
+        node: Node,
+        slot: int,
+        layout: Layout,
+        aligned_shape: Sequence[int],
+        factor: Callable[[], Tensor | float] | None = None,
+        variant: Hashable = None,
+    ) -> None:
+        super().__init__(node, slot, layout)
+        self._aligned_shape, self._make_factor, self.variant = tuple(aligned_shape), factor, variant
+
+    @cached_property
+    def _factor(self) -> Tensor | float:
+        return 1.0 if self._make_factor is None else self._make_factor()
+
+    def gradients(self, delta: Tensor, examples: slice) -> Tensor:
+        picked = self.layout.arrange(delta)[examples]
+        if isinstance(self._factor, Tensor):
+            picked = picked * self.layout.arrange(self._factor.expand_as(delta))[examples]
+        summed = picked.sum_to_size(len(picked), *self._aligned_shape).reshape(-1, *self.shape)
+        return (
+            summed
+            if isinstance(self._factor, Tensor) or self._factor == 1
+            else summed * self._factor
+        )
+
+    def probe(self, like: Tensor, generator: torch.Generator) -> Tensor:
+        return (signs(self._aligned_shape, like, generator) * self._factor).expand_as(like)
+
+
+class Weight(Operand):
+    """A matrix applied at ``positions`` places in each example.
+
+    Its gradient is ``Σₜ aₜ δₜᵀ``, whose squared norm is also ``Σₜₛ (aₜ·aₛ)(δₜ·δₛ)``. With few
+    positions the second form is cheaper, and no gradient is ever formed.
+    """
+
+    positions: int
+    fan_in: int
+    fan_out: int
+    groups = 1
+
+    def __init__(self, node: Node, slot: int, layout: Layout) -> None:
+        super().__init__(node, slot, layout)
+        self._kept: dict[int, Tensor] = {}
+
+    @abstractmethod
+    def _inputs(self, examples: slice) -> Tensor:
+        """``a``, of shape ``(examples, groups, positions, fan_in)``."""
+
+    def _deltas(self, delta: Tensor, examples: slice) -> Tensor:
+        return self.layout.arrange(delta)[examples].reshape(-1, 1, self.positions, self.fan_out)
+
+    def _gram(self, examples: slice) -> Tensor:
+        inputs = self._inputs(examples)
+        return squared_norms(inputs.flatten(0, 1)) if self.positions == 1 else inputs @ inputs.mT
+
+    @property
+    def _uses_gram(self) -> bool:
+        # The inputs' Gram matrix is reused by every probe, so it counts for less.
+        return self.positions * (self.fan_out + self.fan_in / 3) < self.fan_in * self.fan_out
+
+    def norms(self, delta: Tensor) -> Tensor:
+        count, positions, uses_gram = self.layout.examples, self.positions, self._uses_gram
+        made = positions**2 if uses_gram else self.fan_in * self.fan_out
+        kept_size = count * self.groups * positions * (positions if uses_gram else self.fan_in)
+        results = []
+        for examples in chunks(count, self.groups * made, delta.device):
+            left = self._kept.get(examples.start)
+            if left is None:
+                left = self._gram(examples) if uses_gram else self._inputs(examples)
+            if kept_size <= _KEPT_PATCHES:
+                self._kept[examples.start] = left
+            right = self._deltas(delta, examples)
+            if not uses_gram:
+                results.append(squared_norms(right.mT @ left))
+            elif positions == 1:
+                own = squared_norms(right.flatten(0, 1))
+                results.append((left.flatten() * own).view(len(right), -1).sum(1))
+            else:
+                results.append((right @ right.mT * left).sum((1, 2, 3)))
+        return results[0] if len(results) == 1 else torch.cat(results)
+
+
+class Matrix(Weight):
+    """``inputs @ operand``."""
+
+    def __init__(self, node: Node, slot: int, layout: Layout, inputs: Tensor) -> None:
+        super().__init__(node, slot, layout)
+        self._rows = inputs.to_dense()
+        self.positions = len(inputs) // layout.examples
+        self.fan_in, self.fan_out = self.shape[0], math.prod(self.shape[1:])
+
+    def _inputs(self, examples: slice) -> Tensor:
+        return self.layout.arrange(self._rows)[examples, None]
+
+    def factors(self, delta: Tensor) -> tuple[Tensor, Tensor]:
+        """``a`` and ``δ``, for each example and position."""
+        return self._inputs(slice(None))[:, 0], self._deltas(delta, slice(None))[:, 0]
+
+    def gradients(self, delta: Tensor, examples: slice) -> Tensor:
+        # Formed transposed, which is how a Linear stores it.
+        transposed = self._deltas(delta, examples).mT @ self._inputs(examples)
+        return transposed.mT.reshape(-1, *self.shape)
+
+    def probe(self, like: Tensor, generator: torch.Generator) -> Tensor:
+        rows = self._rows.detach()
+        if self.positions > 1:
+            return rows @ signs(self.shape, like, generator)
+        # Examples do not meet, so each may have its own probe, and only its length matters.
+        lengths = rows.norm(dim=1).view(-1, *[1] * (like.dim() - 1))
+        return signs(like.shape, like, generator).mul_(lengths)
+
+
+class Table(Weight):
+    """``operand[indices]``: a matrix applied to one-hot rows."""
+
+    def __init__(self, node: Node, slot: int, layout: Layout) -> None:
+        super().__init__(node, slot, layout)
+        self._indices = saved(node, "indices").long()
+        self._by_example = layout.arrange(self._indices).reshape(layout.examples, -1)
+        # "No padding" is saved as −1, read without its sign.
+        padding = saved(node, "padding_idx")
+        self._padding = self.variant = padding if padding < 2**62 else -1
+        self.positions, (self.fan_in, self.fan_out) = self._by_example.shape[1], self.shape
+
+    def _inputs(self, examples: slice) -> Tensor:
+        """The indices, which stand for the one-hot rows."""
+        return self._by_example[examples, None, :, None]
+
+    def _gram(self, examples: slice) -> Tensor:
+        indices = self._inputs(examples)
+        return (indices == indices.mT) & (indices != self._padding)
+
+    def norms(self, delta: Tensor) -> Tensor:
+        if self._uses_gram:
+            return super().norms(delta)
+        slices = chunks(self.layout.examples, self.fan_in * self.fan_out, delta.device)
+        return torch.cat([squared_norms(self.gradients(delta, each)) for each in slices])
+
+    @property
+    def _uses_gram(self) -> bool:
+        return self.positions**2 < 16 * self.fan_in
+
+    def factors(self, delta: Tensor, examples: slice = slice(None)) -> tuple[Tensor, Tensor]:
+        """The index and the gradient of that row, for each example and position."""
+        indices = self._by_example[examples]
+        return indices, self._deltas(delta, examples)[:, 0] * (indices != self._padding)[..., None]
+
+    def gradients(self, delta: Tensor, examples: slice) -> Tensor:
+        indices, rows = self.factors(delta, examples)
+        offsets = torch.arange(len(indices), device=indices.device)[:, None] * self.fan_in
+        total = rows.new_zeros(len(indices) * self.fan_in, self.fan_out)
+        total.index_add_(0, (indices + offsets).flatten(), rows.flatten(0, 1))
+        return total.view(-1, *self.shape)
+
+    def probe(self, like: Tensor, generator: torch.Generator) -> Tensor:
+        used, places = self._indices.unique(return_inverse=True)
+        table = signs((len(used), self.fan_out), like, generator)
+        return (table * (used != self._padding)[:, None])[places]
+
+
+class Kernel(Weight):
+    """A convolution of any dimension: a matrix applied to patches."""
+
+    def __init__(self, node: Node, slot: int, layout: Layout) -> None:
+        super().__init__(node, slot, layout)
+        self._input, self.groups = saved(node, "input"), saved(node, "groups")
+        self._is_transposed = bool(saved(node, "transposed"))
+        # One number stands for all axes.
+        self._geometry = [
+            (tuple(saved(node, name)) * len(self.shape))[: len(self.shape) - 2]
+            for name in ("stride", "padding", "dilation")
+        ]
+        self.variant = *self._geometry, self._is_transposed, self.groups > 1
+        # Transposed, the patches come from the output and the single positions from the input.
+        narrow = self._input.shape if self._is_transposed else output_shape(node)
+        self._grid = tuple(narrow[2:])
+        self.positions = len(self._input) // layout.examples * math.prod(self._grid)
+        sides = math.prod(self.shape[1:]), self.shape[0] // self.groups
+        self.fan_in, self.fan_out = sides[::-1] if self._is_transposed else sides
+
+    def _columns(self, tensor: Tensor, examples: slice, as_patches: bool) -> Tensor:
+        images = self.layout.arrange(tensor)[examples]
+        if as_patches:
+            strides, paddings, dilations = self._geometry
+            if any(paddings):
+                images = F.pad(images, [side for pad in reversed(paddings) for side in (pad, pad)])
+            axes = zip(self.shape[2:], strides, dilations, self._grid, strict=True)
+            for axis, (size, stride, dilation, length) in enumerate(axes, 3):
+                windows = images.unfold(axis, (size - 1) * dilation + 1, stride)
+                images = windows.narrow(axis, 0, length)[..., ::dilation]
+        grid = range(3, 3 + len(self._grid))
+        order = (0, 2, *range(grid.stop, images.dim()), 1, *grid)
+        return images.permute(order).reshape(len(images), self.groups, -1, self.positions).mT
+
+    def _inputs(self, examples: slice) -> Tensor:
+        return self._columns(self._input, examples, not self._is_transposed)
+
+    def _deltas(self, delta: Tensor, examples: slice) -> Tensor:
+        return self._columns(delta, examples, self._is_transposed)
+
+    def gradients(self, delta: Tensor, examples: slice) -> Tensor:
+        product = self._deltas(delta, examples).mT @ self._inputs(examples)
+        return (product.mT if self._is_transposed else product).reshape(-1, *self.shape)
+
+    def probe(self, like: Tensor, generator: torch.Generator) -> Tensor:
+        kernel, (stride, padding, dilation) = signs(self.shape, like, generator), self._geometry
+        axes = zip(like.shape[2:], self._grid, self.shape[2:], *self._geometry, strict=True)
+        # What a transposed convolution adds on one side.
+        extra = [
+            (out - (length - 1) * step + 2 * pad - gap * (size - 1) - 1) * self._is_transposed
+            for out, length, size, step, pad, gap in axes
+        ]
+        return torch.convolution(
+            self._input.detach(),
+            kernel,
+            None,
+            stride,
+            padding,
+            dilation,
+            self._is_transposed,
+            extra,
+            self.groups,
+        )

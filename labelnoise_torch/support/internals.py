@@ -1,0 +1,91 @@
+"""Every private part of torch's autograd that the measurements read.
+
+A release of torch may drop or change any of them. So a read that fails raises ``UnreadableError``,
+on which each caller takes a slower route, and what is computed from ``saved`` values is compared
+with autograd before it is used.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import __name__ as _CHECKPOINT_MODULE
+
+Node = Any  # the classes of autograd nodes are generated, and have no common interface
+
+# The fused form of weight norm, which has no public name.
+fused_weight_norm: Callable[..., Tensor] | None = getattr(torch, "_weight_norm", None)
+
+
+class UnreadableError(Exception):
+    """This release of torch does not keep a field where we look for it."""
+
+
+def _read(owner: Any, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError as error:
+        raise UnreadableError(name) from error
+
+
+def saved(node: Node, name: str) -> Any:
+    """An argument or a result that an operation kept for its backward pass."""
+    return _read(node, f"_saved_{name}")
+
+
+def output_shape(node: Node, output: int = 0) -> tuple[int, ...]:
+    """The shape of a result of the operation behind ``node``."""
+    return tuple(_read(_read(node, "_input_metadata")[output], "shape"))
+
+
+def input_gradient(node: Node, slot: int, delta: Tensor) -> Tensor:
+    """What one operation passes back to one input, before any sum over broadcast dimensions."""
+    gradients = node(delta, *[None] * (len(_read(node, "_input_metadata")) - 1))
+    return gradients if isinstance(gradients, Tensor) else gradients[slot]
+
+
+def version(tensor: Tensor) -> object:
+    """Differs between two calls if the tensor was written in between, or if that is unknown."""
+    return getattr(tensor, "_version", object())
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    """The tensor of which this is a view. Where that is unknown, the tensor itself."""
+    base = getattr(tensor, "_base", None)
+    return tensor if base is None else base
+
+
+def is_checkpointed() -> bool:
+    """Whether this code will be run again in backward, where no mode is active."""
+    try:
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    except (AttributeError, TypeError):
+        frame = inspect.currentframe()
+        while frame is not None and frame.f_globals.get("__name__") != _CHECKPOINT_MODULE:
+            frame = frame.f_back
+        return frame is not None
+    return bool(hooks) and getattr(hooks[0], "__module__", "") == _CHECKPOINT_MODULE
+
+
+class OperationWatcher(TorchDispatchMode):
+    """Inside, ``watch(operation, args, kwargs, result)`` follows every elementary operation."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, watch: Callable[[Any, tuple, dict, Any], None]) -> None:
+        super().__init__()
+        self._watch = watch
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled in a measurement, and importing dynamo takes seconds
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._watch(func, args, kwargs or {}, result)
+        return result

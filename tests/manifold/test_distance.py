@@ -1,0 +1,128 @@
+"""The distance, against gradient flow and against least squares."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_breast_cancer, load_wine
+from torch import nn
+
+import labelnoise_torch as ln
+
+from ..reference import fit, fitted_regressor, flat, mlp, smoothing
+from ..training import FLIP
+from .test_manifold import layer_norm_classifier
+
+
+def in_mid_run(sizes, activation, steps):
+    model, x, y = mlp(*sizes, activation=activation), torch.randn(48, 20), torch.arange(48) % 3
+    optimizer = ln.NoisyOptimizer(torch.optim.SGD(model.parameters(), lr=0.2), FLIP, seed=0)
+    for batch in torch.randint(48, (steps, 8)):
+        optimizer.zero_grad()
+        with optimizer.noisy():
+            F.cross_entropy(model(x[batch]), y[batch]).backward()
+        optimizer.step()
+    return model, x, y
+
+
+def by_gradient_descent(model, x, y):
+    follower = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(follower.parameters())
+    for step in range(1500):
+        optimizer.param_groups[0]["lr"] = 0.05 if step < 200 else 0.5
+        optimizer.zero_grad()
+        F.cross_entropy(follower(x), y, label_smoothing=smoothing(0.2, 3)).backward()
+        optimizer.step()
+    return (flat(follower.parameters()) - flat(model.parameters())).norm().item()
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
+@pytest.mark.parametrize("seed", range(10))
+def test_in_mid_run_it_is_that_of_gradient_flow(activation, seed):
+    torch.manual_seed(seed)
+    sizes = (20, 64, 3) if seed % 2 else (20, 32, 32, 3)
+    model, x, y = in_mid_run(sizes, activation, steps=60 * seed)
+    found = ln.Manifold(
+        ln.Objective(model, (x, y), criterion=F.cross_entropy).under(FLIP)
+    ).distance()
+    assert found.converged and 0 <= found.excess_left <= 1e-3
+    assert found.value == pytest.approx(by_gradient_descent(model, x, y), rel=0.1)
+
+
+@pytest.mark.parametrize("method", ["descent", "linear"])
+@pytest.mark.parametrize("targets", ["reachable", "unreachable", "few"])
+@pytest.mark.parametrize("load", [load_wine, load_breast_cancer])
+def test_on_unscaled_features_it_is_right_or_not_converged(load, targets, method):
+    x, y = (torch.tensor(column).float() for column in load(return_X_y=True))
+    y = x @ torch.randn(x.shape[1]) if targets == "reachable" else y
+    x, y = (x[::20], y[::20]) if targets == "few" else (x, y)
+    objective = ln.Objective(nn.Linear(x.shape[1], 1), (x, y[:, None]), criterion=F.mse_loss)
+    rows = F.pad(x, (0, 1), value=1).double()
+    truth = (torch.linalg.pinv(rows) @ (rows @ objective.point().double() - y)).norm().item()
+    found = ln.Manifold(objective).distance(method=method)
+    assert found.converged or load is load_breast_cancer  # whose condition number is 1e12
+    assert not found.converged or found.value == pytest.approx(truth, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("case", "method"),
+    [
+        ("regression", "descent"),
+        ("regression", "linear"),
+        ("classifier", "descent"),
+        ("classifier", "linear"),
+        ("root", "descent"),
+        ("unknown", "descent"),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_near_the_manifold_it_is_that_to_the_projection(float64, case, method, dtype):
+    model, data = fitted_regressor(sizes=(3, 8, 2))
+    criteria = {
+        "root": lambda z, y: F.mse_loss(z, y).sqrt(),
+        "unknown": lambda z, y: (z - y).cosh().mean(),
+    }
+    objective = ln.Objective(model, data, criterion=criteria.get(case, F.mse_loss))
+    smooth = ln.Objective(model, data, criterion=F.mse_loss)
+    if case == "classifier":
+        objective = smooth = layer_norm_classifier()
+    manifold, x = ln.Manifold(objective), ln.Manifold(smooth).project()
+    if case != "root":
+        there = manifold.distance(x, method=method)
+        assert there.converged and there.value < 1e-7
+    x = x + 2e-3 * F.normalize(torch.randn_like(x), dim=0)
+    truth = (x - ln.Manifold(smooth).project(x)).norm().item()
+    for parameter in objective._state.parameters:
+        parameter.data = parameter.data.to(dtype)
+    found = manifold.distance(x.to(dtype), method=method)
+    assert found.converged and found.value == pytest.approx(truth, rel=0.01)
+    short = manifold.distance(x.to(dtype), max_iterations=2, method=method)
+    assert not short.converged and short.iterations == 2 and "NOT converged" in str(short)
+
+
+def test_it_is_zero_at_a_minimiser_that_fits_nothing(float64):
+    model, x, y = nn.Linear(2, 1), torch.randn(20, 2), torch.randn(20, 1)
+    fit(model, lambda: F.mse_loss(model(x), y))
+    manifold = ln.Manifold(ln.Objective(model, (x, y), criterion=F.mse_loss))
+    found = manifold.distance()
+    assert found.converged and found.value < 1e-7 and found.excess_left == pytest.approx(1)
+    assert "cannot be fitted" in manifold.diagnose().problems[0]
+
+
+def test_a_flat_direction_behind_a_steep_one_is_found(float64):
+    valley = ln.Objective.from_function(lambda x: x[0] ** 2 + 1e-7 * x[1] ** 2, torch.ones(2))
+    found = ln.Manifold(valley).distance()
+    assert found.converged and found.value == pytest.approx(2**0.5, rel=0.01)
+
+
+def test_a_large_loss_of_unknown_form_is_descended(float64):
+    centre, scales = torch.randn(6000), 1 + 9 * torch.rand(6000)
+    bowl = ln.Objective.from_function(lambda x: scales @ (x - centre).cosh(), torch.zeros(6000))
+    found = ln.Manifold(bowl).distance()
+    assert found.converged and found.excess_left is None
+    assert found.value == pytest.approx(centre.norm().item())
+    with pytest.raises(ln.AssumptionError, match='method="descent"'):
+        ln.Manifold(bowl).distance(method="linear")
+    with pytest.raises(ValueError, match="method must be one of"):
+        ln.Manifold(bowl).distance(method="newton")

@@ -1,0 +1,47 @@
+"""``distributed=True``, with two real processes."""
+
+import pytest
+import torch
+
+import labelnoise_torch as ln
+
+from ..processes import launch
+from ..training import Classifier, blobs
+from .worker import results_of, weighted
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    return launch(tmp_path_factory.mktemp("ranks"), "all", 2, [0], "tests.objective.worker")
+
+
+@pytest.fixture(scope="module")
+def alone():
+    return results_of(ln.Objective(Classifier().net.double(), blobs(5), loss_fn=weighted))
+
+
+@pytest.mark.parametrize("case", ["sampler", "an empty rank"])
+def test_every_result_is_that_of_all_the_data(ranks, alone, case):
+    torch.testing.assert_close(ranks[0][case], ranks[1][case], rtol=0, atol=0)
+    torch.testing.assert_close(ranks[0][case], alone, rtol=1e-3, atol=1e-4)
+
+
+def test_ranks_agree_on_an_unseeded_estimate(ranks, alone):
+    found = ranks[0]["sampled"]
+    assert found == ranks[1]["sampled"]
+    assert abs(found["value"] - alone["trace"]) <= 6 * found["stderr"]
+
+
+def test_a_failure_reaches_every_rank(ranks):
+    assert ranks[0]["failure"].startswith("PeerFailedError")
+    assert ranks[1]["failure"].startswith("ZeroDivisionError")
+    assert all("differs between the ranks" in found["other points"] for found in ranks)
+
+
+def test_a_share_that_is_measured_alone_is_pointed_out(ranks):
+    assert "distributed=True" in ranks[0]["warning"]
+
+
+def test_it_needs_a_process_group():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        ln.Objective(Classifier().net, blobs(), loss_fn=weighted, distributed=True)

@@ -1,0 +1,68 @@
+"""One rank of ``test_ranks.py``."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import labelnoise_torch as ln
+
+from ..training import FLIP, Classifier, blobs
+
+
+def weighted(model, batch):
+    weights = 1 + batch[1].double()
+    return weights @ F.cross_entropy(model(batch[0]), batch[1], reduction="none") / weights.sum()
+
+
+def results_of(objective):
+    manifold = ln.Manifold(objective.under(FLIP))
+    return {
+        "loss": objective.loss(),
+        "hvp": objective.hvp(objective.point()),
+        "trace": ln.hessian_trace(objective, method="exact").value,
+        "top": ln.top_eigenvalues(objective, rtol=1e-6).values,
+        "density": ln.spectral_density(objective, steps=5, seed=0).nodes,
+        "distance": manifold.distance().value,
+        "linear": manifold.distance(method="linear").value,
+        "projection": manifold.project(rtol=1e-5),
+    }
+
+
+def error_of(action):
+    try:
+        action()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def main(folder, stage):
+    rank = int(os.environ["LOCAL_RANK"])
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", rank=rank, world_size=2)
+    model, dataset = Classifier().net.double(), TensorDataset(*blobs(5))
+    loader = DataLoader(dataset, 2, sampler=DistributedSampler(dataset))
+
+    def measured(data, loss_fn=weighted):
+        return ln.Objective(model, data, loss_fn=loss_fn, distributed=True)
+
+    found = {
+        "sampler": results_of(measured(loader)),
+        "an empty rank": results_of(measured([] if rank else [blobs(5)])),
+        "sampled": vars(ln.hessian_trace(measured(loader), rtol=0.05, probes=50)),
+        "failure": error_of(measured(loader, lambda m, b: weighted(m, b) * (1 / (1 - rank))).loss),
+        "other points": error_of(lambda: measured(loader).loss(measured(loader).point() + rank)),
+    }
+    with warnings.catch_warnings(record=True) as caught:
+        ln.Objective(model, loader, loss_fn=weighted)
+    torch.save(found | {"warning": str(caught[0].message)}, folder / f"{stage}_{rank}.pt")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])

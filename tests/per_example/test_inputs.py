@@ -1,0 +1,70 @@
+"""Inputs and layers in less usual forms, against their dense, plain twins."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pack_sequence
+
+import labelnoise_torch as ln
+
+from ..reference import dense_hessian, mlp
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+def assert_right(model, batches, loss, twin_loss):
+    truth = dense_hessian(model, twin_loss).trace().item()
+    objective = ln.Objective(model, batches, loss_fn=loss)
+    found = ln.hessian_trace(objective, rtol=0, probes=len(objective.point()) - 1, seed=0)
+    assert abs(found.value - truth) <= 4 * found.stderr + 1e-6
+    return found
+
+
+def classify(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1])
+
+
+@pytest.mark.parametrize("layer", [nn.GRU, nn.RNN])
+@pytest.mark.parametrize("cuts", [[slice(5)], [slice(2), slice(2, 5)]])
+def test_packed_sequences(layer, cuts):
+    model, y = layer(2, 3), torch.arange(5) % 3
+    sequences = [torch.randn(length, 2) for length in (2, 4, 1, 3, 3)]
+    assert_right(
+        model,
+        [(pack_sequence(sequences[cut], enforce_sorted=False), y[cut]) for cut in cuts],
+        lambda m, batch: F.cross_entropy(m(batch[0])[1][0], batch[1]),
+        lambda: F.cross_entropy(torch.cat([model(each)[1] for each in sequences]), y),
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.parametrize("size", [30, 12])
+def test_sparse_inputs(layout, size):
+    model, x, y = mlp(4, 5, 3), torch.randn(30, 4).relu(), torch.arange(30) % 3
+    pairs = zip(x.split(size), y.split(size), strict=True)
+    batches = [(inputs.to_sparse(layout=layout), labels) for inputs, labels in pairs]
+    assert_right(model, batches, classify, lambda: classify(model, (x, y)))
+
+
+def test_a_sparse_adjacency_matrix():
+    model, x, y = mlp(4, 5, 3), torch.randn(6, 4), torch.arange(6) % 3
+    edges = torch.randn(6, 6).relu()
+
+    def loss(model, batch):
+        return F.cross_entropy(model[2](torch.mm(batch[2], model[:2](batch[0]))), batch[1])
+
+    assert_right(model, [(x, y, edges.to_sparse())], loss, lambda: loss(model, (x, y, edges)))
+
+
+@pytest.mark.parametrize("layer", [nn.Conv2d, nn.ConvTranspose2d])
+@pytest.mark.parametrize("option", [{"stride": (2,)}, {"padding": (1,)}, {"dilation": (2,)}])
+def test_one_number_for_every_axis_of_a_convolution(layer, option):
+    convolution = layer(1, 3, 2)
+    vars(convolution).update(option)
+    model = nn.Sequential(convolution, nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    model.append(nn.Linear(3, 3))
+    data = torch.randn(4, 1, 4, 5), torch.arange(4) % 3
+    found = assert_right(model, data, classify, lambda: classify(model, data))
+    assert "whole-batch" not in found.route
