@@ -1,13 +1,15 @@
 """Compare the rules with autograd, since they rest on fields that torch may change."""
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
-from ..objective.graph import kind
-from ..support.internals import input_gradient, output_shape
+from ..objective.graph import backward, kind
+from ..support.internals import output_shape
 from ..support.randomness import generator_for, signs
 from .operands import Operand
 
@@ -17,25 +19,35 @@ _RTOL = 1e-3
 
 def rules_hold(operands: Iterable[Operand], verdicts: dict[Hashable, bool], like: Tensor) -> bool:
     """Each variant of a rule is tried once, where that is cheapest, and noted in ``verdicts``."""
-    for operand in sorted(operands, key=_work):
-        variant = kind(operand.node), operand.slot, operand.variant
+    by_node = defaultdict(list)
+    for operand in operands:
+        by_node[operand.node].append(operand)
+    for own in sorted(by_node.values(), key=_work):
+        variant = kind(own[0].node), *((operand.slot, operand.variant) for operand in own)
         if variant not in verdicts:
-            verdicts[variant] = _agrees(operand, like)
+            verdicts[variant] = _agree(own, like)
         if not verdicts[variant]:
             return False
     return True
 
 
-def _work(operand: Operand) -> int:
-    return math.prod(operand.shape)
+def _work(operands: list[Operand]) -> int:
+    return sum(map(math.prod, [output_shape(operands[0].node), *(o.shape for o in operands)]))
 
 
 @torch.no_grad()
-def _agrees(operand: Operand, like: Tensor) -> bool:
+def _agree(operands: list[Operand], like: Tensor) -> bool:
     """With a gradient at one example alone, autograd gives that example's own."""
-    delta = like.new_zeros(output_shape(operand.node))
-    first = operand.layout.arrange(delta)[0]
+    node, passed_back = operands[0].node, list[Tensor]()
+    delta = like.new_zeros(output_shape(node))
+    first = operands[0].layout.arrange(delta)[0]
     first.copy_(signs(first.shape, like, generator_for(like.device, "rules")))
-    truth = input_gradient(operand.node, operand.slot, delta).to_dense().sum_to_size(operand.shape)
-    miss = operand.gradients(delta, slice(0, 1))[0] - truth
-    return bool(miss.norm() <= _RTOL * truth.norm())
+    # The hook sees what this operation alone passes back, even if an operand has other uses.
+    with node.register_hook(lambda gradients, _: passed_back.extend(gradients)):
+        sources = [GradientEdge(operand.source, operand.source_output) for operand in operands]
+        backward([GradientEdge(node, 0)], sources, [delta])
+    for operand in operands:
+        truth = passed_back[operand.slot].to_dense().sum_to_size(operand.shape)
+        if not (operand.gradients(delta, slice(0, 1))[0] - truth).norm() <= _RTOL * truth.norm():
+            return False
+    return True

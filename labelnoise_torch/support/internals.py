@@ -41,12 +41,6 @@ def output_shape(node: Node, output: int = 0) -> tuple[int, ...]:
     return tuple(_read(_read(node, "_input_metadata")[output], "shape"))
 
 
-def input_gradient(node: Node, slot: int, delta: Tensor) -> Tensor:
-    """What one operation passes back to one input, before any sum over broadcast dimensions."""
-    gradients = node(delta, *[None] * (len(_read(node, "_input_metadata")) - 1))
-    return gradients if isinstance(gradients, Tensor) else gradients[slot]
-
-
 def version(tensor: Tensor) -> object:
     """Differs between two calls if the tensor was written in between, or if that is unknown."""
     return getattr(tensor, "_version", object())
