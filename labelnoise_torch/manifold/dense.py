@@ -147,7 +147,8 @@ class JacobianFrame(_ExplicitFrame, ResidualFrame):
         with torch.enable_grad():
             self._leaf = x.detach().requires_grad_()
             residual = derivatives.residuals(self._leaf)
-            self._jacobian = vmap(pull_back, out_dims=1, chunk_size=chunk)(identity)
+            rows = [vmap(pull_back, out_dims=1)(part) for part in identity.split(chunk)]
+            self._jacobian = torch.cat(rows, 1) if len(rows) > 1 else rows[0]
         self._residual, jacobian = residual.detach(), self._jacobian.detach()
         self._is_finite = jacobian.sum((1, 2)).isfinite()
         if not self._is_finite.all():
@@ -186,8 +187,8 @@ class JacobianFrame(_ExplicitFrame, ResidualFrame):
     def trace_slope(self) -> Tensor:
         if not self._jacobian.requires_grad:
             return torch.zeros_like(self.x)
-        cotangent = 2 * self._jacobian.detach()
+        cotangent = self._jacobian.detach()
         (gradient,) = torch.autograd.grad(
             self._jacobian, self._leaf, cotangent, retain_graph=True, materialize_grads=True
         )
-        return self.tangent(gradient[:, None])[:, 0]
+        return 2 * self.tangent(gradient[:, None])[:, 0]

@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.func import grad, vmap
 
 from ..objective.batch_loss import BatchLoss
-from ..objective.cost import cost_of_first_batch
+from ..objective.cost import Cost
 from ..objective.graph import NOT_SMOOTH
 from ..objective.hessian import has_second_derivative
 from ..objective.loaders import EMPTY
 from ..objective.objective import Objective
 from ..objective.point_loss import PointLoss
+from ..support.internals import OperationWatcher
 from .errors import AssumptionError
 from .residual import Residual
 
@@ -42,11 +43,13 @@ class Derivatives:
         with objective._at(x, higher_order=True) as loss:
             self.objective = objective._in_memory(loss)
             loss, batches = loss.over(self.objective._batches), list[BatchLoss]()
-            loss.visit(batches.append)
+            cost = Cost()
+            with OperationWatcher(cost.add_numbers):
+                loss.visit(batches.append)
             if not (total := sum(batch.weight for batch in batches)):
                 raise ValueError(EMPTY)
             self._shares = {batch.index: batch.weight / total for batch in batches}
-            self._activations = len(batches) * cost_of_first_batch(loss).numbers
+            self._activations = cost.numbers
             self.is_differentiable = all(has_second_derivative(loss, batch) for batch in batches)
             kinks = NOT_SMOOTH & frozenset().union(*(batch.graph.kinds for batch in batches))
             self.kinks = {kind.split("Backward")[0] for kind in kinks}

@@ -1,4 +1,4 @@
-"""What a forward pass over one batch costs, counted operation by operation."""
+"""What a forward pass costs, counted operation by operation."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +21,9 @@ class Cost:
         # Higher-order operators lack both attributes.
         if formula := flop_registry.get(getattr(operation, "overloadpacket", None)):
             self.flops += formula(*args, **kwargs, out_val=result)
+        self.add_numbers(operation, args, kwargs, result)
+
+    def add_numbers(self, operation: Any, args: tuple, kwargs: dict, result: Any) -> None:
         if not getattr(operation, "is_view", False):
             outputs = result if isinstance(result, tuple | list) else [result]
             self.numbers += sum(each.numel() for each in outputs if isinstance(each, Tensor))
