@@ -150,7 +150,8 @@ class Weight(Operand):
                 self._kept[examples.start] = left
             right = self._deltas(delta, examples)
             if not uses_gram:
-                results.append(squared_norms(right.mT @ left))
+                # On patches, the transpose of this product takes up to three times as long.
+                results.append(squared_norms(left.mT @ right))
             elif positions == 1:
                 own = squared_norms(right.flatten(0, 1))
                 results.append((left.flatten() * own).view(len(right), -1).sum(1))
@@ -181,12 +182,15 @@ class Matrix(Weight):
         return transposed.mT.reshape(-1, *self.shape)
 
     def probe(self, like: Tensor, generator: torch.Generator) -> Tensor:
-        rows = self._rows.detach()
         if self.positions > 1:
-            return rows @ signs(self.shape, like, generator)
+            return self._rows.detach() @ signs(self.shape, like, generator)
         # Examples do not meet, so each may have its own probe, and only its length matters.
-        lengths = rows.norm(dim=1).view(-1, *[1] * (like.dim() - 1))
+        lengths = self._lengths.view(-1, *[1] * (like.dim() - 1))
         return signs(like.shape, like, generator).mul_(lengths)
+
+    @cached_property
+    def _lengths(self) -> Tensor:
+        return self._rows.detach().norm(dim=1)
 
 
 class Table(Weight):
