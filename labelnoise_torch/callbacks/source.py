@@ -6,7 +6,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from lightning.pytorch.utilities import rank_zero_info
-from lightning_utilities.core.overrides import is_overridden
 from torch import Tensor
 
 from ..objective.batches import batch_size
@@ -15,8 +14,7 @@ from ..objective.merging import is_same_loss
 from ..objective.model_state import ModelState
 from ..objective.objective import Objective, assembled
 from ..objective.ranks import Ranks
-from ..objective.training_step import call_training_step
-from ..support.checks import base_named
+from ..objective.training_step import call_training_step, transfer_hook
 from ..support.randomness import borrowed_global_state
 from .budget import Budget, budget_for
 from .replay import replica_of
@@ -75,12 +73,8 @@ class Source:
 
     def _transfer(self, batch: Any) -> Any:
         module, datamodule = self._trainer.lightning_module, self._trainer.datamodule
-        hook, owner = "on_before_batch_transfer", module
-        if datamodule is not None:
-            base = base_named(datamodule, "LightningDataModule")
-            assert base is not None
-            owner = datamodule if is_overridden(hook, datamodule, base) else module
-        return self._trainer.strategy.batch_to_device(getattr(owner, hook)(batch, 0))
+        before = transfer_hook("on_before_batch_transfer", module, datamodule)
+        return self._trainer.strategy.batch_to_device(before(batch, 0))
 
     def _regrouped(self, factor: int) -> list[Any]:
         assert self._sample is not None

@@ -19,7 +19,7 @@ from ..objective.objective import Objective
 from ..objective.point_loss import PointLoss
 from ..support.progress import progress
 from .errors import NO_MINIMISER, AssumptionError
-from .flow import gradient_flow
+from .flow import gradient_flow, has_faded_out
 from .geometry import DENSE_HESSIAN
 from .precision import epsilon
 
@@ -73,6 +73,10 @@ def _has_known_floor(loss: PointLoss) -> bool:
     return not is_unknown
 
 
+def _has_hessian(loss: PointLoss) -> bool:
+    return loss.holds_everywhere(lambda batch: has_second_derivative(loss, batch))
+
+
 class _Journey:
     """A descent on an objective, and the signs that it has arrived."""
 
@@ -104,6 +108,9 @@ class _Journey:
                     if not self._length:
                         self._first_excess = self._excess
                     has_arrived = self._advance(budget, bar)
+        if has_arrived and self._near_for < _LASTING:
+            end = self._descent.point
+            has_arrived = not has_faded_out(self._objective, self._start.to(end), end)
         left = max(self._excess, 0) / self._first_excess if self._first_excess > 0 else 0.0
         return Distance(self._length, has_arrived, self._passes, left if self._has_floor else None)
 
@@ -144,22 +151,22 @@ def descent_distance(objective: Objective, x: Tensor, rtol: float, budget: int) 
     objective = merged(objective, x)
     with objective._at(x) as loss:
         has_floor = _has_known_floor(loss)
-    if has_floor or len(x) > DENSE_HESSIAN:
+        descends = has_floor or len(x) > DENSE_HESSIAN or not _has_hessian(loss)
+    if descends:
         return _Journey(objective, x, has_floor, rtol).run(budget)
     # Without a floor it is hard to tell when a descent has arrived. The flow can, at a price.
     objective = objective._gathered()
     x = objective._widest(x)
     end = gradient_flow(objective, x, math.inf, _FLOW_SHARE * rtol, budget)
-    return Distance((end.point - x).norm().item(), end.is_finished, end.steps)
+    has_arrived = end.is_finished and not has_faded_out(objective, x, end.point)
+    return Distance((end.point - x).norm().item(), has_arrived, end.steps)
 
 
 def linear_distance(objective: Objective, x: Tensor, rtol: float, budget: int) -> Distance:
     """``‖G⁺ ∇L‖``, in float64: in float32 the flat directions are lost to rounding."""
     x = objective._widest(x)
     with merged(objective, x)._at(x) as loss, progress("distance", budget) as bar:
-        if not _has_known_floor(loss) or not loss.holds_everywhere(
-            lambda batch: has_second_derivative(loss, batch)
-        ):
+        if not _has_known_floor(loss) or not _has_hessian(loss):
             raise AssumptionError(
                 'method="linear" needs a loss made of mse_loss or the cross-entropies alone, and a '
                 'model with second derivatives. Use method="descent".'

@@ -30,6 +30,9 @@ _RETRIES = 60
 _POINT_ROUNDINGS = 4
 # A stiff direction comes to rest before a flat one has moved, which one long step cannot tell.
 _QUIET_STEPS = 3
+# A tenth of the way before its end, a parabola has a tenth of its first slope, and a quartic a
+# thousandth. An exponential tail has far less.
+_MARGIN, _FADED = 0.1, 1e-4
 
 
 def _phi(order: int, z: Tensor) -> Tensor:
@@ -172,3 +175,15 @@ def _advance(
             return point, step, step * factor
         step, growth = step * factor, 1.0
     return x, 0.0, step
+
+
+def has_faded_out(objective: Objective, start: Tensor, end: Tensor) -> bool:
+    """Whether a descent stopped only because its gradient faded, as on a loss that falls for ever.
+
+    Short of a true minimiser there is still a slope, or else the loss rises again behind it.
+    """
+    margin = _MARGIN * (end - start)
+    if not objective.gradient(end - margin).norm() < _FADED * objective.gradient(start).norm():
+        return False
+    there, beyond, first = (objective.loss(x) for x in (end, end + margin, start))
+    return bool(beyond - there <= torch.finfo(end.dtype).eps * (first.abs() + there.abs()))

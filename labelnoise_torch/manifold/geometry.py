@@ -12,8 +12,8 @@ from ..support.memory import require
 from ..support.randomness import generator_for
 from .dense import HessianFrame, JacobianFrame
 from .derivatives import Derivatives
-from .errors import AssumptionError, saddle
-from .flow import gradient_flow
+from .errors import NO_MINIMISER, AssumptionError, saddle
+from .flow import gradient_flow, has_faded_out
 from .frame import Frame, ResidualFrame
 from .network import Memory, NetworkFrame
 from .precision import HALF_THE_DIGITS, NEWTON_ROUNDINGS, epsilon
@@ -101,6 +101,8 @@ class Geometry:
             points, is_done = frame.retract(end.point[None], NEWTON_ROUNDINGS * epsilon(x))
             if is_done and frame.fits(points, _FITTED):
                 return points[0]
+        if has_faded_out(self.objective, x, end.point):
+            raise AssumptionError(NO_MINIMISER)
         self._refuse_saddle(end.point)
         return end.point
 

@@ -114,7 +114,7 @@ class Manifold:
             max_iterations: The most passes over the data. Running out gives ``converged=False``.
             method: ``"descent"`` minimises the loss from ``x``, and reports how far that went.
                 ``"linear"`` gives the length of one Gauss-Newton step, which is right only very
-                near the manifold. In mid-run it can be three times too large.
+                near the manifold. In mid-run it can be many times too large.
         """
         x, measure = self._objective._point(x), DISTANCES[one_of("method", method, DISTANCES)]
         rtol, budget = positive("rtol", rtol), count("max_iterations", max_iterations)

@@ -10,9 +10,17 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from ..losses.family import LossCall, Root
-from ..support.internals import Node, UnreadableError, output_shape
+from ..support.internals import Node, UnreadableError, output_shape, saved
 from .batches import batch_size
 from .graph import Graph, backward, flattened, kind
+
+_MEAN = 1  # torch's number for reduction="mean"
+
+
+def _is_mean(node: Node) -> bool:
+    """Some losses, such as Huber's, take their mean inside one operation."""
+    is_fused = "LossBackward" in kind(node)
+    return saved(node, "reduction") == _MEAN if is_fused else kind(node).startswith("MeanBackward")
 
 
 class BatchLoss:
@@ -132,6 +140,7 @@ class BatchLoss:
         known = {call.result.node: call for call in self.calls if call.reduction != "none"}
         try:
             sums = self._reductions(known)
+            means = set(filter(_is_mean, sums))
         except UnreadableError:
             return []
         slopes = backward([self.value], [GradientEdge(node, 0) for node in sums], create_graph=True)
@@ -140,7 +149,7 @@ class BatchLoss:
             call = known.get(node)
             if call is not None and call.reduction == "mean":
                 counts.append(float(call.denominator))
-            elif call is None and kind(node).startswith("MeanBackward"):
+            elif call is None and node in means:
                 counts.append(float(math.prod(output_shape(*node.next_functions[0]))))
             elif self.terms_by_share == 0 if call is None else call.has_no_terms:
                 counts.append(0.0)  # and not the 1 to which the code may clamp its count
@@ -150,7 +159,8 @@ class BatchLoss:
         return counts
 
     def _reductions(self, known: dict[Node, LossCall]) -> list[Node]:
-        """The last operations that turn many numbers into one. Known losses come first."""
+        """The last operations that turn many numbers into one, with known losses first. Known
+        losses further down, as under ``stack(losses).sum()``, come last."""
         found, seen, pending = [], set(), [self.value.grad_fn]
         while pending:
             node = pending.pop()
@@ -163,7 +173,8 @@ class BatchLoss:
             else:
                 pending.extend(child for child, _ in reversed(edges))
         found = [node for node in found if not output_shape(node)]
-        return [node for node in known if node in found] + [n for n in found if n not in known]
+        deeper = [node for node in known if node not in found and node in self.graph.inputs]
+        return [n for n in known if n in found] + [n for n in found if n not in known] + deeper
 
     @cached_property
     def terms_by_share(self) -> float:

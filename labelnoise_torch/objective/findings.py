@@ -17,6 +17,7 @@ class Findings:
     perturbs_by_hand: bool = False  # what perturb() returns goes to no known loss
     differentiates: bool = False  # the loss itself takes derivatives
     weigh: "Callable[[BatchLoss], float] | None" = None
+    depends_on_batching: bool = False  # no weights make it the loss of one large batch
     cost: "Cost | None" = None
     may_merge: bool | None = None
     # For each use of a per-example rule, whether it agreed with autograd.

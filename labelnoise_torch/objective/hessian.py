@@ -22,6 +22,7 @@ _GRADIENT_ROUNDINGS = 100
 _TRIAL_RTOL = 1e-4
 
 WITH_BATCH_STATISTICS = "with batch statistics"
+ON_THESE_BATCHES = "on these batches, as the loss depends on the batching"
 BY_DIFFERENCES = "by finite differences"
 DETACHED = "with detached values (stop-gradients) held fixed"
 SURROGATE = "of a surrogate gradient (a straight-through estimator, say), which is not the loss's"
@@ -134,12 +135,12 @@ def _passes_trial(loss: PointLoss, batch: BatchLoss) -> bool:
 def caveats(loss: PointLoss) -> list[str]:
     """In words, what the products so far mean where they are not plainly those of the Hessian."""
     found = set().union(*loss.ranks.gather(loss.caveats))
-    found |= {WITH_BATCH_STATISTICS} if loss.state.statistics else set()
-    return [
-        each
-        for each in (WITH_BATCH_STATISTICS, DETACHED, BY_DIFFERENCES, SURROGATE)
-        if each in found
-    ]
+    if loss.state.statistics:
+        found.add(WITH_BATCH_STATISTICS)
+    elif loss.findings.depends_on_batching:
+        found.add(ON_THESE_BATCHES)
+    order = WITH_BATCH_STATISTICS, ON_THESE_BATCHES, DETACHED, BY_DIFFERENCES, SURROGATE
+    return [each for each in order if each in found]
 
 
 def batch_hessian(loss: PointLoss, batch: BatchLoss) -> Product:

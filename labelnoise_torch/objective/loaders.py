@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
@@ -22,7 +23,7 @@ from .batches import batch_size
 
 EMPTY = "data is empty, or all its labels are ignored. Pass at least one labelled example."
 # Two shuffles of a few examples can agree by chance.
-_EPOCHS_WATCHED = 12
+_EPOCHS_WATCHED, _DRAWS_WATCHED = 12, 3
 
 
 def as_batches(
@@ -36,6 +37,12 @@ def as_batches(
         raise TypeError("data is a Dataset. Wrap it: DataLoader(dataset, batch_size=256).")
     if base_named(data, "LightningDataModule"):
         raise TypeError("data is a LightningDataModule. Pass its train_dataloader().")
+    members = data.values() if isinstance(data, Mapping) else data if isinstance(data, list) else ()
+    if base_named(data, "CombinedLoader") or any(isinstance(m, DataLoader) for m in members):
+        raise TypeError(
+            "data holds several loaders. Pass a list of the batches that your loss gets, such as "
+            "[{'a': a, 'b': b} for a, b in zip(loader_a, loader_b)]."
+        )
     if isinstance(data, Iterator):
         raise TypeError("data is an iterator, and is needed more than once. Pass list(data).")
     if isinstance(data, DataLoader):
@@ -73,6 +80,13 @@ def _is_one_batch(data: Any, has_criterion: bool) -> bool:
     return has_criterion or len(kinds) > 1
 
 
+def may_be_one_batch(data: Any) -> bool:
+    """Whether this list of batches could as well be the tensors of one, as a loader yields them."""
+    if not (isinstance(data, list) and all(isinstance(item, Tensor) for item in data)):
+        return False
+    return len({item.shape[:1] for item in data}) == 1
+
+
 def sampled_order(sampler: Iterable[Any], dataset: Any) -> list[Any]:
     """One pass over a copy of a sampler, which may keep state, and may never end."""
     return _epoch(_copied(sampler, dataset), dataset, 0)
@@ -102,6 +116,17 @@ def _shuffles(sampler: Any, dataset: Any) -> bool:
     return any(epoch != first for epoch in epochs)
 
 
+def _warn_of_draws(sampler: Any, dataset: Any, order: list[Any]) -> None:
+    own, drawn = _copied(sampler, dataset), sorted(map(str, order))
+    if any(sorted(map(str, _epoch(own, dataset, n))) != drawn for n in range(_DRAWS_WATCHED)):
+        warnings.warn(
+            f"The loader's sampler draws other examples in each epoch, and one fixed draw of "
+            f"{len(order):,} is measured. Error bars do not cover that choice. Pass list(loader) "
+            "to accept one draw, or a loader without the sampler to measure every example.",
+            stacklevel=2,
+        )
+
+
 def _top_sampler(loader: DataLoader) -> Any:
     """The sampler that yields what each batch is fetched with."""
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
@@ -122,20 +147,27 @@ def _order(loader: DataLoader, batch_statistics: bool, is_share: bool) -> list[A
             top.drop_last = False
         return _epoch(top, dataset, 0)
 
-    is_plain_shuffle = type(indices) is RandomSampler and not indices.replacement
-    if is_plain_shuffle and len(indices) == len(dataset):
-        shuffles, order = True, _everything(dataset, batch_statistics)
-    elif type(indices) is DistributedSampler and is_share:
+    if _iterates_as(indices, RandomSampler) and len(indices) >= len(indices.data_source):
+        shuffles, order = True, _everything(indices.data_source, batch_statistics)
+    elif _iterates_as(indices, DistributedSampler) and is_share:
         # The sampler itself would repeat or drop examples, to make the shares equal.
         shuffles = indices.shuffle
-        order = _everything(dataset, shuffles and batch_statistics)
-        order = order[indices.rank :: indices.num_replicas]
+        order = _everything(indices.dataset, shuffles and batch_statistics)
+        order = order[
+            indices.rank : None if shuffles else indices.total_size : indices.num_replicas
+        ]
     else:
         shuffles, order = drops and _shuffles(indices, dataset), sampled_order(indices, dataset)
+        if not _iterates_as(indices, DistributedSampler):  # which has a warning of its own
+            _warn_of_draws(indices, dataset, order)
     if drops and shuffles and batch_statistics:
         # The statistics of a short batch are unlike any that training meets, so it is filled.
         order += order[: -len(order) % top.batch_size]
     return list(BatchSampler(order, top.batch_size, drop_last=drops and not shuffles))
+
+
+def _iterates_as(value: Any, base: type[Iterable[Any]]) -> bool:
+    return isinstance(value, base) and type(value).__iter__ is base.__iter__
 
 
 def _everything(dataset: Sized, shuffled: bool) -> list[int]:
@@ -155,9 +187,10 @@ class _RepeatableLoader(DataLoader):
 def _repeatable(loader: DataLoader, batch_statistics: bool, is_share: bool) -> DataLoader:
     """A twin with a fixed order and workers of its own, so a running epoch is not disturbed."""
     is_stream = isinstance(loader.dataset, IterableDataset)
-    if type(loader).__iter__ is not DataLoader.__iter__:
+    if not _iterates_as(loader, DataLoader):
         # A subclass does more than we could rebuild, so at most its order is replaced.
-        if not is_stream and vars(loader).get("drop_last"):
+        is_padded = is_share and vars(loader).get("batch_size") and is_one_share(loader)
+        if not is_stream and (vars(loader).get("drop_last") or is_padded):
             order, loader = _order(loader, batch_statistics, is_share), copy.copy(loader)
             vars(loader).update(batch_sampler=order, persistent_workers=False)
         return loader

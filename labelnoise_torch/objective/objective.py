@@ -16,7 +16,7 @@ from ..support.randomness import borrowed_global_state, resolve_seed
 from .batches import map_tensors
 from .findings import Findings
 from .hessian import hessian
-from .loaders import as_batches, is_one_share
+from .loaders import as_batches, is_one_share, may_be_one_batch
 from .model_state import ModelState
 from .point_loss import PointLoss
 from .ranks import Ranks
@@ -77,6 +77,22 @@ class Objective:
         ranks = Ranks(state.device if distributed else None)
         batches = as_batches(data, criterion is not None, batch_statistics, ranks.size > 1)
         self._assemble(state, batches, loss_of, ranks, weight_fn)
+        if isinstance(data, list) and may_be_one_batch(batches) and self._accepts(data):
+            warnings.warn(
+                "data is a list of tensors that the loss accepts as one batch, so it is measured "
+                "as one. Pass tuple(data) to say so, or DataLoader(data, batch_size=None) if they "
+                "are several batches.",
+                stacklevel=2,
+            )
+            self._assemble(state, [data], loss_of, ranks, weight_fn)
+
+    def _accepts(self, batch: Any) -> bool:
+        try:
+            with self._on([batch])._alone_at(self._state.point()) as loss:
+                loss.evaluate(batch, 0)
+        except Exception:
+            return False
+        return True
 
     def _assemble(
         self,

@@ -13,6 +13,7 @@ from ..losses.registry import FAMILY_OF, KNOWN_LOSSES
 from ..losses.targets import expected_target
 from ..noise import LabelNoise
 from ..support.internals import is_checkpointed, view_base
+from .dropout import WITHOUT_DROPOUT
 from .elementary import HIGHER_ORDER, SECOND_ORDER
 from .findings import Findings
 from .stop_gradients import StopGradients
@@ -93,8 +94,9 @@ class Recorder(TorchFunctionMode):
             return self._record(as_call(func, args, options))
         if func in _CASTS:
             return args[0].to(self._dtype)
-        if func in self._rewrites and not is_checkpointed():
-            func = self._rewrites[func]
+        rewrite = self._rewrites.get(func) or WITHOUT_DROPOUT.get(func)
+        if rewrite is not None and not is_checkpointed():
+            func = rewrite
         return func(*args, **options)
 
     def _substitute(self, value: Any, widen: bool) -> Any:

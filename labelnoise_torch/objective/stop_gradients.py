@@ -5,9 +5,11 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _DETACHING = frozenset([Tensor.detach, torch.detach, Tensor.data.__get__])  # type: ignore[attr-defined]
+_DETACHING_IN_PLACE = frozenset([Tensor.detach_, torch.detach_])
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
@@ -29,6 +31,10 @@ class StopGradients:
         self._detached: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
     def follow(self, func: Any, args: tuple, options: dict, result: Any) -> None:
+        if func in _DETACHING_IN_PLACE:
+            self._detached[id(result)] = result
+        elif func is F.gumbel_softmax and options["hard"] and result.requires_grad:
+            self.are_used = True  # it detaches inside, where no mode sees it
         detaches = func in _DETACHING or not torch.is_grad_enabled()
         if self.are_used or not (detaches or self._detached):
             return

@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+from lightning_utilities.core.overrides import is_overridden
 from torch import Tensor, nn
 
+from ..support.checks import base_named
 from .point_loss import SKIPPED
 
 ASK_FOR_LOSS = "Pass loss_fn=lambda module, batch: ... in its place."
@@ -68,6 +70,12 @@ def silence(module: nn.Module) -> None:
             )
 
 
+def transfer_hook(name: str, module: Any, datamodule: Any) -> Callable[[Any, int], Any]:
+    """As Lightning chooses it: the data module's, if that has one of its own."""
+    base = base_named(datamodule, "LightningDataModule")
+    return getattr(datamodule if base and is_overridden(name, datamodule, base) else module, name)
+
+
 def call_training_step(module: Any, batch: Any) -> Any:
     takes_index = len(inspect.signature(module.training_step).parameters) > 1
     output = module.training_step(*((batch, 0) if takes_index else (batch,)))
@@ -90,8 +98,10 @@ def training_step_loss(module: Any) -> Callable[[Any], Tensor]:
                         if name not in _TORCH_ATTRIBUTES
                     }
                 )
+            datamodule = getattr(vars(module).get("_trainer"), "datamodule", None)
             silence(module)
-            batch = module.on_after_batch_transfer(module.on_before_batch_transfer(batch, 0), 0)
+            for name in ("on_before_batch_transfer", "on_after_batch_transfer"):
+                batch = transfer_hook(name, module, datamodule)(batch, 0)
             return call_training_step(module, batch)
         finally:
             for attributes, values in before:

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -134,12 +135,16 @@ def find_weights(loss: PointLoss) -> Weigh:
     if len(rows) < 2 or not samples:
         return BatchLoss.terms
     with loss.moved(loss.nearby_point()) as nearby:
-        others = [batch for batch in (*samples[1:3], *samples[3:][-1:]) if batch is not samples[0]]
-        trials = [t for other in others or samples[:1] for t in _trial(nearby, samples[0], other)]
+        others = [*samples[1:3], *samples[3:][-1:]]
+        trials = [t for other in others for t in _trial(nearby, samples[0], other)]
+        if not any(trial.is_informative for trial in trials):
+            trials += _trial(nearby, samples[0], samples[0])
         rows += [piece.counts for t in trials for piece in (t.first, t.second, t.both)]
         columns = list(zip(*rows, strict=False))
         usable = [place for place, column in enumerate(columns) if not math.isnan(sum(column))]
-        suiting = [place for place in usable if trials and all(t.suits(place) for t in trials)]
+        # What is the same for any number of examples is no count, but the factor of a penalty, say.
+        candidates = [place for place in usable if place < _GUESSES or _varies(columns[place])]
+        suiting = [place for place in candidates if trials and all(t.suits(place) for t in trials)]
         telling = [trial for trial in trials if trial.is_informative]
         is_sum = bool(telling) and all(trial.is_sum for trial in trials)
         is_mean = bool(telling) and all(trial.measured_ratio() is not None for trial in telling)
@@ -148,25 +153,27 @@ def find_weights(loss: PointLoss) -> Weigh:
             return _equal
         if divisors := [place for place in suiting if place >= _GUESSES]:
             return _agreed_column(divisors, columns)
-        if is_mean and (measured := _measured(nearby, telling[0].first)) is not None:
-            return lambda batch: measured[batch.index]
+        measured, can_join = _measured(nearby, telling[0].first) if is_mean else (None, True)
+    if measured is not None:
+        return lambda batch: measured[batch.index]
     if suiting:
         return partial(_by_column, suiting[-1])
-    if is_mean:
+    if not can_join:
         raise ValueError(
             "The loss averages over each batch, but by a count that does not show in its graph, "
             f"and these batches cannot be joined to measure it. {_ASK_FOR_WEIGHTS}"
         )
     # Examples interact, or the loss is random, or its batches cannot be cut.
-    if varying := [place for place in usable if place >= _GUESSES and _varies(columns[place])]:
+    loss.findings.depends_on_batching = ranks.first(bool(telling))
+    counts = {place: tuple(filter(None, columns[place])) for place in usable if place >= _GUESSES}
+    if varying := [place for place, nonzero in counts.items() if _varies(nonzero)]:
         return _agreed_column(varying, columns)
     sums = all(trial.is_nearer_to_sum for trial in telling) and (telling or _GUESSES in usable)
     return _equal if ranks.first(bool(sums)) else partial(_by_column, _EXAMPLES)
 
 
 def _varies(column: tuple[float, ...]) -> bool:
-    counted = [count for count in column if count] or [0.0]
-    return max(counted) > min(counted) * (1 + _COUNT_TOLERANCE)
+    return max(column, default=0) > min(column, default=0) * (1 + _COUNT_TOLERANCE)
 
 
 def _agreed_column(places: list[int], columns: list[tuple[float, ...]]) -> Weigh:
@@ -184,53 +191,60 @@ def _agreed_column(places: list[int], columns: list[tuple[float, ...]]) -> Weigh
 
 
 def _survey(loss: PointLoss) -> tuple[list[list[float]], list[Any]]:
-    """The counts of every batch, and three to try: the first, the emptiest and the last."""
-    rows, samples, emptiest = [], dict[str, Any](), math.inf
+    """The counts of every batch, and three to try: the fullest, the emptiest and the last."""
+    rows, samples = [], dict[str, tuple[tuple[float, ...], Any]]()
     with progress("weights of the batches") as bar:
         for index, batch in loss.batches():
             found = loss.evaluate(batch, index)
             if not found.is_skipped:
                 rows.append(_counts(found))
             if not found.is_skipped and found.value.isfinite():
-                fullness = found.terms() / batch_size(batch)
-                samples.setdefault("first", batch)
-                if fullness < emptiest:
-                    samples["emptiest"], emptiest = batch, fullness
-                samples["last"] = batch
+                # A count that is clamped to 1 hides an empty batch, which its value gives away.
+                size = abs(found.value.item())
+                sample = (size > 0, found.terms() / batch_size(batch), size), batch
+                for name, choose in (("fullest", max), ("emptiest", min)):
+                    samples[name] = choose(samples.get(name, sample), sample, key=itemgetter(0))
+                samples["last"] = sample
             del found
             bar.update()
-    chosen = list({id(batch): batch for batch in samples.values()}.values())
+    chosen = list({id(batch): batch for _, batch in samples.values()}.values())
     return rows, chosen if loss.ranks.size == 1 else map_tensors(chosen, Tensor.cpu)
 
 
 def _trial(loss: PointLoss, one: Any, other: Any) -> Iterator[_Trial]:
     """On unequal parts of two batches, or of one if the two cannot be joined, or not at all."""
     for source in (one, other):
-        size = batch_size(other)
-        front, back = torch.arange(-(-batch_size(source) // 3)), torch.arange(size // 3, size)
-        back = back.repeat(2) if len(back) == len(front) else back
+        size, third = batch_size(other), -(-batch_size(source) // 3)
+        back = torch.arange(size // 3, size)
         try:
-            parts = take(source, front), take(other, back)
+            for front in torch.arange(batch_size(source)).split(third):
+                if (first := _Piece.of(loss, take(source, front))).gradient.any():
+                    break  # a part that is all masked would show nothing
+            back = back.repeat(2) if len(back) == len(front) else back
+            parts = first.batch, take(other, back)
             both = take(other, torch.cat([front, back])) if source is other else joined(parts)
-            trial = _Trial(*(_Piece.of(loss, batch) for batch in (*parts, both)))
+            trial = _Trial(first, _Piece.of(loss, parts[1]), _Piece.of(loss, both))
         except Exception:
             continue
         yield trial
         return
 
 
-def _measured(loss: PointLoss, reference: _Piece) -> dict[int, float] | None:
-    """The weight of every batch, from joining it to a reference. This needs no guess."""
+def _measured(loss: PointLoss, reference: _Piece) -> tuple[dict[int, float] | None, bool]:
+    """The weight of every batch, from joining it to a reference, which needs no guess; or ``None``
+    if one has no such weight. Also says whether the batches could be joined."""
     weights: dict[int, float | None] = {}
+    can_join = True
     with progress("weights of the batches") as bar:
         for index, batch in loss.batches():
             try:
                 both = _Piece.of(loss, joined([reference.batch, batch]))
                 weights[index] = _Trial(reference, _Piece.of(loss, batch), both).measured_ratio()
             except Exception:
-                weights[index] = None
+                weights[index], can_join = None, False
             if weights[index] is None:
                 break
             bar.update()
     known = {index: weight for index, weight in weights.items() if weight is not None}
-    return None if loss.ranks.total(len(known) < len(weights)) else known
+    is_whole = not loss.ranks.total(len(known) < len(weights))
+    return known if is_whole else None, not loss.ranks.total(not can_join)

@@ -1,5 +1,6 @@
 """Decide, by a test, for which parameters the examples' gradients can be told apart."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from ..objective.batch_loss import BatchLoss
 from ..objective.batches import leading_shape
 from ..objective.graph import backward, members
 from ..support.internals import Node
+from ..support.randomness import signs
 from .operands import Layout, Operand, squared_norms
 from .sites import Sites
 from .spot_check import rules_hold
@@ -23,6 +25,9 @@ _RETRIES = 2
 _OCTAVES = 16
 # Independent examples pass the test to this accuracy in float32.
 _RTOL = 1e-3
+# If one example alone leaks, its length passes by chance in 1 run of 200. So its direction is
+# compared too, along a few random axes, on which rounding shows more.
+_PROJECTIONS, _PROJECTION_RTOL = 4, 1e-2
 
 
 @dataclass
@@ -135,20 +140,28 @@ def _test(
         arranged.mul_(factors.view(-1, *[1] * (arranged.dim() - 1)))
     outputs = batch.outputs
     edges = [GradientEdge(site.node, 0) for site in sites.sites]
+    axes = functools.cache(lambda size: signs((_PROJECTIONS, size), like, generator))
 
-    def lengths(deltas: Sequence[Tensor | None]) -> Tensor:
-        rows = [
-            torch.zeros_like(factors) if delta is None else squared_norms(guess.arrange(delta))
+    def marks(rows: Tensor) -> Tensor:
+        rows = rows.reshape(examples, -1)
+        return torch.cat([squared_norms(rows).sqrt()[None], axes(rows.shape[1]).to(rows) @ rows.T])
+
+    def all_marks(deltas: Sequence[Tensor | None]) -> Tensor:
+        """For each site and layout, the length of each example's gradient, and its projections."""
+        rows = (
+            torch.zeros_like(factors) if delta is None else guess.arrange(delta)
             for site, delta in zip(sites.sites, deltas, strict=True)
             for guess in site.layouts
-        ]
-        return torch.stack(rows).sqrt()
+        )
+        return torch.stack([marks(each) for each in rows])
 
-    found = lengths(backward(outputs, edges, scaled)) / factors
+    found = all_marks(backward(outputs, edges, scaled)) / factors
     deltas = backward(outputs, edges, cotangents)
-    expected = lengths(deltas)
-    slack = _RTOL * (expected + _RTOL * expected.amax(1, keepdim=True))
-    verdicts = iter(((found - expected).abs() <= slack).all(1).tolist())
+    expected = all_marks(deltas)
+    lengths = expected[:, :1]
+    rtols = like.new_tensor([_RTOL, *[_PROJECTION_RTOL] * _PROJECTIONS])[:, None]
+    slack = rtols * (lengths + _RTOL * lengths.amax(2, keepdim=True))
+    verdicts = iter(((found - expected).abs() <= slack).all((1, 2)).tolist())
     layouts: dict[Node, Layout] = {}
     for site in sites.sites:
         for guess in site.layouts:

@@ -126,3 +126,28 @@ def test_a_large_loss_of_unknown_form_is_descended(float64):
         ln.Manifold(bowl).distance(method="linear")
     with pytest.raises(ValueError, match="method must be one of"):
         ln.Manifold(bowl).distance(method="newton")
+
+
+def by_hand(z, y):
+    return -z.log_softmax(1).gather(1, y[:, None]).mean()
+
+
+@pytest.mark.parametrize("width", [4, 700])
+@pytest.mark.parametrize(
+    ("criterion", "has_minimiser"),
+    [
+        (by_hand, False),
+        (lambda z, y: F.mse_loss(z.sigmoid(), F.one_hot(y, 3).to(z)), False),
+        (lambda z, y: F.multi_margin_loss(z, y, p=2), True),
+    ],
+)
+def test_a_loss_that_falls_for_ever_does_not_converge(float64, criterion, has_minimiser, width):
+    data = torch.randn(3, 4), torch.arange(3)
+    found = ln.Manifold(ln.Objective(mlp(4, width, 3), data, criterion=criterion)).distance()
+    assert found.converged == has_minimiser
+
+
+def test_nor_does_it_have_a_projection(float64):
+    objective = ln.Objective(mlp(4, 4, 3), (torch.randn(3, 4), torch.arange(3)), criterion=by_hand)
+    with pytest.raises(ln.AssumptionError, match="no finite minimiser"):
+        ln.Manifold(objective).project(rtol=1e-3)

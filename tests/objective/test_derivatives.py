@@ -125,6 +125,8 @@ def logging_only(model, x):
 def test_the_route_names_stop_gradients():
     assert "stop-gradients" in route(lambda m, x: m(x) + (m(x).round() - m(x)).detach())
     assert "stop-gradients" in route(without_gradient)
+    assert "stop-gradients" in route(lambda m, x: m(x) * m(x).detach_())
+    assert "stop-gradients" in route(lambda m, x: F.gumbel_softmax(m(x), hard=True))
     assert "stop-gradients" not in route(logging_only)
 
 
@@ -156,3 +158,20 @@ def test_a_surrogate_gradient_is_named():
     )
     with pytest.warns(UserWarning, match="surrogate"):
         assert not ln.top_eigenvalues(objective).converged
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda h, p: F.dropout(h, p),
+        lambda h, p: F.dropout1d(h, p),
+        lambda h, p: F.scaled_dot_product_attention(h[None], h[None], h[None], dropout_p=p)[0],
+        lambda h, p: F.scaled_dot_product_attention(h[None], h[None], h[None], None, p)[0],
+    ],
+)
+def test_dropout_is_off_even_if_it_ignores_eval_mode(layer):
+    model, (x, y) = mlp(4, 5, 3), blobs()
+    objective = ln.Objective(
+        model, (x, y), criterion=lambda z, y: F.cross_entropy(layer(z, 0.5), y)
+    )
+    torch.testing.assert_close(objective.loss(), F.cross_entropy(layer(model(x), 0.0), y).detach())

@@ -26,6 +26,13 @@ def test_every_result_is_that_of_all_the_data(ranks, alone, case):
     torch.testing.assert_close(ranks[0][case], alone, rtol=1e-3, atol=1e-4)
 
 
+def test_the_sampler_decides_which_examples_count(ranks, alone):
+    torch.testing.assert_close(ranks[0]["subclasses"], alone["loss"])
+    x, y = blobs(5)
+    seen = weighted(Classifier().net.double(), (x[:4].double(), y[:4]))
+    torch.testing.assert_close(ranks[0]["cut"], seen.detach())
+
+
 def test_ranks_agree_on_an_unseeded_estimate(ranks, alone):
     found = ranks[0]["sampled"]
     assert found == ranks[1]["sampled"]

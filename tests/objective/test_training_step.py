@@ -1,5 +1,6 @@
 """A LightningModule brings its own loss."""
 
+import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
@@ -57,3 +58,17 @@ def test_a_step_that_cannot_be_replayed_is_refused():
         ln.Objective(module, loader())
     objective = ln.Objective(module, loader(), loss_fn=lambda m, b: m.training_step(b, 0))
     assert objective.loss() > 0
+
+
+def test_the_hooks_of_the_data_module_come_first():
+    class Scales(L.LightningDataModule):
+        def train_dataloader(self):
+            return loader()
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return 3 * batch[0], batch[1]
+
+    module, (x, y), fitter = Busy(), blobs(), trainer(max_steps=1)
+    fitter.fit(module, Scales())
+    truth = F.cross_entropy(module.net(3 * x), y).detach()
+    torch.testing.assert_close(ln.Objective(module, loader()).loss(), truth)

@@ -48,6 +48,9 @@ MEANS = {
     "by hand, over weights": lambda m, b: (b[2] * by_hand(m, b)).sum() / b[2].sum(),
     "by hand, normalised first": lambda m, b: (b[2] / b[2].sum() * by_hand(m, b)).sum(),
     "by hand, selected": lambda m, b: by_hand(m, b)[b[2] > 0.05].mean(),
+    "by hand, over the mask": lambda m, b: (mask(b) * by_hand(m, b)).sum() / mask(b).sum().clamp(1),
+    "Huber, selected": lambda m, b: F.huber_loss(m(b[0])[mask(b)], b[0][mask(b), :3]),
+    "a margin, selected": lambda m, b: F.multi_margin_loss(m(b[0])[mask(b)], b[1][mask(b)], p=2),
     "with a penalty": lambda m, b: (b[2] * terms(m, b)).sum() / b[2].sum() + penalty(m),
 }
 
@@ -113,11 +116,46 @@ def test_sequences_of_different_lengths_weigh_by_their_tokens():
     torch.testing.assert_close(ln.Objective(model, batches, loss_fn=loss).loss(), truth)
 
 
-def test_means_over_different_counts_are_pointed_out():
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", [name for name in MEANS if name != "by hand, selected"])
+@pytest.mark.parametrize("size", [1, 7])
+def test_the_first_batch_may_be_all_masked(name, size):
+    model, data = problem()
+    assert_as_one_batch(model, [column.flip(0) for column in data], size, MEANS[name])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("criterion", [F.huber_loss, F.smooth_l1_loss, F.soft_margin_loss])
+@pytest.mark.parametrize("strength", [0, 1e-3])
+def test_lengths_count_where_batches_cannot_be_joined(criterion, strength):
+    model, data = mlp(4, 5, 3), (torch.randn(1, 19, 4), torch.randn(1, 19, 3))
+
+    def loss(model, batch):
+        return criterion(model(batch[0]), batch[1]) + strength * penalty(model)
+
+    batches = list(zip(*(column.split([2, 12, 5], 1) for column in data), strict=True))
+    found = ln.Objective(model, batches, loss_fn=loss).gradient()
+    torch.testing.assert_close(found, gradient(model, lambda: loss(model, data)))
+
+
+@pytest.mark.parametrize("size", [3, 4, 5, 8])
+def test_the_route_says_if_the_loss_depends_on_the_batching(size):
+    model, data = problem()
+
+    def route(loss):
+        objective = ln.Objective(model, split(data, size), loss_fn=loss)
+        return ln.hessian_trace(objective, probes=4, seed=0).route
+
+    assert "batching" in route(lambda m, b: (b[2] ** 4 * terms(m, b)).mean().sqrt())
+    assert "batching" not in route(MEANS["focal"])
+
+
+@pytest.mark.parametrize("combine", [sum, lambda losses: torch.stack(losses).mean()])
+def test_means_over_different_counts_are_pointed_out(combine):
     model, data = problem()
 
     def two_tasks(model, batch):
-        return ignoring(model, batch) + terms(model, batch).mean()
+        return combine([ignoring(model, batch), F.cross_entropy(model(batch[0]), batch[1])])
 
     with pytest.warns(UserWarning, match="weight_fn"):
         ln.Objective(model, split(data, 8), loss_fn=two_tasks).loss()

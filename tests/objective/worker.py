@@ -13,6 +13,11 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import labelnoise_torch as ln
 
 from ..training import FLIP, Classifier, blobs
+from .test_loaders import OwnLoader
+
+
+class OwnSampler(DistributedSampler):
+    pass
 
 
 def weighted(model, batch):
@@ -47,12 +52,15 @@ def main(folder, stage):
     dist.init_process_group("gloo", rank=rank, world_size=2)
     model, dataset = Classifier().net.double(), TensorDataset(*blobs(5))
     loader = DataLoader(dataset, 2, sampler=DistributedSampler(dataset))
+    in_order = DistributedSampler(dataset, shuffle=False, drop_last=True)
 
     def measured(data, loss_fn=weighted):
         return ln.Objective(model, data, loss_fn=loss_fn, distributed=True)
 
     found = {
         "sampler": results_of(measured(loader)),
+        "subclasses": measured(OwnLoader(dataset, 2, sampler=OwnSampler(dataset))).loss(),
+        "cut": measured(DataLoader(dataset, 2, sampler=in_order)).loss(),
         "an empty rank": results_of(measured([] if rank else [blobs(5)])),
         "sampled": vars(ln.hessian_trace(measured(loader), rtol=0.05, probes=50)),
         "failure": error_of(measured(loader, lambda m, b: weighted(m, b) * (1 / (1 - rank))).loss),

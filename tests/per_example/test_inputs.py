@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 import labelnoise_torch as ln
+from labelnoise_torch.per_example import separation
 
 from ..reference import dense_hessian, mlp
 
@@ -68,3 +69,16 @@ def test_one_number_for_every_axis_of_a_convolution(layer, option):
     data = torch.randn(4, 1, 4, 5), torch.arange(4) % 3
     found = assert_right(model, data, classify, lambda: classify(model, data))
     assert "whole-batch" not in found.route
+
+
+def test_a_leak_between_examples_that_keeps_the_length_of_a_gradient_is_seen(monkeypatch):
+    # Lengths agree by chance on about one seed in 200. Here they are made to agree on all.
+    monkeypatch.setattr(separation, "squared_norms", lambda rows: rows.new_ones(len(rows)))
+
+    def through_a_hub(model, batch):
+        hidden = model[0](batch[0])
+        return F.cross_entropy(model[1:](hidden + 3 * hidden[:1]), batch[1])
+
+    data = torch.randn(32, 4), torch.randint(3, (32,))
+    objective = ln.Objective(mlp(4, 12, 3), data, loss_fn=through_a_hub)
+    assert "whole-batch" in ln.hessian_trace(objective, rtol=0.1, seed=0).route
