@@ -41,7 +41,9 @@ def test_language_model_example(tmp_path, monkeypatch, capsys):
     letters = {letter: place for place, letter in enumerate("abcdefghijklmnopqrstuvwxyz")}
     transformers.GPT2Tokenizer(vocab=letters, merges=[]).save_pretrained(tmp_path)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["example", "--model", str(tmp_path), "--steps", "3"])
+    Path("text").write_text("".join(letters) * 8, "utf-8")
+    options = ["--model", str(tmp_path), "--text", "text", "--steps", "3"]
+    monkeypatch.setattr(sys, "argv", ["example", *options])
     runpy.run_path(str(ROOT / "docs/examples/finetune_language_model.py"), run_name="__main__")
     assert "curvature/trace:" in capsys.readouterr().out
 

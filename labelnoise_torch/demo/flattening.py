@@ -14,6 +14,7 @@ from .training import History, Learner, Setting, Stage, seeded, train
 
 LEARNING_RATE, BATCH_SIZE, FLIP, CLASSES = 0.2, 16, 0.18, 10
 _FITTING_STEPS, _ISOTROPIC_STD = 3000, 0.01
+_STEPS_PER_PASS = 24  # the distance's budget follows the run, so that a short demo stays short
 
 
 def sharp_network(inputs: int) -> nn.Module:
@@ -42,6 +43,7 @@ def run(setting: Setting, data: Images, steps: int) -> Figure:
         BATCH_SIZE,
     )
 
+    passes = max(steps // _STEPS_PER_PASS, 10)
     rows, histories, tracing, descending = [], {}, 0.0, 0.0
     for name, criterion, noise in [
         ("no noise", smoothed, None),
@@ -51,7 +53,7 @@ def run(setting: Setting, data: Images, steps: int) -> Figure:
         net = copy.deepcopy(fitted)
         monitors = [
             HessianTraceMonitor(max(steps // 16, 1)),
-            ManifoldDistanceMonitor(max(steps // 2, 1)),
+            ManifoldDistanceMonitor(max(steps // 2, 1), max_iterations=passes),
         ]
         learner = Learner(net, criterion, [Stage(steps, LEARNING_RATE, noise)], setting.seed)
         history = histories[name] = train(setting, name, learner, data.train, BATCH_SIZE, monitors)

@@ -14,7 +14,7 @@ from ..objective.batch_loss import BatchLoss
 from ..objective.batches import leading_shape
 from ..objective.graph import backward, members
 from ..support.internals import Node
-from ..support.randomness import signs
+from ..support.randomness import generator_for, signs
 from .operands import Layout, Operand, squared_norms
 from .sites import Sites
 from .spot_check import rules_hold
@@ -140,7 +140,8 @@ def _test(
         arranged.mul_(factors.view(-1, *[1] * (arranged.dim() - 1)))
     outputs = batch.outputs
     edges = [GradientEdge(site.node, 0) for site in sites.sites]
-    axes = functools.cache(lambda size: signs((_PROJECTIONS, size), like, generator))
+    for_axes = generator_for(like.device, "axes")
+    axes = functools.cache(lambda size: signs((_PROJECTIONS, size), like, for_axes))
 
     def marks(rows: Tensor) -> Tensor:
         rows = rows.reshape(examples, -1)
