@@ -15,6 +15,7 @@ from torch.utils.data import (
     DistributedSampler,
     IterableDataset,
     RandomSampler,
+    SequentialSampler,
 )
 
 from ..support.checks import base_named
@@ -149,6 +150,8 @@ def _order(loader: DataLoader, batch_statistics: bool, is_share: bool) -> list[A
 
     if _iterates_as(indices, RandomSampler) and len(indices) >= len(indices.data_source):
         shuffles, order = True, _everything(indices.data_source, batch_statistics)
+    elif _iterates_as(indices, SequentialSampler):
+        shuffles, order = False, list(indices)
     elif _iterates_as(indices, DistributedSampler) and is_share:
         # The sampler itself would repeat or drop examples, to make the shares equal.
         shuffles = indices.shuffle
