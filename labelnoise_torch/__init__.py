@@ -10,16 +10,20 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from . import problems
-    from .callbacks.distance import ManifoldDistanceMonitor
-    from .callbacks.limit import LimitMonitor
-    from .callbacks.spectrum import SpectrumMonitor
-    from .callbacks.trace import HessianTraceMonitor
     from .curvature.spectrum import SpectralDensity, spectral_density, top_eigenvalues
     from .curvature.trace import hessian_trace
     from .curvature.trace.estimate import Estimate
     from .diffusion.drift import Drift
     from .diffusion.limit import LimitingDiffusion
     from .diffusion.trajectory import Trajectory
+    from .integrations.callbacks import (
+        HessianTraceMonitor,
+        LimitMonitor,
+        ManifoldDistanceMonitor,
+        SpectrumMonitor,
+    )
+    from .integrations.hugging_face import attach
+    from .integrations.tracker import Tracker
     from .linalg.lanczos import Eigenpairs
     from .manifold.distance import Distance
     from .manifold.errors import AssumptionError
@@ -49,7 +53,9 @@ __all__ = [
     "PeerFailedError",
     "SpectralDensity",
     "SpectrumMonitor",
+    "Tracker",
     "Trajectory",
+    "attach",
     "hessian_trace",
     "problems",
     "spectral_density",
@@ -65,19 +71,21 @@ _HOMES = {
     "Drift": "diffusion.drift",
     "Eigenpairs": "linalg.lanczos",
     "Estimate": "curvature.trace.estimate",
-    "HessianTraceMonitor": "callbacks.trace",
+    "HessianTraceMonitor": "integrations.callbacks",
     "IsotropicNoise": "noise",
     "LabelNoise": "noise",
-    "LimitMonitor": "callbacks.limit",
+    "LimitMonitor": "integrations.callbacks",
     "LimitingDiffusion": "diffusion.limit",
     "Manifold": "manifold.manifold",
-    "ManifoldDistanceMonitor": "callbacks.distance",
+    "ManifoldDistanceMonitor": "integrations.callbacks",
     "NoisyOptimizer": "optim.wrapper",
     "Objective": "objective.objective",
     "PeerFailedError": "objective.ranks",
     "SpectralDensity": "curvature.spectrum",
-    "SpectrumMonitor": "callbacks.spectrum",
+    "SpectrumMonitor": "integrations.callbacks",
+    "Tracker": "integrations.tracker",
     "Trajectory": "diffusion.trajectory",
+    "attach": "integrations.hugging_face",
     "hessian_trace": "curvature.trace",
     "spectral_density": "curvature.spectrum",
     "top_eigenvalues": "curvature.spectrum",

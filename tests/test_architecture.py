@@ -18,6 +18,8 @@ LAYERS = [
     "demo",
     "problems",
     "callbacks",
+    "integrations",
+    "monitors",
     "diffusion",
     "manifold",
     "curvature",
@@ -51,8 +53,8 @@ def test_imports_point_down(layer):
         for name in imports(path):
             if name[0] == "labelnoise_torch" and name[1] != "__version__":
                 assert LAYERS.index(name[1]) >= LAYERS.index(layer), (path, name)
-            if name[0] in ("lightning", "pytorch_lightning"):
-                assert layer in ("callbacks", "demo"), (path, name)
+            if name[0] in ("lightning", "pytorch_lightning", "transformers"):
+                assert layer in ("integrations", "demo"), (path, name)
 
 
 def test_every_part_is_a_layer():
@@ -93,7 +95,8 @@ def test_every_import_is_declared():
     config.read(Path(__file__).parents[1] / "setup.cfg", "utf-8")
     required = config["options"]["install_requires"].split()
     assert not any("<" in line for line in required)
-    lines = required + config["options.extras_require"]["demo"].split()
+    extras = config["options.extras_require"]
+    lines = required + extras["demo"].split() + extras["transformers"].split()
     declared = {line.partition(">")[0].replace("-", "_") for line in lines}
     used = {name[0] for path in PACKAGE.rglob("*.py") for name in imports(path)}
     used -= {*sys.stdlib_module_names, "labelnoise_torch"}

@@ -42,6 +42,16 @@ def _has_a_spectrum(loss: PointLoss) -> bool:
     return not is_surrogate
 
 
+def _root(objective: Objective, preconditioner: Tensor) -> Tensor:
+    scales = objective._vector("preconditioner", preconditioner)
+    if not ((scales > 0) & scales.isfinite()).all():
+        raise ValueError(
+            "preconditioner must be positive and finite in every entry. For Adam, pass "
+            "1 / (v.sqrt() + eps)."
+        )
+    return scales.sqrt()
+
+
 def top_eigenvalues(
     objective: Objective,
     x: Tensor | None = None,
@@ -50,6 +60,7 @@ def top_eigenvalues(
     rtol: float = 1e-3,
     max_iterations: int = 300,
     seed: int | None = None,
+    preconditioner: Tensor | None = None,
 ) -> Eigenpairs:
     """The ``k`` largest eigenvalues of the Hessian, by restarted Lanczos.
 
@@ -61,6 +72,8 @@ def top_eigenvalues(
         max_iterations: The most Hessian-vector products for each eigenvalue. Running out gives
             ``converged=False``.
         seed: Fixes the starting vectors. Without one they are fresh at every call.
+        preconditioner: A flat, positive ``s``, such as Adam's ``1 / (√v + ε)``. The eigenvalues
+            and eigenvectors are then those of ``√s H √s``.
 
     >>> bowl = Objective.from_function(lambda x: x[0] ** 2 + 3 * x[1] ** 2, torch.zeros(2))
     >>> top_eigenvalues(bowl, k=2, seed=0).values.round(decimals=3)
@@ -72,8 +85,11 @@ def top_eigenvalues(
         raise ValueError(f"k={k} is more than the {len(x)} trainable parameters. Lower k.")
     require_room_for_eigenpairs(k, x)
     generator = generator_for(x.device, objective._seed(seed))
+    root = None if preconditioner is None else _root(objective, preconditioner).to(x)
     with objective._at(x) as loss:
-        pairs = largest_eigenpairs(hessian(loss), loss.x, k, rtol, budget, generator)
+        plain = hessian(loss)
+        product = plain if root is None else lambda v: root * plain(root * v)
+        pairs = largest_eigenpairs(product, loss.x, k, rtol, budget, generator)
         return pairs if _has_a_spectrum(loss) else replace(pairs, converged=False)
 
 

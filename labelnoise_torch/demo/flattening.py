@@ -6,8 +6,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from ..callbacks.distance import ManifoldDistanceMonitor
-from ..callbacks.trace import HessianTraceMonitor
+from ..integrations.callbacks import HessianTraceMonitor, ManifoldDistanceMonitor
 from ..noise import IsotropicNoise, LabelNoise
 from .images import Images
 from .training import History, Learner, Setting, Stage, seeded, train

@@ -2,8 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from ..callbacks.limit import LimitMonitor
-from ..callbacks.trace import HessianTraceMonitor
+from ..integrations.callbacks import HessianTraceMonitor, LimitMonitor
 from ..noise import LabelNoise
 from ..problems import OLM
 from .training import Learner, Setting, Stage, train

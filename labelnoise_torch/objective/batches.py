@@ -20,6 +20,10 @@ class _Movable(metaclass=_MovableType):
     """A tensor, or a batch object with a ``to`` method of its own."""
 
 
+class BatchIndex(int):
+    """The place of a batch in its epoch. Batches that are joined take that of the first."""
+
+
 def map_tensors(batch: Any, function: Callable[[Tensor], Any]) -> Any:
     """A copy of any nest of tuples, mappings and dataclasses, with its tensors transformed."""
     return apply_to_collection(batch, Tensor, function, allow_frozen=True)
@@ -84,6 +88,8 @@ def joined(batches: Sequence[Any]) -> Any:
 
 def _joined(values: Sequence[Any], sizes: list[int]) -> Any:
     first = values[0]
+    if isinstance(first, BatchIndex):
+        return first
     if isinstance(first, Tensor) and first.dim() and list(map(len, values)) == sizes:
         whole = torch.cat([value.detach() for value in values])
         return whole.requires_grad_(first.is_leaf and first.requires_grad)

@@ -16,11 +16,13 @@ class Cost:
 
     flops: int = 0
     numbers: int = 1
+    operations: int = 0
 
     def add(self, operation: Any, args: tuple, kwargs: dict, result: Any) -> None:
         # Higher-order operators lack both attributes.
         if formula := flop_registry.get(getattr(operation, "overloadpacket", None)):
             self.flops += formula(*args, **kwargs, out_val=result)
+        self.operations += 1
         self.add_numbers(operation, args, kwargs, result)
 
     def add_numbers(self, operation: Any, args: tuple, kwargs: dict, result: Any) -> None:

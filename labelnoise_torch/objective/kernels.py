@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,11 +11,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _REDUCED_PRECISION = ("tf32", "bf16")
 _enter_autocast = torch.autocast.__enter__
+# Set once the user's code has asked for a lower precision, and has not got it.
+has_refused_autocast: ContextVar[bool] = ContextVar("has_refused_autocast", default=False)
 
 
 def _enter_without_casting(block: torch.autocast) -> Any:
     """The user's own autocast block. On exit it puts back the state that it found, as ever."""
     entered = _enter_autocast(block)
+    if torch.is_autocast_enabled(block.device):
+        has_refused_autocast.set(True)
     torch.set_autocast_enabled(block.device, False)
     return entered
 

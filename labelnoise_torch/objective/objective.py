@@ -71,7 +71,7 @@ class Objective:
                 "Pass distributed=True for the result over all ranks.",
                 stacklevel=2,
             )
-        loss_of = _loss_of_a_batch(model, criterion, loss_fn)
+        loss_of = loss_of_a_batch(model, criterion, loss_fn)
         others = [f for f in (criterion, loss_fn) if isinstance(f, nn.Module)]
         state = ModelState(model, others, batch_statistics)
         ranks = Ranks(state.device if distributed else None)
@@ -285,7 +285,7 @@ def require_objective(objective: Objective) -> Objective:
     return objective
 
 
-def _loss_of_a_batch(
+def loss_of_a_batch(
     model: Any, criterion: Callable[..., Tensor] | None, loss_fn: Callable[..., Tensor] | None
 ) -> Callable[[Any], Tensor]:
     if criterion is None and loss_fn is not None:

@@ -1,6 +1,7 @@
 """Sums over processes, in which a failure on one rank ends the work on all."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from torch import Tensor
 T = TypeVar("T")
 # Replicas agree but for rounding, and one that has taken another step differs by far more.
 _SAME_RTOL = 1e-6
+_HEARTBEAT_SECONDS = 0.2
 _are_together: ContextVar[bool] = ContextVar("are_together", default=False)
 
 
@@ -61,6 +63,28 @@ class Ranks:
     def first(self, value: T) -> T:
         """The value of rank 0."""
         return self.gather(value if self.index == 0 else None)[0]  # type: ignore[return-value]
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """The result of ``work`` on rank 0. Meanwhile a thread of that rank keeps up a sum with
+        the others, so that none of them waits long enough to time out."""
+        if self.size == 1:
+            return work()
+        is_done = threading.Event()
+
+        def beat() -> None:
+            while not self.total(self.index == 0 and is_done.wait(_HEARTBEAT_SECONDS)):
+                pass
+
+        if self.index:
+            beat()
+            return self.gather(None)[0]  # type: ignore[return-value]
+        (heart := threading.Thread(target=beat, daemon=True)).start()
+        try:
+            result = work()
+        finally:
+            is_done.set()
+            heart.join()
+        return self.first(result)
 
     def require_same(self, name: str, vector: Tensor) -> None:
         if self.size == 1:

@@ -1,6 +1,5 @@
-"""What the settings of SGD mean for the theory: its effective rate, and its stability."""
+"""What the settings of SGD mean for the theory: its effective rate."""
 
-import math
 from typing import Any
 
 import torch
@@ -33,17 +32,3 @@ def _group_rate(group: dict[str, Any]) -> Any:
     if not group["momentum"]:
         return rate
     return rate * (1 - float(group["dampening"])) / (1 - float(group["momentum"]))
-
-
-def stability_limit(optimizer: torch.optim.Optimizer) -> float | None:
-    """The largest eigenvalue of the loss at which SGD converges on a quadratic, if this is SGD."""
-    if not isinstance(optimizer, torch.optim.SGD):
-        return None
-    limits = set()
-    for group in optimizer.param_groups:
-        rate, momentum = float(group["lr"]), float(group["momentum"])
-        if momentum:
-            rate *= 1 + 2 * momentum if group["nesterov"] else 1 - float(group["dampening"])
-        limits.add(2 * (1 + momentum) / rate if rate else math.inf)
-    decay = max(float(group["weight_decay"]) for group in optimizer.param_groups)
-    return limits.pop() - decay if len(limits) == 1 and math.inf not in limits else None

@@ -6,6 +6,7 @@ Under FSDP2 it wraps ``load_checkpoint`` too.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,20 @@ def noisy_runs(owner: Any) -> list[NoisyRun]:
     return [optimizer._run for optimizer in owner.optimizers if hasattr(optimizer, "_run")]
 
 
+def label_noise_of(strategy: Any) -> AbstractContextManager[None]:
+    """The context in which a ``training_step`` gets the label noise of its optimizers."""
+    runs = [run for run in noisy_runs(strategy) if run.is_attached]
+    noises = [(run.labels, noise) for run in runs if (noise := on_labels(run.noise))]
+    if not noises:
+        return nullcontext()
+    if any(noise != noises[0][1] for _, noise in noises[1:]):
+        raise ValueError(
+            "Several optimizers ask for different label noise on one training_step. Give them "
+            "the same noise, or leave out module= and call each one's perturb() on its target."
+        )
+    return perturbing([channel for channel, _ in noises], noises[0][1])
+
+
 class _NoisyTrainingStep:
     """Looks the optimizers up at every step, so those of an earlier ``fit`` drop out."""
 
@@ -31,16 +46,7 @@ class _NoisyTrainingStep:
         self.training_step = training_step
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        runs = [run for run in noisy_runs(self.strategy) if run.is_attached]
-        noises = [(run.labels, noise) for run in runs if (noise := on_labels(run.noise))]
-        if not noises:
-            return self.training_step(*args, **kwargs)
-        if any(noise != noises[0][1] for _, noise in noises[1:]):
-            raise ValueError(
-                "Several optimizers ask for different label noise on one training_step. Give them "
-                "the same noise, or leave out module= and call each one's perturb() on its target."
-            )
-        with perturbing([channel for channel, _ in noises], noises[0][1]):
+        with label_noise_of(self.strategy):
             return self.training_step(*args, **kwargs)
 
 

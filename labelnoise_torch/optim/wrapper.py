@@ -173,6 +173,12 @@ class NoisyOptimizer(torch.optim.Optimizer):
         if record is not None:
             self._run.restore(record)
 
+    def __getattr__(self, name: str) -> Any:
+        # Trainers look for these, to switch a schedule-free optimizer to its averaged weights.
+        if name in ("train", "eval"):
+            return getattr(self._run.inner, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
     def __getstate__(self) -> dict[str, Any]:
         return {"_run": self._run}
 

@@ -6,6 +6,7 @@ import random
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -51,15 +52,39 @@ def normal(shape: Sequence[int], like: Tensor, generator: torch.Generator) -> Te
     return like.new_empty(tuple(shape)).normal_(generator=generator)
 
 
+def _global_generators(device: torch.device) -> list[torch.Generator]:
+    on_device = [torch.cuda.default_generators[device.index or 0]] if device.type == "cuda" else []
+    return [torch.default_generator, *on_device]
+
+
+def global_mark(device: torch.device) -> int:
+    """A number that changes whenever a global generator has been drawn from."""
+    _, keys, place, *_ = np.random.get_state()
+    states = [generator.get_state().numpy().tobytes() for generator in _global_generators(device)]
+    return hash((random.getstate(), np.asarray(keys).tobytes(), place, *states))
+
+
+def global_rewinder(device: torch.device) -> Callable[[], None]:
+    """A function that puts the global generators back as they are now."""
+    python, numpy = random.getstate(), np.random.get_state()
+    states = [(generator, generator.get_state()) for generator in _global_generators(device)]
+
+    def rewind() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for generator, state in states:
+            generator.set_state(state)
+
+    return rewind
+
+
 @contextmanager
 def borrowed_global_state(device: torch.device) -> Iterator[Callable[[int], None]]:
     """Let a user's code draw from the global generators, and put their state back afterwards.
 
     Yields a function that seeds them, which makes random augmentations and layers repeatable.
     """
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index or 0])
+    generators, rewind = _global_generators(device), global_rewinder(device)
 
     def seed(value: int) -> None:
         random.seed(value)
@@ -67,12 +92,21 @@ def borrowed_global_state(device: torch.device) -> Iterator[Callable[[int], None
         for generator in generators:
             generator.manual_seed(value)
 
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        for generator in generators:
-            stack.callback(generator.set_state, generator.get_state())
+    try:
         yield seed
+    finally:
+        rewind()
+
+
+def generator_rewinder(value: Any) -> Callable[[], Any] | None:
+    """For a random generator of any kind, a function that puts it back as it is now."""
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
+    if isinstance(value, np.random.Generator):
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return partial(value.setstate, value.getstate())
+    return None
 
 
 @contextmanager
@@ -84,12 +118,8 @@ def rewound_generators(owner: Any) -> Iterator[None]:
 
 
 def _rewind_on_exit(value: Any, stack: ExitStack, depth: int) -> None:
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        stack.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
-    elif isinstance(value, np.random.Generator):
-        stack.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
-    elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        stack.callback(value.setstate, value.getstate())
+    if rewind := generator_rewinder(value):
+        stack.callback(rewind)
     elif depth and hasattr(value, "__self__"):
         _rewind_on_exit(value.__self__, stack, depth - 1)
     elif depth:

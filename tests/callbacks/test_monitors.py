@@ -16,7 +16,6 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
 
 import labelnoise_torch as ln
-from labelnoise_torch.callbacks import budget
 
 from ..reference import dense_hessian
 from ..training import FLIP, Classifier, blobs, loader, same_state, trainer

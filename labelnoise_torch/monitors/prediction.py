@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..diffusion.limit import LimitingDiffusion
 from ..manifold.errors import AssumptionError
+from ..manifold.geometry import Geometry
 from ..noise import CovarianceNoise, LabelNoise, Noise
 from ..objective.batch_loss import BatchLoss
 from ..objective.batches import batch_size
@@ -74,21 +75,32 @@ def advance(
     return torch.cat(ends)
 
 
+def require_predictable(objective: Objective, run: NoisyRun, noise: Noise | None) -> None:
+    """Raise for a model or an optimizer that no amount of data would make predictable."""
+    _require_same_parameters(objective, run, noise)
+    Geometry(objective, objective.point()).derivatives.require_smooth()
+
+
 def _rows_per_term(batch: BatchLoss) -> float:
     """A language model's batch size counts tokens."""
     return batch_size(batch.batch) / (batch.convex_calls[0].examples if batch.convex_calls else 1)
 
 
-def _decays(objective: Objective, run: NoisyRun, stretch: Stretch, like: Tensor) -> Tensor:
-    """``λ / η`` for each entry of a point, once the optimizer is seen to hold that point."""
+def _require_same_parameters(objective: Objective, run: NoisyRun, noise: Noise | None) -> None:
     parameters = objective._state.parameters
-    pairs = zip(run.inner.param_groups, stretch.mean_decays or stretch.decays, strict=False)
-    decay_of = {id(p): decay for group, decay in pairs for p in group["params"]}
-    if any(id(p) not in decay_of for p in parameters):
+    if not set(map(id, parameters)) <= set(map(id, run.trainable())):
         raise AssumptionError("Some trainable parameters are not in the optimizer. Freeze them.")
     is_reordered = list(map(id, run.trainable())) != list(map(id, parameters))
-    if is_reordered and isinstance(stretch.noise, CovarianceNoise):
+    if is_reordered and isinstance(noise, CovarianceNoise):
         raise AssumptionError(
             "CovarianceNoise needs the optimizer's parameters in the order of parameters()."
         )
+
+
+def _decays(objective: Objective, run: NoisyRun, stretch: Stretch, like: Tensor) -> Tensor:
+    """``λ / η`` for each entry of a point."""
+    _require_same_parameters(objective, run, stretch.noise)
+    parameters = objective._state.parameters
+    pairs = zip(run.inner.param_groups, stretch.mean_decays or stretch.decays, strict=False)
+    decay_of = {id(p): decay for group, decay in pairs for p in group["params"]}
     return torch.cat([like.new_full((p.numel(),), decay_of[id(p)]) for p in parameters])

@@ -8,7 +8,7 @@ from ..manifold.manifold import Manifold
 from ..objective.batch_loss import BatchLoss
 from ..objective.objective import Objective
 from ..support.checks import count, one_of, positive
-from .monitor import LossFunction, Monitor, NoiseChoice, with_shared_arguments
+from .monitor import LossFunction, Monitor, NoiseChoice, Occasion, with_shared_arguments
 
 
 @with_shared_arguments
@@ -21,12 +21,16 @@ class ManifoldDistanceMonitor(Monitor):
 
     Args:
         rtol: Stop once the rest of the way would change the distance by less than this share.
-        max_iterations: The most passes over the sample. By default 500, or fewer for a big model.
+        max_iterations: The most passes over the sample. By default 500, or fewer where the run
+            is short for its model.
         method: ``"descent"``, or ``"linear"`` for the length of one Gauss-Newton step, which is
             right only very near the manifold.
     """
 
-    keys = ("manifold/distance", "manifold/distance_excess_left", "manifold/excess_loss")
+    keys = (
+        *(f"manifold/distance{end}" for end in ("", "_converged", "_excess_left")),
+        "manifold/excess_loss",
+    )
     _method = "descent"  # for a monitor that the first release pickled
 
     def __init__(
@@ -41,20 +45,27 @@ class ManifoldDistanceMonitor(Monitor):
         noise: NoiseChoice = "auto",
         prefix: str = "",
         examples: int | None = None,
+        batch_statistics: bool = True,
     ) -> None:
         super().__init__(
-            every_n_steps, data=data, loss_fn=loss_fn, noise=noise, prefix=prefix, examples=examples
+            every_n_steps,
+            data=data,
+            loss_fn=loss_fn,
+            noise=noise,
+            prefix=prefix,
+            examples=examples,
+            batch_statistics=batch_statistics,
         )
         self._rtol, self._method = positive("rtol", rtol), one_of("method", method, DISTANCES)
         self._budget = None if max_iterations is None else count("max_iterations", max_iterations)
 
-    def _measure(self, trainer: Any, objective: Objective) -> dict[str, float]:
+    def _measure(self, occasion: Occasion, objective: Objective) -> dict[str, float]:
         metrics = {}
         with objective._at(objective.point()) as loss:
             if loss.holds_everywhere(lambda batch: batch.is_plain_sum):
                 excess = loss.mean(BatchLoss.excess, loss.x.new_zeros(()))
                 metrics["manifold/excess_loss"] = excess.item()
-        budget = self._budget or self._affordable(passes_each=1, least=10, most=500)
+        budget = self._budget or self._affordable(occasion, passes_each=1, least=10, most=500)
         try:
             distance = Manifold(objective).distance(
                 rtol=self._rtol, max_iterations=budget, method=self._method

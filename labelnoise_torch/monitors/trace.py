@@ -6,7 +6,7 @@ from typing import Any
 from ..curvature.trace import hessian_trace
 from ..objective.objective import Objective
 from ..support.checks import count, non_negative
-from .monitor import LossFunction, Monitor, NoiseChoice, with_shared_arguments
+from .monitor import LossFunction, Monitor, NoiseChoice, Occasion, with_shared_arguments
 
 
 @with_shared_arguments
@@ -15,10 +15,14 @@ class HessianTraceMonitor(Monitor):
 
     Args:
         rtol: Stop once the standard error is this share of the trace.
-        probes: The probe budget. By default 64, and fewer for a large model.
+        probes: The probe budget. By default 64, or fewer where the run is short for its model.
     """
 
-    keys = ("curvature/trace", "curvature_by_layer/")
+    keys = (
+        *(f"curvature/trace{end}" for end in ("", "_converged", "_stderr", "_lower", "_upper")),
+        "curvature_by_layer/",
+    )
+    _planned_points = 20
 
     def __init__(
         self,
@@ -31,16 +35,23 @@ class HessianTraceMonitor(Monitor):
         noise: NoiseChoice = "auto",
         prefix: str = "",
         examples: int | None = None,
+        batch_statistics: bool = True,
     ) -> None:
         super().__init__(
-            every_n_steps, data=data, loss_fn=loss_fn, noise=noise, prefix=prefix, examples=examples
+            every_n_steps,
+            data=data,
+            loss_fn=loss_fn,
+            noise=noise,
+            prefix=prefix,
+            examples=examples,
+            batch_statistics=batch_statistics,
         )
         self._rtol = non_negative("rtol", rtol)
         self._probes = None if probes is None else count("probes", probes)
 
-    def _measure(self, trainer: Any, objective: Objective) -> dict[str, float]:
-        probes = self._probes or self._affordable(passes_each=2, least=4, most=64)
-        trace = hessian_trace(objective, rtol=self._rtol, probes=probes, seed=trainer.global_step)
+    def _measure(self, occasion: Occasion, objective: Objective) -> dict[str, float]:
+        probes = self._probes or self._affordable(occasion, passes_each=2, least=4, most=64)
+        trace = hessian_trace(objective, rtol=self._rtol, probes=probes, seed=occasion.step)
         layers: dict[str, float] = defaultdict(float)
         for name, share in trace.by_parameter.items():
             layer = (

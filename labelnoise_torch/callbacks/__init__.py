@@ -1,1 +1,0 @@
-"""Lightning monitors and the TensorBoard dashboard."""

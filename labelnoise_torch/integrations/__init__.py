@@ -1,0 +1,1 @@
+"""Thin adapters that run the monitors in Lightning, in transformers and in plain loops."""

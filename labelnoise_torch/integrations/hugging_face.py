@@ -1,0 +1,132 @@
+"""Noise and monitors for a ``transformers.Trainer``, which is never imported here."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..losses.interception import perturb_stand_in
+from ..monitors.collection import checked_monitors
+from ..monitors.monitor import Monitor
+from ..noise import Noise, check_noise, on_labels
+from ..optim.wrapper import NoisyOptimizer
+from ..support.checks import base_named
+from ..support.randomness import resolve_seed
+from .unwrapping import bare_optimizer
+
+_MARK = "_labelnoise_attached"
+_STEP_IN_BACKWARD = ("lomo", "adalomo")
+
+
+def attach(
+    trainer: Any,
+    noise: Noise | None = None,
+    *,
+    monitors: Sequence[Monitor] = (),
+    seed: int | None = None,
+) -> None:
+    """Add noise and monitors to a ``transformers.Trainer``. Call it once, before ``train()``.
+
+    The metrics go to ``trainer.state.log_history`` and to whatever the Trainer reports to. If that
+    is nothing, they go to TensorBoard, under ``output_dir``. The noise and the monitors are saved
+    with each checkpoint, and resume with it.
+
+    Args:
+        trainer: The Trainer, or one of its subclasses.
+        noise: ``LabelNoise``, ``IsotropicNoise`` or ``CovarianceNoise``; ``None`` only watches.
+        monitors: Such as ``[HessianTraceMonitor(), SpectrumMonitor()]``.
+        seed: Fixes the noise. By default it follows the seed in the training arguments.
+    """
+    if not (base_named(trainer, "Trainer") and hasattr(trainer, "compute_loss")):
+        raise TypeError(
+            f"trainer must be a transformers.Trainer, got {type(trainer).__name__}. In Lightning, "
+            "pass the monitors as callbacks, and wrap the optimizer in NoisyOptimizer."
+        )
+    noise, monitors = check_noise(noise), checked_monitors(monitors)
+    seed = None if seed is None else resolve_seed(seed)
+    _refuse_unserved(trainer, noise)
+    setattr(trainer, _MARK, True)
+    if noise is not None:
+        trainer.create_optimizer = partial(_noisy, trainer, trainer.create_optimizer, noise, seed)
+    trainer.training_step = partial(_noisy_step, trainer, trainer.training_step)
+    if trainer.label_smoother is not None:
+        trainer.label_smoother = _VisibleSmoother(trainer, trainer.label_smoother)
+    if monitors:
+        from .hugging_face_run import Driver
+
+        Driver(trainer, monitors, partial(_label_noise, trainer)).install()
+
+
+def _refuse_unserved(trainer: Any, noise: Noise | None) -> None:
+    if hasattr(trainer, _MARK) or getattr(trainer, "is_in_train", False):
+        raise RuntimeError(
+            "attach was already called on this Trainer, or it is training. Give the noise and all "
+            "monitors in one call before train(), or make a new Trainer."
+        )
+    if trainer.is_deepspeed_enabled or trainer.args.optim in _STEP_IN_BACKWARD:
+        raise ValueError(
+            "DeepSpeed and LOMO take the optimizer step out of our hands. Use DDP or FSDP2, and an "
+            "optimizer such as optim='adamw_torch'."
+        )
+    if noise is not None and _noisy_optimizer(trainer) is not None:
+        raise ValueError("The Trainer's optimizer has a noise already. Leave out noise here.")
+
+
+def _noisy_optimizer(trainer: Any) -> NoisyOptimizer | None:
+    optimizer = None if trainer.optimizer is None else bare_optimizer(trainer.optimizer)
+    return optimizer if isinstance(optimizer, NoisyOptimizer) else None
+
+
+def _noisy(
+    trainer: Any, create: Callable[..., Any], noise: Noise, seed: int | None, *args: Any, **kw: Any
+) -> Any:
+    create(*args, **kw)
+    if _noisy_optimizer(trainer) is None:
+        seed = trainer.args.seed if seed is None else seed
+        trainer.optimizer = NoisyOptimizer(bare_optimizer(trainer.optimizer), noise, seed=seed)
+    return trainer.optimizer
+
+
+def _label_noise(trainer: Any) -> AbstractContextManager[None]:
+    optimizer = _noisy_optimizer(trainer)
+    return nullcontext() if optimizer is None else optimizer.noisy()
+
+
+def _noisy_step(trainer: Any, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _label_noise(trainer):
+        return training_step(*args, **kwargs)
+
+
+class _VisibleSmoother:
+    """The Trainer's label smoothing is written by hand, so neither the noise nor a measurement
+    would see it. For those two, this is the same loss as a call of ``cross_entropy``."""
+
+    def __init__(self, trainer: Any, original: Any) -> None:
+        self._trainer, self._original = trainer, original
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_original"), name)
+
+    def __call__(self, output: Any, labels: Tensor, shift_labels: bool = False, **kw: Any) -> Any:
+        optimizer, original = _noisy_optimizer(self._trainer), self._original
+        is_noisy = optimizer is not None and on_labels(optimizer.noise) and torch.is_grad_enabled()
+        is_measured = perturb_stand_in.get() is not None
+        if type(original).__name__ != "LabelSmoother" or not (is_noisy or is_measured):
+            return original(output, labels, shift_labels, **kw)
+        logits = output["logits"] if isinstance(output, dict) else output[0]
+        labels = labels.reshape(logits.shape[:-1])
+        if shift_labels:
+            labels = F.pad(labels[..., 1:], (0, 1), value=original.ignore_index)
+        count = kw.get("num_items_in_batch")
+        loss = F.cross_entropy(
+            logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32)),
+            labels.flatten(),
+            ignore_index=original.ignore_index,
+            label_smoothing=original.epsilon,
+            reduction="mean" if count is None else "sum",
+        )
+        return loss if count is None else loss / count

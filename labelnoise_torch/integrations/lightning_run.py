@@ -1,0 +1,177 @@
+"""The monitors in a Lightning Trainer."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Any
+
+import lightning.pytorch
+import pytorch_lightning
+import torch
+
+from ..monitors.census import Census, census_of
+from ..monitors.monitor import Monitor
+from ..monitors.run import Length, Run
+from ..monitors.watch import Watch
+from ..objective.ranks import Ranks
+from ..objective.training_step import call_training_step, loss_in, silence, transfer_hook
+from ..optim.trainer import label_noise_of
+from ..support.checks import base_named
+from ..support.patching import patch
+from .lightning_readers import Readers
+
+
+class LightningRun(Run):
+    def __init__(self, trainer: Any) -> None:
+        self.trainer, self.model = trainer, trainer.lightning_module
+        self.ranks = Ranks(trainer.strategy.root_device if trainer.world_size > 1 else None)
+        self.logged_step: int = trainer.fit_loop.epoch_loop._batches_that_stepped
+
+    @property
+    def step(self) -> int:
+        return self.trainer.global_step
+
+    @property
+    def position(self) -> int:
+        return self.logged_step
+
+    def optimizers(self) -> Sequence[torch.optim.Optimizer]:
+        return self.trainer.optimizers
+
+    def length(self) -> Length:
+        trainer = self.trainer
+        steps = trainer.estimated_stepping_batches
+        timers = [each for each in trainer.callbacks if base_named(each, "Timer")]
+        seconds = next((timer._duration for timer in timers if timer._duration), None)
+        planned = int(steps) if 0 < steps < math.inf else None
+        return Length(planned, seconds, trainer.accumulate_grad_batches)
+
+    def census(self) -> Census:
+        trainer = self.trainer
+        return census_of(trainer.train_dataloader, trainer.num_training_batches, self.ranks.size)
+
+    def loss(self, batch: Any, index: int) -> Any:
+        return call_training_step(self.model, batch, index)
+
+    def transfer(self, batch: Any) -> Any:
+        trainer = self.trainer
+        before = transfer_hook("on_before_batch_transfer", self.model, trainer.datamodule)
+        batch = before(trainer.precision_plugin.convert_input(batch), 0)
+        return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+
+    def reachable(self) -> list[Any]:
+        schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
+        return [self.trainer.datamodule, *schedulers]
+
+    def clock(self) -> dict[str, Any]:
+        return {"global_step": self.step, "current_epoch": self.trainer.current_epoch}
+
+    def quieten(self, clock: dict[str, Any], is_checked: bool) -> None:
+        silence(self.model, is_checked, **clock)
+
+    def noisy(self) -> AbstractContextManager[None]:
+        return label_noise_of(self.trainer.strategy)
+
+    @property
+    def clips_gradients(self) -> bool:
+        return bool(self.trainer.gradient_clip_val)
+
+    @property
+    def has_mixed_precision(self) -> bool:
+        return not str(self.trainer.precision).startswith(("32", "64"))
+
+    def write(self, metrics: dict[str, float], position: int) -> None:
+        # The module's own log() would drop values that miss log_every_n_steps.
+        for logger in self.trainer.loggers:
+            logger.log_metrics(dict(metrics), position)
+            logger.save()
+
+    def boards(self) -> list[tuple[Any, str]]:
+        return [
+            (logger.experiment, logger._prefix and logger._prefix + logger.LOGGER_JOIN_CHAR)
+            for logger in self.trainer.loggers
+            if self.trainer.is_global_zero and base_named(logger, "TensorBoardLogger")
+        ]
+
+
+# Each of Lightning's two packages accepts only its own class of callback.
+Callback: Any = type(
+    "Callback", (lightning.pytorch.Callback, pytorch_lightning.Callback), {"__module__": __name__}
+)
+
+
+class Driver(Callback):
+    """For the length of a fit, this is the Trainer's first callback. So the others find fresh
+    values whatever their order, and the last point is taken before any of them averages weights.
+    """
+
+    def __init__(self, trainer: Any, monitors: Sequence[Monitor]) -> None:
+        self._trainer, self._run = trainer, LightningRun(trainer)
+        self._watch = Watch(self._run, monitors)
+        self._readers = Readers(trainer, self._watch)
+        self._undo, self._loader = ExitStack(), trainer.fit_loop._combined_loader
+        self._index: int | None = None  # of the batch whose step is still to come
+
+    def install(self) -> None:
+        trainer = self._trainer
+        # A new list, as the Trainer is going through the old.
+        trainer.callbacks = [self, *trainer.callbacks]
+        # No hook sees the batch as training_step does: the module's own hook comes after ours.
+        step = partial(self._training_step, trainer.strategy.training_step)
+        patch(trainer.strategy, "training_step", step, self._undo)
+        self._readers.install(self._undo)
+
+    def _uninstall(self) -> None:
+        self._undo.close()
+        self._trainer.callbacks = [each for each in self._trainer.callbacks if each is not self]
+
+    def _training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        index, self._index = self._index, None
+        # A line search comes here again, and a step may be handed the loader in place of a batch.
+        if index is None or base_named(args[0], "_DataFetcherWrapper"):
+            self._index = index
+            return training_step(*args, **kwargs)
+        self._watch.before_batch(args[0], index)
+        self._watch.before_step()
+        self._watch.count_examples(args[0])
+        output = training_step(*args, **kwargs)
+        self._watch.after_batch(loss_in(output))
+        return output
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.fit_loop._combined_loader is not self._loader:
+            self._loader = trainer.fit_loop._combined_loader
+            self._watch.restart_samples()
+            self._readers.publish()
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._index = batch_idx
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._index is not None and batch is not None:
+            self._watch.before_batch(batch, batch_idx)
+            self._watch.after_batch()
+        self._index, loop = None, trainer.fit_loop.epoch_loop
+        if not loop._should_accumulate():
+            self._run.logged_step = loop._batches_that_stepped + 1
+        self._watch.after_step(ends_epoch=loop._num_ready_batches_reached())
+        self._readers.after_batch(batch_idx)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._readers.refresh_all()
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._readers.refresh_all()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._watch.measure(self._watch.monitors)
+        self._readers.publish()
+        self._uninstall()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._uninstall()

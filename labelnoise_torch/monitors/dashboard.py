@@ -1,0 +1,56 @@
+"""The Custom Scalars page of TensorBoard."""
+
+import re
+from collections.abc import Iterable
+from itertools import product
+from typing import Any
+
+_CHARTS = {
+    "Curvature": {
+        "Hessian trace, ± 2 standard errors": (
+            "Margin",
+            ["curvature/trace", "curvature/trace_lower", "curvature/trace_upper"],
+        ),
+        "Trace by layer": ("Multiline", ["curvature_by_layer/"]),
+        "Top eigenvalue and the stability limit": (
+            "Multiline",
+            ["curvature/top_eigenvalue", "curvature/stability_limit"],
+        ),
+        "Preconditioned top eigenvalue and its limit": (
+            "Multiline",
+            ["curvature/preconditioned_eigenvalue", "curvature/preconditioned_limit"],
+        ),
+    },
+    "Manifold": {
+        "Distance to the manifold": ("Multiline", ["manifold/distance"]),
+        "Share of the excess loss left by the descent": (
+            "Multiline",
+            ["manifold/distance_excess_left"],
+        ),
+        "Excess loss": ("Multiline", ["manifold/excess_loss"]),
+        "Slow time": ("Multiline", ["noise/slow_time"]),
+    },
+    "Limit": {
+        "Predicted and measured trace": ("Multiline", ["limit/trace", "curvature/trace"]),
+        "Gap to the predicted point": ("Multiline", ["limit/gap"]),
+    },
+}
+
+
+def write_layout(writer: Any, tag_prefix: str, monitors: Iterable[tuple[str, Any]]) -> None:
+    """The charts whose first key is logged. ``monitors`` has the prefix and the keys of each.
+
+    TensorBoard shows the last layout only, so this is written once for all.
+    """
+    keys: dict[str, set[str]] = {}
+    for prefix, own in monitors:
+        keys.setdefault(prefix, set()).update(own)
+    page: dict[str, Any] = {}
+    for section, charts in _CHARTS.items():
+        for prefix, (title, (kind, tags)) in product(keys, charts.items()):
+            if tags[0] in keys[prefix]:
+                tags = [tag_prefix + prefix + tag for tag in tags]
+                if kind == "Multiline":  # whose tags are patterns
+                    tags = [f"^{re.escape(t)}{'' if t.endswith('/') else '$'}" for t in tags]
+                page.setdefault(prefix + section, {})[title] = [kind, tags]
+    writer.add_custom_scalars(page)

@@ -1,0 +1,110 @@
+"""What the monitors need to know of a run. Each integration says it for its framework."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..objective.ranks import Ranks
+from ..optim.run import NoisyRun
+from .census import Census
+
+
+@dataclass(frozen=True)
+class Length:
+    """How long the run is meant to be, as far as that is known."""
+
+    steps: int | None = None
+    seconds: float | None = None
+    batches_in_step: int = 1
+
+
+class Run(ABC):
+    """A training run, as seen from one rank."""
+
+    model: nn.Module
+    ranks: Ranks
+    data: Any = None  # for monitors that have none of their own
+    has_criterion = False  # so a list of two tensors is one batch
+    is_checkable = True  # whether real steps are seen, with their loss
+    can_wait = True  # whether a point may be written some steps after it was due
+
+    @property
+    @abstractmethod
+    def step(self) -> int:
+        """The optimizer steps taken."""
+
+    @property
+    def position(self) -> int:
+        """That step on the axis of the logs."""
+        return self.step
+
+    @abstractmethod
+    def optimizers(self) -> Sequence[torch.optim.Optimizer]:
+        """Without the framework's wrappers, and with ours."""
+
+    @abstractmethod
+    def length(self) -> Length: ...
+
+    @abstractmethod
+    def loss(self, batch: Any, index: int) -> Any:
+        """The loss of a batch as the step receives it, or ``SKIPPED``."""
+
+    @abstractmethod
+    def write(self, metrics: dict[str, float], position: int) -> None: ...
+
+    @abstractmethod
+    def boards(self) -> list[tuple[Any, str]]:
+        """The TensorBoard writers of this rank, each with what it puts before a tag."""
+
+    def census(self) -> Census:
+        return Census()
+
+    def transfer(self, batch: Any) -> Any:
+        """From a batch as a loader yields it to one as the step receives it."""
+        return batch
+
+    def criteria(self) -> list[nn.Module]:
+        """The modules of the loss that are not part of the model."""
+        return []
+
+    def reachable(self) -> list[Any]:
+        """What a step may write into, besides the model and the optimizers."""
+        return []
+
+    def clock(self) -> dict[str, Any]:
+        """What a step may read of the run's progress, and a snapshot would miss."""
+        return {}
+
+    def quieten(self, clock: dict[str, Any], is_checked: bool) -> None:  # noqa: B027
+        """Cut the step off from the loggers and the other ranks. The caller undoes it."""
+
+    def real_loss(self, batch: Any, index: int, clock: dict[str, Any]) -> Any:
+        """As ``loss``, but scaled as the real step's was."""
+        return self.loss(batch, index)
+
+    def noisy(self) -> AbstractContextManager[None]:
+        """The context that the framework puts around a real step, to perturb its labels."""
+        return nullcontext()
+
+    @property
+    def clips_gradients(self) -> bool:
+        return False
+
+    @property
+    def has_mixed_precision(self) -> bool:
+        return False
+
+    def noisy_runs(self) -> list[NoisyRun]:
+        return [each._run for each in self.optimizers() if hasattr(each, "_run")]
+
+    def only_optimizer(self) -> torch.optim.Optimizer | None:
+        """The optimizer that takes the steps, unless there are several or none."""
+        optimizers = self.optimizers()
+        if len(optimizers) != 1:
+            return None
+        return next((run.inner for run in self.noisy_runs()), optimizers[0])

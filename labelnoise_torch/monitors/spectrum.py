@@ -1,0 +1,121 @@
+"""The monitor of the Hessian's spectrum."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from ..curvature.spectrum import SpectralDensity, spectral_density, top_eigenvalues
+from ..objective.objective import Objective
+from ..optim.stability import Preconditioner, is_preconditioned, preconditioner_of, stability_limit
+from ..support.checks import positive
+from .moment import gathered
+from .monitor import LossFunction, Monitor, NoiseChoice, Occasion, with_shared_arguments
+from .run import Run
+
+
+@with_shared_arguments
+class SpectrumMonitor(Monitor):
+    """Logs ``curvature/top_eigenvalue``, beside ``curvature/stability_limit`` for SGD.
+
+    For Adam, AdamW, RMSprop and SGD with several rates, stability depends on the Hessian as the
+    optimizer rescales it. So it also logs ``curvature/preconditioned_eigenvalue``, beside
+    ``curvature/preconditioned_limit``.
+
+    Args:
+        rtol: The relative accuracy of the eigenvalue.
+        density: Whether to draw the spectral density too, as the TensorBoard image
+            ``curvature/density``.
+    """
+
+    keys = (
+        *("curvature/top_eigenvalue", "curvature/stability_limit"),
+        *("curvature/preconditioned_eigenvalue", "curvature/preconditioned_limit"),
+    )
+    _time_share = 0.02
+
+    def __init__(
+        self,
+        every_n_steps: int | None = None,
+        *,
+        rtol: float = 0.01,
+        density: bool = True,
+        data: Any = None,
+        loss_fn: LossFunction | None = None,
+        noise: NoiseChoice = "auto",
+        prefix: str = "",
+        examples: int | None = None,
+        batch_statistics: bool = True,
+    ) -> None:
+        super().__init__(
+            every_n_steps,
+            data=data,
+            loss_fn=loss_fn,
+            noise=noise,
+            prefix=prefix,
+            examples=examples,
+            batch_statistics=batch_statistics,
+        )
+        self._rtol, self._density = positive("rtol", rtol), density
+
+    def _charted(self, run: Run) -> set[str]:
+        optimizer, keys = run.only_optimizer(), super()._charted(run)
+        is_rescaled = optimizer is not None and is_preconditioned(optimizer)
+        return keys if is_rescaled else keys - {"curvature/preconditioned_eigenvalue"}
+
+    def _note(self, run: Run) -> tuple[float | None, Preconditioner | None]:
+        optimizer = run.only_optimizer()
+        if optimizer is None:
+            return None, None
+        return stability_limit(optimizer), preconditioner_of(optimizer)
+
+    def _measure(self, occasion: Occasion, objective: Objective) -> dict[str, float]:
+        limit, preconditioner = occasion.note
+        # Gathering comes first, while the ranks are still in step.
+        scales = None if preconditioner is None else _flat(preconditioner, objective)
+        metrics = {"curvature/top_eigenvalue": self._top(occasion, objective, None)}
+        if limit is not None:
+            metrics["curvature/stability_limit"] = limit
+        if scales is not None:
+            metrics["curvature/preconditioned_eigenvalue"] = self._top(occasion, objective, scales)
+            metrics["curvature/preconditioned_limit"] = preconditioner.limit
+        if self._density and occasion.run.ranks.total(len(occasion.run.boards())):
+            steps = self._affordable(occasion, passes_each=8, least=10, most=30)
+            density = spectral_density(objective, probes=2, steps=steps, seed=occasion.step)
+            if occasion.run.boards():
+                occasion.images["curvature/density"] = _picture(density, limit)
+        return metrics
+
+    def _top(self, occasion: Occasion, objective: Objective, scales: Tensor | None) -> float:
+        top = top_eigenvalues(objective, rtol=self._rtol, seed=occasion.step, preconditioner=scales)
+        if not top.converged:
+            message = f"the top eigenvalue at step {occasion.step} has not converged. Raise rtol."
+            self._warn_once("unconverged", message)
+        return top.values.item()
+
+
+def _flat(preconditioner: Preconditioner, objective: Objective) -> Tensor:
+    """A parameter that does not move gets the least positive scale."""
+    state = objective._state
+    pieces = [
+        gathered(preconditioner.scales.get(id(p), torch.zeros(()))).to(state.device, state.dtype)
+        for p in state.parameters
+    ]
+    pairs = zip(pieces, state.parameters, strict=True)
+    flat = torch.cat([piece.expand(p.shape).reshape(-1) for piece, p in pairs])
+    # With ε = 0, an entry that has never had a gradient has no step either.
+    return flat.nan_to_num(posinf=0.0).clamp_min(torch.finfo(flat.dtype).eps ** 2)
+
+
+def _picture(density: SpectralDensity, limit: float | None) -> np.ndarray:
+    figure = Figure(figsize=(5, 3), layout="constrained")
+    ax = density.plot(figure.subplots())
+    if limit is not None and limit < 2 * density.grid[-1]:
+        ax.axvline(limit, color="C3", linestyle="--", label="stability limit")
+        ax.legend()
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3]

@@ -1,0 +1,257 @@
+"""The data and the loss that monitors measure, and all that has been found out about them.
+
+Monitors that ask for the same share one subject, and so its sample and its trials.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..objective.batches import batch_size, joined, take
+from ..objective.cost import cost_of_first_batch
+from ..objective.findings import Findings
+from ..objective.loaders import as_batches
+from ..objective.merging import batches_at_once, is_same_loss
+from ..objective.model_state import ModelState, keeps_statistics
+from ..objective.objective import Objective, assembled
+from ..objective.ranks import Ranks
+from ..support.randomness import borrowed_global_state
+from .budget import Budget, budget_for
+from .given import Given, Streamed
+from .modes import ModeFinder
+from .moment import Stage
+from .rows import with_own_objects
+from .run import Run
+from .sample import Portion, Sample
+
+DEFAULT_EXAMPLES, ALL_EXAMPLES = 512, 4096
+# A costly batch is cut to no fewer examples than this.
+_FEWEST_EXAMPLES = 32
+# Spreading the sample holds the first points back for an epoch, which a shorter run would miss.
+_EPOCHS_TO_SPREAD = 3
+# The loss of a batch and the mean over its two halves agree to this, unless examples interact.
+_HALVES_RTOL = 1e-5
+
+
+@dataclass(frozen=True, eq=False)
+class Wish:
+    """What a monitor asks to measure. With ``needs_all``, every rank gets all the data."""
+
+    data: Any
+    loss_fn: Callable[[Any, Any], Any] | None
+    examples: int | None
+    batch_statistics: bool
+    needs_all: bool
+
+    @property
+    def key(self) -> Hashable:
+        return id(self.data), id(self.loss_fn), self.examples, self.batch_statistics, self.needs_all
+
+
+@dataclass
+class _Shape:
+    """How the batches are cut and merged, which holds while ``key`` stays the same."""
+
+    key: object
+    cuts: bool = False
+    at_once: int = 1
+    findings: dict[Any, Findings] = field(default_factory=lambda: defaultdict(Findings))
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """``passes`` is the number of its gradients that would take as long as the whole run."""
+
+    objective: Objective
+    passes: float
+    examples: int
+    is_whole: bool
+
+
+class Subject:
+    def __init__(self, run: Run, wish: Wish) -> None:
+        self._run, self.wish = run, wish
+        self._data = run.data if wish.data is None else wish.data
+        self._size = wish.examples or (ALL_EXAMPLES if wish.needs_all else DEFAULT_EXAMPLES)
+        self._finder = ModeFinder(run.model)
+        self._given: Given | None = None
+        self._budget: Budget | None = None
+        self._at_once, self._batch_size, self._shape = 1, 1, _Shape(None)
+        self.sample: Sample | None = None
+        self.start_sample()
+
+    @property
+    def is_replayed(self) -> bool:
+        """Whether the loss is the run's own step, which can be checked against a real one."""
+        return self.wish.loss_fn is None and self._run.is_checkable
+
+    @property
+    def is_filling(self) -> bool:
+        return self.sample is not None and not self.sample.is_complete
+
+    @property
+    def is_sized(self) -> bool:
+        return self._budget is not None
+
+    def start_sample(self) -> None:
+        if self._data is None:
+            census, length = self._run.census(), self._run.length()
+            epochs = (length.steps or 0) * length.batches_in_step / (census.batches or math.inf)
+            spreads = census.is_ordered and epochs >= _EPOCHS_TO_SPREAD
+            self.sample = Sample(self._size, self._run.ranks, census, spreads)
+
+    def _loss(self, item: tuple[Any, int]) -> Any:
+        batch, loss_fn = with_own_objects(item[0]), self.wish.loss_fn
+        return loss_fn(self._run.model, batch) if loss_fn else self._run.loss(batch, int(item[1]))
+
+    def _portions(self, stage: Stage) -> tuple[list[Portion], Iterable[Any] | None]:
+        """The batches that are held, and the stream of all if there are more."""
+        if self.sample is not None:
+            return self.sample.portions(), None
+
+        def transfer(batch: Any) -> Any:
+            stage.rewind()
+            return self._run.transfer(batch)
+
+        if self._given is None:
+            wish, run = self.wish, self._run
+            ranks = 1 if wish.needs_all else run.ranks.size
+            is_batched = wish.batch_statistics and any(map(keeps_statistics, run.model.modules()))
+            batches = as_batches(self._data, run.has_criterion, is_batched, ranks > 1)
+            share = None if wish.needs_all or not wish.examples else -(-wish.examples // ranks)
+            self._given = Given(batches, share, self._size)
+        stream = self._given.stream
+        return self._given.portions(transfer), None if stream is None else Streamed(
+            stream, transfer
+        )
+
+    def _alone(self, stage: Stage, portions: list[Portion]) -> tuple[Objective, Hashable]:
+        """The loss on these batches as they were trained on, and a mark of its form."""
+        model, wish = self._run.model, self.wish
+        state = ModelState(model, self._run.criteria(), wish.batch_statistics, stage.recalled)
+        training = frozenset(
+            module
+            for module in stage.recalled.training
+            if wish.batch_statistics or not keeps_statistics(module)
+        )
+        batches = [(portion.batch, portion.index) for portion in portions]
+        modes, form = self._finder.find(state, training, batches, stage.rewind, self._loss)
+
+        def loss_of(item: tuple[Any, int]) -> Any:
+            stage.rewind()
+            return self._loss(item)
+
+        return assembled(state.in_modes(modes), batches, loss_of), (form, stage.recalled.trainable)
+
+    def size_up(self, stage: Stage) -> None:
+        """Count the cost of a batch, and cut the default sample to what the run can afford."""
+        with borrowed_global_state(next(self._run.model.parameters()).device) as seed:
+            seed(0)
+            self._size_up(self._alone(stage, self._portions(stage)[0])[0])
+
+    def _size_up(self, objective: Objective) -> None:
+        x, ranks, found = objective.point(), self._run.ranks, None
+        with objective._alone_at(x) as loss:
+            if (first := loss.first()) is not None:
+                cost = cost_of_first_batch(loss.over([first.batch]))
+                at_once = 1 if first.has_batch_statistics else batches_at_once(cost, x.device)
+                found = cost, max(at_once, 1), batch_size(first.batch)
+        if (found := next(filter(None, ranks.gather(found)), None)) is None:
+            return  # every batch so far was skipped
+        cost, self._at_once, self._batch_size = found
+        trained = self._batch_size
+        if self.sample is None:
+            trained = self._run.census().batch_size or min(trained, _FEWEST_EXAMPLES)
+        self._budget = budget_for(cost, x, self._run.length(), trained / self._batch_size)
+        if self.sample is not None and not (self.wish.examples or self.wish.needs_all):
+            batches = self._budget.affordable_batches(self._at_once)
+            examples = int(batches) * self._batch_size or int(batches * self._batch_size)
+            examples = max(examples, min(_FEWEST_EXAMPLES, self._batch_size))
+            self._size = min(self._size, examples * ranks.size)
+            self.sample.shrink(self._size)
+
+    def prepare(self, stage: Stage) -> Prepared:
+        """All ranks call this together."""
+        with borrowed_global_state(next(self._run.model.parameters()).device) as seed:
+            seed(0)
+            if not self.is_sized:
+                self.size_up(stage)
+            portions, stream = self._portions(stage)
+            objective, form = self._alone(stage, portions)
+            key = form, id(self.sample), [(each.index, each.rows) for each in portions]
+            # Trials that span the ranks are repeated on all of them or on none.
+            if self._run.ranks.total(key != self._shape.key):
+                self._shape = _Shape(key)
+                if stream is None:
+                    self._find_shape(objective, portions)
+        if self._budget is None:
+            raise ValueError("No batch has had a loss so far. Pass data= with batches that do.")
+        return self._prepared(objective, portions, stream, self._budget)
+
+    def _prepared(
+        self, alone: Objective, portions: list[Portion], stream: Any, budget: Budget
+    ) -> Prepared:
+        batches = _merged(_cut(portions, self._shape.cuts), self._shape.at_once)
+        examples, pieces = sum(map(batch_size, batches)), len(batches)
+        if stream is not None and self._given is not None:
+            examples, pieces = self._given.length * self._batch_size, self._given.length
+        source = self.sample or self._given
+        is_uncut = not self._shape.cuts and any(portion.rows for portion in portions)
+        is_whole = source is not None and source.is_whole and not (self.wish.needs_all and is_uncut)
+        ranks = self._run.ranks
+        is_shared = self.sample is not None or not self.wish.needs_all
+        objective = alone._on(stream or batches, ranks if is_shared else Ranks())
+        objective._findings_by_noise = self._shape.findings
+        shares = ranks.gather(
+            (budget.passes(examples / self._batch_size, pieces), examples, is_whole)
+        )
+        passes, counts, wholes = zip(*shares, strict=True)
+        return Prepared(objective, min(passes), sum(counts) if is_shared else examples, all(wholes))
+
+    def _find_shape(self, objective: Objective, portions: list[Portion]) -> None:
+        """Both rest on a guess at the layout of a batch, so each is tried."""
+        shape = self._shape
+        partial_portions = [portion for portion in portions if portion.rows is not None]
+        shape.cuts = bool(partial_portions) and _may_cut(objective, partial_portions[0])
+        batches = _cut(portions, shape.cuts)
+        if (at_once := min(self._at_once, len(batches))) > 1 and not objective._state.statistics:
+            try:
+                merged = _merged(batches, at_once)
+            except (RuntimeError, TypeError, ValueError, LookupError):
+                return
+            if is_same_loss(objective._on(batches), merged, objective.point()):
+                shape.at_once = at_once
+
+
+def _cut(portions: list[Portion], cuts: bool) -> list[tuple[Any, int]]:
+    return [
+        (
+            take(each.batch, torch.tensor(each.rows)) if cuts and each.rows else each.batch,
+            each.index,
+        )
+        for each in portions
+    ]
+
+
+def _merged(batches: list[Any], at_once: int) -> list[Any]:
+    if at_once == 1:
+        return batches
+    return [joined(batches[start : start + at_once]) for start in range(0, len(batches), at_once)]
+
+
+def _may_cut(objective: Objective, portion: Portion) -> bool:
+    """Whether the loss of the batch is the mean over its parts. With batch statistics it is not."""
+    size, rows = batch_size(portion.batch), set(portion.rows or ())
+    parts = sorted(rows), [row for row in range(size) if row not in rows]
+    try:
+        with objective._alone_at(objective.point()) as loss:
+            x = loss.nearby_point()
+        whole = objective._on([(portion.batch, portion.index)]).loss(x).item()
+        pieces = [(take(portion.batch, torch.tensor(part)), portion.index) for part in parts]
+        return math.isclose(objective._on(pieces).loss(x).item(), whole, rel_tol=_HALVES_RTOL)
+    except Exception:
+        return False
