@@ -13,11 +13,13 @@ def mlp(*sizes: int, activation: Callable[[], nn.Module] = nn.Tanh) -> nn.Module
     return nn.Sequential(nn.Flatten(), *layers[:-1])
 
 
-def cnn(width: int = 16) -> nn.Module:
+def cnn(width: int = 16, norm: Callable[[int], nn.Module] | None = None) -> nn.Module:
+    def block(inputs: int, outputs: int) -> list[nn.Module]:
+        norms = [norm(outputs)] if norm else []
+        return [nn.Conv2d(inputs, outputs, 3, padding=1), *norms, nn.ReLU(), nn.MaxPool2d(2)]
+
     return nn.Sequential(
-        *(nn.Conv2d(1, width, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(width, 2 * width, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Linear(2 * width * 49, 10)),
+        *block(1, width), *block(width, 2 * width), nn.Flatten(), nn.Linear(2 * width * 49, 10)
     )
 
 

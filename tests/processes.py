@@ -24,7 +24,7 @@ def launch(folder, stage, world, expected, worker="tests.worker"):
         for rank, log in enumerate(logs):
             with log.open("w") as file:
                 command = [sys.executable, "-m", worker, str(folder), stage]
-                environment = {**os.environ, **shared, "LOCAL_RANK": str(rank)}
+                environment = {**os.environ, **shared, "LOCAL_RANK": str(rank), "RANK": str(rank)}
                 root = Path(__file__).parents[1]
                 processes.append(
                     subprocess.Popen(command, cwd=root, env=environment, stdout=file, stderr=file)

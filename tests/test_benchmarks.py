@@ -13,6 +13,7 @@ COMMANDS = [
     "distance",
     "limit",
     "overhead",
+    "monitors",
     "sparse_recovery",
     "sample_complexity",
     "convergence",

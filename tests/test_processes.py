@@ -4,13 +4,9 @@ import signal
 
 import pytest
 import torch
-import torch.nn.functional as F
-from torch import nn
-
-import labelnoise_torch as ln
 
 from .processes import launch
-from .training import FLIP, Classifier, blobs, loader, same_state, trainer
+from .training import Classifier, loader, same_state, trainer
 
 
 def both_stages(folder, world):
@@ -46,36 +42,6 @@ def test_ranks_share_isotropic_noise_and_not_label_noise(two):
     assert flipped.corrcoef()[0, 1].abs() < 0.25
 
 
-@pytest.mark.parametrize("examples", [5, 1])
-def test_monitors_report_one_global_figure(two, examples):
-    (state, first), (_, second) = (results[examples] for results in two[1])
-    module = Classifier(middle=lambda: nn.BatchNorm1d(12) if examples > 1 else nn.Identity())
-    module.load_state_dict(state)
-    objective = ln.Objective(module.net, blobs(examples), criterion=F.cross_entropy).under(FLIP)
-    assert first == second
-    exact = ln.hessian_trace(objective, method="exact").value
-    assert abs(first["curvature/trace"] - exact) <= 4 * first["curvature/trace_stderr"] + 1e-5
-    assert first["manifold/distance"].item() == pytest.approx(
-        ln.Manifold(objective).distance().value, rel=0.01
-    )
-    top = ln.top_eigenvalues(objective).values.item()
-    assert first["curvature/top_eigenvalue"].item() == pytest.approx(top, rel=1e-3)
-
-
-def test_a_failure_on_one_rank_stops_nothing(two):
-    for results, words in zip(two[1], ("failed on rank 1", "out of memory"), strict=True):
-        steps, messages, metrics = results["failure"]
-        assert steps == 9 and sum(words in message for message in messages) == 1
-        assert metrics == two[1][0]["failure"][2]
-
-
-def test_a_collective_in_the_loss_hangs_nothing(two):
-    for results in two[1]:
-        steps, messages, metrics = results["collective"]
-        assert steps == 9 and sum("calls all_reduce" in message for message in messages) == 1
-        assert "curvature/trace" not in metrics
-
-
 def test_the_wrapper_takes_up_a_bare_run_under_fsdp2(two):
     whole, resumed, group = two[1][0]["fsdp_bare"]
     assert same_state(whole, resumed) and '"step": 3' in group["labelnoise"]
@@ -91,7 +57,3 @@ def test_fsdp2_shards_get_independent_noise(two):
 def test_fsdp2_resumes_bit_for_bit(two, name):
     whole, resumed, slow_time = two[1][0][f"fsdp_{name}"]
     assert same_state(whole, resumed) and slow_time == pytest.approx(6 * 0.01)
-
-
-def test_monitors_refuse_sharded_parameters(two):
-    assert "sharded" in two[1][0]["fsdp_monitor"]

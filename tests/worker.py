@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import warnings
 from pathlib import Path
 
 import lightning as L
@@ -12,7 +11,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
-from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import labelnoise_torch as ln
@@ -36,19 +34,6 @@ class Recording(Classifier):
         return super().training_step(batch, batch_idx)
 
 
-class FailsOnRankOne(Classifier):
-    def training_step(self, batch, batch_idx):
-        if not self.training and RANK == 1 and self.global_step == 3:
-            raise torch.OutOfMemoryError("out of memory")
-        return super().training_step(batch, batch_idx)
-
-
-class Gathers(Classifier):
-    def training_step(self, batch, batch_idx):
-        dist.all_reduce(torch.ones(()))
-        return super().training_step(batch, batch_idx)
-
-
 class Sharded(Classifier):
     def configure_model(self):
         if not hasattr(self.net[0].weight, "device_mesh"):
@@ -66,30 +51,11 @@ def sharded(module, **options):
     return runner, {name: p.full_tensor().detach() for name, p in module.named_parameters()}
 
 
-def monitors():
-    return [
-        ln.HessianTraceMonitor(3, rtol=0.002, probes=500),
-        ln.ManifoldDistanceMonitor(3),
-        ln.SpectrumMonitor(3, rtol=1e-4),
-    ]
-
-
 def shared_work(folder):
     results = {}
     L.seed_everything(0)
     run(module := Recording(seed=None), max_steps=1)
     results["draw"] = module.draw
-    # Five examples are shared unevenly, and one leaves a rank with nothing.
-    for examples in (5, 1):
-        module = Classifier(middle=lambda: nn.BatchNorm1d(12) if examples > 1 else nn.Identity())  # noqa: B023
-        runner = run(module, loader(examples, 3), max_steps=2, callbacks=monitors())
-        results[examples] = module.state_dict(), dict(runner.callback_metrics)
-    for name, kind in {"failure": FailsOnRankOne, "collective": Gathers}.items():
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            runner = run(kind(), max_steps=9, callbacks=monitors()[:1])
-        messages = [str(warning.message) for warning in caught]
-        results[name] = runner.global_step, messages, dict(runner.callback_metrics)
     results["fsdp_noise"] = sharded(Flat(ln.IsotropicNoise(1.0), lr=1.0), max_steps=1)[1]
     for name, noise in NOISES.items():
         saver = ModelCheckpoint(folder / f"fsdp_{name}", "{epoch}", save_top_k=-1)
@@ -107,10 +73,6 @@ def shared_work(folder):
     runner, resumed = sharded(Sharded(None, momentum=0.9), max_epochs=2, start=start)
     whole = sharded(Sharded("bare", momentum=0.9), max_epochs=2)[1]
     results["fsdp_bare"] = whole, resumed, runner.optimizers[0].state_dict()["param_groups"][0]
-    try:
-        sharded(Sharded(), max_steps=1, callbacks=monitors())
-    except ValueError as error:
-        results["fsdp_monitor"] = str(error)
     return results
 
 

@@ -9,11 +9,15 @@ from .vectors import resolution
 _LONGEST, _NUMBERS, _SHORTEST = 100, 2**25, 4
 
 
+def memory_size(parameters: int) -> int:
+    return max(min(_LONGEST, _NUMBERS // parameters), _SHORTEST)
+
+
 class Lbfgs:
     """The latest steps, each with the change of the gradient along it."""
 
     def __init__(self, like: Tensor) -> None:
-        size = max(min(_LONGEST, _NUMBERS // len(like)), _SHORTEST)
+        size = memory_size(len(like))
         self._steps, self._changes = like.new_empty(2, size, len(like))
         # The inner products of each step with later changes, and with later steps.
         self._products = torch.zeros(2, size, size, dtype=torch.float64)

@@ -32,11 +32,13 @@ _PASSES_IN_A_RUN = 4000
 
 @dataclass(frozen=True)
 class Budget:
-    """``run`` is all of training. ``compute`` and ``launch`` make up the gradient of a batch."""
+    """``run`` is all of training. ``compute`` and ``launch`` make up the gradient of a batch,
+    and ``vector`` is the part of the latter that handles a vector of the model's size."""
 
     run: float
     compute: float
     launch: float
+    vector: float
 
     def affordable_batches(self, at_once: int) -> float:
         """How many batches the default sample may have on each rank, if so many can be merged."""
@@ -58,4 +60,4 @@ def budget_for(cost: Cost, x: Tensor, length: Length, scale: float) -> Budget:
     limits = [length.seconds, None if length.steps is None else length.steps * step]
     run = min((each for each in limits if each is not None), default=_ASSUMED_STEPS * step)
     run = min(max(run, _SHORTEST_RUN), _LONGEST_RUN)
-    return Budget(run, compute, vectors + _WATCHED_LAUNCH * cost.operations)
+    return Budget(run, compute, vectors + _WATCHED_LAUNCH * cost.operations, vectors)

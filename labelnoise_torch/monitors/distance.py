@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..linalg.lbfgs import memory_size
 from ..manifold.distance import DISTANCES
 from ..manifold.errors import AssumptionError
 from ..manifold.manifold import Manifold
@@ -9,6 +10,12 @@ from ..objective.batch_loss import BatchLoss
 from ..objective.objective import Objective
 from ..support.checks import count, one_of, positive
 from .monitor import LossFunction, Monitor, NoiseChoice, Occasion, with_shared_arguments
+
+# What an iteration of the descent spends on each step that it remembers.
+_VECTORS_FOR_EACH_STEP = 0.6
+# In a run that is worth no more gradients of the sample than this, the trace needs all the time
+# for its fewest points. Of what a run has beyond that, one distance may take this share.
+_TIGHT_RUN, _SPARE_SHARE = 2500, 0.03
 
 
 @with_shared_arguments
@@ -65,7 +72,11 @@ class ManifoldDistanceMonitor(Monitor):
             if loss.holds_everywhere(lambda batch: batch.is_plain_sum):
                 excess = loss.mean(BatchLoss.excess, loss.x.new_zeros(()))
                 metrics["manifold/excess_loss"] = excess.item()
-        budget = self._budget or self._affordable(occasion, passes_each=1, least=10, most=500)
+        prepared, remembered = occasion.prepared, memory_size(len(loss.x))
+        each = 1 + _VECTORS_FOR_EACH_STEP * remembered * prepared.passes / prepared.vectors
+        spare = _SPARE_SHARE * (prepared.passes - _TIGHT_RUN) / each
+        affordable = min(self._affordable(occasion, each, 10, 500), max(int(spare), 10))
+        budget = self._budget or affordable
         try:
             distance = Manifold(objective).distance(
                 rtol=self._rtol, max_iterations=budget, method=self._method

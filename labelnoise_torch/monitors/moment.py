@@ -49,6 +49,7 @@ def gathered(tensor: Tensor) -> Tensor:
 
 def require_room_to_gather(model: nn.Module) -> None:
     """Raise unless a sharded model can be measured whole on each rank."""
+    _reshard(model)
     parameters = list(model.parameters())
     if not any(map(is_sharded, parameters)):
         return
@@ -114,6 +115,20 @@ class Moment:
             working = Snapshot(self._roots(), isolating=True)
             working.restore()
             yield Stage(recalled, working.restore, working.stale)
+
+
+@contextmanager
+def own_buffers(model: nn.Module, stage: Stage) -> Iterator[None]:
+    """For the user's code outside an evaluation of the loss, which looks after them itself."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            own = {
+                name: stage.recalled.values.get(id(buffer), buffer).to(buffer.device, copy=True)
+                for name, buffer in module._buffers.items()
+                if buffer is not None
+            }
+            patch(module, "_buffers", module._buffers | own, stack)
+        yield
 
 
 def _copies(model: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:

@@ -32,7 +32,7 @@ _STATE_VERSION = 1
 
 _SHARED_ARGUMENTS = """
     every_n_steps: The interval in optimizer steps. By default it adapts, so that all monitors
-        together take a tenth of the training time. It also measures at the start and the end.
+        together take about a tenth of the run. It also measures at the start and the end.
     data: What to measure on: a ``DataLoader``, a list of batches or one batch. By default, copies
         of the first batches that training sees. With several processes, this is each one's share.
     loss_fn: ``loss_fn(model, batch)``. By default the run's own step, replayed.
@@ -71,6 +71,7 @@ class Monitor:
     keys: ClassVar[tuple[str, ...]]  # one that ends in a slash stands for all that begin so
     _time_share: ClassVar[float] = 0.04  # of the time that training takes
     _planned_points: ClassVar[int] = 3  # that the default budgets are sized to fit in that share
+    _fewest_points: ClassVar[int] = 2  # for which it may exceed that share
     _follows_steps: ClassVar[bool] = False
     _batch_statistics = True  # for a monitor that the first release pickled
 

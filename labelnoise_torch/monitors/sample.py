@@ -48,8 +48,8 @@ class Sample:
         self._counts: Counter[Hashable] = Counter()
         # How long the log was when something new last passed, and the counts at that time.
         self._news, self._counts_at_news = 0, self._counts.copy()
-        self._offered = self._own_examples = self._epochs = 0
-        self._is_one_epoch = False
+        self._offered = self._own_examples = self._epoch_start = 0
+        self._whole_epoch: list[_Passed] = []  # one that has proved to hold all the data
 
     @property
     def _is_too_large(self) -> bool:
@@ -58,7 +58,7 @@ class Sample:
     def offer(self, batch: Any, index: int) -> None:
         """A batch that a step is about to receive. This waits for no other rank."""
         self._offered += 1
-        if self._spreads and self._is_too_large and not self._epochs:
+        if self._spreads and self._is_too_large and not self._epoch_start:
             share = self._own_examples * self._ranks.size / self.size
             if share * (self.census.batches or 0) >= self._offered:
                 return
@@ -82,11 +82,19 @@ class Sample:
             self._counts.update(passed.marks)
             if len(self._counts) > distinct:
                 self._news, self._counts_at_news = len(self._log), self._counts.copy()
-        total, examples = self._counts.total(), self.census.examples
-        self._is_one_epoch |= ends_epoch and not self._epochs and total == examples
-        self._epochs += ends_epoch
-        has_all = self._is_one_epoch or self._has_everyone or (ends_epoch and self._has_come_round)
-        self.is_complete = has_all or self._is_full
+        if ends_epoch:
+            self._end_epoch()
+        self.is_complete = bool(self._whole_epoch) or self._has_everyone or self._is_full
+
+    def _end_epoch(self) -> None:
+        """It is whole if it has the size of the data set, or all that earlier epochs had."""
+        epoch = self._log[self._epoch_start :]
+        marks = [mark for passed in epoch for mark in passed.marks]
+        is_repeat = self._epoch_start and len(set(marks)) == len(self._counts)
+        is_drawn = self.census.draws_with_replacement
+        if len(marks) == self.census.examples or (is_repeat and not is_drawn):
+            self._whole_epoch = epoch
+        self._epoch_start = len(self._log)
 
     def shrink(self, size: int) -> None:
         self.size = size
@@ -120,17 +128,19 @@ class Sample:
     @property
     def is_whole(self) -> bool:
         """Whether these are all the examples that training has."""
-        is_all = self._is_one_epoch or self._has_everyone or self._has_come_round
-        return is_all and len(self._counts) <= self.size
+        if self._whole_epoch:
+            return sum(len(passed.marks) for passed in self._whole_epoch) <= self.size
+        return (self._has_everyone or self._has_come_round) and len(self._counts) <= self.size
 
     def portions(self) -> list[Portion]:
         """This rank's share of what has passed, without the repeats of later epochs."""
         least, most = self._rounds()
-        is_once_each = self._has_everyone and not self._is_one_epoch
-        repeats = is_once_each or (most - least <= 1 and not self._is_one_epoch)
+        is_once_each = self._has_everyone and not self._whole_epoch
+        # Where no epochs are known, the examples coming round evenly shows where the first ended.
+        repeats = is_once_each or most - least <= 1
         room = min(self.size, self.census.examples or 0) if is_once_each else self.size
         portions, seen = [], set[Hashable]()
-        for passed in self._log[: self._news if repeats else None]:
+        for passed in self._whole_epoch or self._log[: self._news if repeats else None]:
             rows: list[int] = []
             for row, mark in enumerate(passed.marks):
                 if len(rows) < room and not (is_once_each and mark in seen):

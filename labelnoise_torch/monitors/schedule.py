@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from .monitor import Monitor
 from .run import Run
 
-_ALL_TOGETHER = 0.10  # of the time that training takes
+# Of the time that training takes: the shares of all monitors together, and the most that they may
+# use to give each its fewest points. That is a ninth of the whole run.
+_ALL_TOGETHER, _AT_MOST = 0.10, 0.125
 _SHORTEST_INTERVAL = 10
 # The pace of a run changes, so the clock is read again once the run has grown by this share.
 _LONGEST_WAIT = 0.25
@@ -75,14 +77,23 @@ class Schedule:
 
     def _steps_to_wait(self, monitor: Monitor) -> int:
         length, elapsed = self._run.length(), time.perf_counter() - self._start
-        steps, trained = self._run.step - self._first_step, elapsed - self._spent
+        steps = self._run.step - self._first_step
         shares = [steps / max(length.steps - self._first_step, 1)] if length.steps else []
         shares += [elapsed / length.seconds] if length.seconds else []
-        # The common work, this point and the last are paid off as the run goes on. If its length
-        # is unknown, it may end at any step.
-        common = (self._spent - sum(self._own.values())) / len(self._monitors)
-        owed = self._own[monitor] + (common + 2 * monitor._cost) * min(max(shares, default=1), 1)
-        earned = self._scale * monitor._time_share * trained
-        if earned >= owed:
+        # A run of unknown length may end at any step.
+        progress = min(max(shares, default=1), 1) or 1
+        allowance = self._allowance(monitor, (elapsed - self._spent) / progress)
+        # What this point and the last one leave of it is earned evenly.
+        earned = (allowance - 2 * monitor._cost) * progress
+        if earned >= (spent := self._own[monitor]):
             return 0
-        return math.ceil(steps * min(owed / max(earned, 1e-9) - 1, _LONGEST_WAIT))
+        return math.ceil(steps * min(spent / max(earned, 1e-9) - 1, _LONGEST_WAIT)) or 1
+
+    def _allowance(self, monitor: Monitor, training: float) -> float:
+        """Its seconds in a run that trains for so long."""
+        common = self._spent - sum(self._own.values())
+        others = [m for m in self._monitors if m is not monitor and m._interval is None]
+        promised = sum(max(self._own[m] + m._cost, m._fewest_points * m._cost) for m in others)
+        share = self._scale * monitor._time_share * training - common / len(self._monitors)
+        wanted = max(share, monitor._fewest_points * monitor._cost)
+        return min(wanted, _AT_MOST * training - common - promised)

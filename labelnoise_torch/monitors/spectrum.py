@@ -16,6 +16,9 @@ from .moment import gathered
 from .monitor import LossFunction, Monitor, NoiseChoice, Occasion, with_shared_arguments
 from .run import Run
 
+# A density takes 50 gradients or more, which is too much of a run that is worth fewer than this.
+_PASSES_FOR_DENSITY = 3500
+
 
 @with_shared_arguments
 class SpectrumMonitor(Monitor):
@@ -28,7 +31,7 @@ class SpectrumMonitor(Monitor):
     Args:
         rtol: The relative accuracy of the eigenvalue.
         density: Whether to draw the spectral density too, as the TensorBoard image
-            ``curvature/density``.
+            ``curvature/density``. Without ``every_n_steps``, a run too short to afford it has none.
     """
 
     keys = (
@@ -82,7 +85,10 @@ class SpectrumMonitor(Monitor):
         if scales is not None:
             metrics["curvature/preconditioned_eigenvalue"] = self._top(occasion, objective, scales)
             metrics["curvature/preconditioned_limit"] = preconditioner.limit
-        if self._density and occasion.run.ranks.total(len(occasion.run.boards())):
+        is_affordable = (
+            self._interval is not None or occasion.prepared.passes >= _PASSES_FOR_DENSITY
+        )
+        if self._density and is_affordable and occasion.run.ranks.total(len(occasion.run.boards())):
             steps = self._affordable(occasion, passes_each=8, least=10, most=30)
             density = spectral_density(objective, probes=2, steps=steps, seed=occasion.step)
             if occasion.run.boards():

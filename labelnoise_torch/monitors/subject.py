@@ -23,7 +23,7 @@ from ..support.randomness import borrowed_global_state
 from .budget import Budget, budget_for
 from .given import Given, Streamed
 from .modes import ModeFinder
-from .moment import Stage
+from .moment import Stage, own_buffers
 from .rows import with_own_objects
 from .run import Run
 from .sample import Portion, Sample
@@ -64,10 +64,12 @@ class _Shape:
 
 @dataclass(frozen=True)
 class Prepared:
-    """``passes`` is the number of its gradients that would take as long as the whole run."""
+    """So many ``passes`` of its gradient, or operations on ``vectors`` of the model's size, would
+    take as long as the whole run."""
 
     objective: Objective
     passes: float
+    vectors: float
     examples: int
     is_whole: bool
 
@@ -115,7 +117,8 @@ class Subject:
 
         def transfer(batch: Any) -> Any:
             stage.rewind()
-            return self._run.transfer(batch)
+            with own_buffers(self._run.model, stage):
+                return self._run.transfer(batch)
 
         if self._given is None:
             wish, run = self.wish, self._run
@@ -210,7 +213,8 @@ class Subject:
             (budget.passes(examples / self._batch_size, pieces), examples, is_whole)
         )
         passes, counts, wholes = zip(*shares, strict=True)
-        return Prepared(objective, min(passes), sum(counts) if is_shared else examples, all(wholes))
+        examples = sum(counts) if is_shared else examples
+        return Prepared(objective, min(passes), budget.run / budget.vector, examples, all(wholes))
 
     def _find_shape(self, objective: Objective, portions: list[Portion]) -> None:
         """Both rest on a guess at the layout of a batch, so each is tried."""

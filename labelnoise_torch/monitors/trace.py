@@ -3,7 +3,9 @@
 from collections import defaultdict
 from typing import Any
 
-from ..curvature.trace import hessian_trace
+from ..curvature.trace import trace_within
+from ..curvature.trace.split import PARTS
+from ..curvature.trace.tally import TRUSTED_COUNT
 from ..objective.objective import Objective
 from ..support.checks import count, non_negative
 from .monitor import LossFunction, Monitor, NoiseChoice, Occasion, with_shared_arguments
@@ -22,7 +24,7 @@ class HessianTraceMonitor(Monitor):
         *(f"curvature/trace{end}" for end in ("", "_converged", "_stderr", "_lower", "_upper")),
         "curvature_by_layer/",
     )
-    _planned_points = 20
+    _planned_points, _fewest_points = 20, 12
 
     def __init__(
         self,
@@ -50,8 +52,13 @@ class HessianTraceMonitor(Monitor):
         self._probes = None if probes is None else count("probes", probes)
 
     def _measure(self, occasion: Occasion, objective: Objective) -> dict[str, float]:
-        probes = self._probes or self._affordable(occasion, passes_each=2, least=4, most=64)
-        trace = hessian_trace(objective, rtol=self._rtol, probes=probes, seed=occasion.step)
+        probes = self._probes or self._affordable(occasion, passes_each=2.5, least=4, most=64)
+        # Under batch statistics, fewer probes of the norms give only a worst-case error bar.
+        budgets = dict.fromkeys(PARTS, probes) | {
+            "norms": self._probes or max(probes, TRUSTED_COUNT)
+        }
+        x, seed = objective._point(None), occasion.step
+        trace = trace_within(objective, x, "auto", self._rtol, budgets, seed)
         layers: dict[str, float] = defaultdict(float)
         for name, share in trace.by_parameter.items():
             layer = (

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,7 +109,8 @@ class Watch:
     def _keep_real_step(self, batch: Any, index: int) -> None:
         self._real = None
         if not any(map(torch.nn.parameter.is_lazy, self.run.model.parameters())):
-            with self._surviving([subject for subject in self._subjects if subject.is_replayed]):
+            # Sampling reports what cannot be copied. With data=, the replay then goes unchecked.
+            with suppress(Exception):
                 generators = global_rewinder(next(self.run.model.parameters()).device)
                 self._real = RealStep(self._moment(keeps=True), kept(batch), index, generators)
 

@@ -61,7 +61,8 @@ def known_length(batches: Iterable[Any]) -> int | None:
     """The number of batches, where it can be trusted without a pass."""
     if isinstance(getattr(batches, "dataset", None), IterableDataset):
         return None
-    return len(batches) if isinstance(batches, Sized) else None
+    is_sized = isinstance(batches, Sized) and not isinstance(batches, Iterator)
+    return len(batches) if is_sized else None  # type: ignore[arg-type]
 
 
 def is_one_share(data: Any) -> bool:

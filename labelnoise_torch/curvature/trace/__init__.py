@@ -14,7 +14,7 @@ from ...support.checks import count, non_negative, one_of
 from ...support.randomness import generator_for
 from .allocation import sampled_trace
 from .estimate import Estimate
-from .split import can_split
+from .split import PARTS, can_split
 
 _EXACT_LIMIT = 50_000
 _BUDGETS = {"auto": 1000, "hutchinson": 10_000, "xtrace": 1000, "exact": _EXACT_LIMIT}
@@ -60,27 +60,36 @@ def hessian_trace(
     if method == "xtrace" and budget < FEWEST_PRODUCTS:
         raise ValueError(f'method="xtrace" needs probes={FEWEST_PRODUCTS} or more.')
     rtol, seed = non_negative("rtol", rtol), objective._seed(seed)
+    return trace_within(objective, x, method, rtol, dict.fromkeys(PARTS, budget), seed)
+
+
+def trace_within(
+    objective: Objective, x: Tensor, method: str, rtol: float, budgets: dict[str, int], seed: int
+) -> Estimate:
+    """With a budget for each part of the trace."""
     with objective._at(x) as loss:
-        estimate = _estimate(loss, method, rtol, budget, seed)
+        estimate = _estimate(loss, method, rtol, budgets, seed)
         return dataclasses.replace(estimate, route=", ".join([estimate.route, *caveats(loss)]))
 
 
-def _estimate(loss: PointLoss, method: str, rtol: float, budget: int, seed: int) -> Estimate:
-    size = len(loss.x)
+def _estimate(
+    loss: PointLoss, method: str, rtol: float, budgets: dict[str, int], seed: int
+) -> Estimate:
+    size, budget = len(loss.x), budgets["whole"]
     if method == "hutchinson":
-        return sampled_trace(loss, False, rtol, budget, seed)
+        return sampled_trace(loss, False, rtol, budgets, seed)
     if method == "exact" or size <= min(_TINY, budget):
         return _exact(loss)
     if method == "xtrace":
         return _by_xtrace(loss, rtol, budget, seed)
     if loss.holds_everywhere(lambda batch: can_split(loss, batch)):
-        estimate = sampled_trace(loss, True, rtol, budget, seed)
+        estimate = sampled_trace(loss, True, rtol, budgets, seed)
         return _exact(loss) if not estimate.converged and size <= budget else estimate
     if size <= min(_SMALL, budget):
         return _exact(loss)
     if min(sketch_limit(size), budget // 2) >= FIRST_SKETCH:
         return _by_xtrace(loss, rtol, budget, seed)
-    return sampled_trace(loss, False, rtol, budget, seed)
+    return sampled_trace(loss, False, rtol, budgets, seed)
 
 
 def _exact(loss: PointLoss) -> Estimate:

@@ -31,20 +31,25 @@ _STRATA_RTOL = 1e-4
 Key = tuple[Sampler, str]
 
 
-def sampled_trace(loss: PointLoss, split: bool, rtol: float, budget: int, seed: int) -> Estimate:
-    """``tr G + tr R`` wherever a batch allows it, if ``split``; otherwise plain Hutchinson."""
+def sampled_trace(
+    loss: PointLoss, split: bool, rtol: float, budgets: dict[str, int], seed: int
+) -> Estimate:
+    """``tr G + tr R`` wherever a batch allows it, if ``split``; otherwise plain Hutchinson.
+
+    ``budgets`` has the most probes for each part.
+    """
     generator = generator_for(loss.x.device, seed, loss.ranks.index)
-    pilots = {part: min(pilot, budget) for part, pilot in _PILOTS.items()}
+    pilots = {part: min(pilot, budgets[part]) for part, pilot in _PILOTS.items()}
     is_single = not loss.ranks.total(not loss.is_single)
     with progress("Hessian trace", unit=" probes") as bar:
         whole = Sampler(loss, split, generator)
         whole.sample(pilots, bar)
         summaries = {whole: whole.summary()}
-        if not _is_precise(summaries, rtol) and budget > _PILOTS["remainder"]:
+        if not _is_precise(summaries, rtol) and budgets["remainder"] > _PILOTS["remainder"]:
             strata = worthwhile_strata(loss, whole.profiles, _target(summaries, rtol))
             summaries = _piloted(whole, summaries[whole], strata, generator, bar) or summaries
-        while budget > 1 and not _is_precise(summaries, rtol):
-            counts = _next_counts(summaries, _target(summaries, rtol), budget, is_single)
+        while min(budgets.values()) > 1 and not _is_precise(summaries, rtol):
+            counts = _next_counts(summaries, _target(summaries, rtol), budgets, is_single)
             grown = [sampler for sampler in summaries if counts[sampler] != sampler.counts]
             if not grown:
                 break
@@ -114,7 +119,7 @@ def _piloted(
 
 
 def _next_counts(
-    summaries: dict[Sampler, Summary], target: float, budget: int, is_single: bool
+    summaries: dict[Sampler, Summary], target: float, budgets: dict[str, int], is_single: bool
 ) -> dict[Sampler, dict[str, int]]:
     """Neyman's allocation: probes in proportion to deviation over the root of cost."""
     costs = {(s, part): s.cost * _COSTS[part] for s in summaries for part in PARTS}
@@ -128,15 +133,19 @@ def _next_counts(
         most = growth * count + 4
         if part in summaries[sampler].bounded and count < TRUSTED_COUNT and not is_single:
             most = TRUSTED_COUNT  # until then its variance is a bound, which can be far too high
-        wanted[sampler][part] = max(count, math.ceil(min(need, most, budget)))
+        wanted[sampler][part] = max(count, math.ceil(min(need, most, budgets[part])))
     if all(wanted[sampler] == sampler.counts for sampler in summaries):
         # The variances are low enough, but rest on too few probes to be trusted.
         widened = _widened(summaries)
-        unspent = {(s, p): variance for (s, p), variance in widened.items() if s.counts[p] < budget}
+        unspent = {
+            (s, p): variance for (s, p), variance in widened.items() if s.counts[p] < budgets[p]
+        }
         if sum(unspent.values()) > _WORTH_SPENDING * sum(widened.values()):
             sampler, part = max(unspent, key=lambda k: unspent[k] / (k[0].counts[k[1]] * costs[k]))
             count = sampler.counts[part]
-            wanted[sampler][part] = min(budget, count + max(1, count // (16 if is_single else 2)))
+            wanted[sampler][part] = min(
+                budgets[part], count + max(1, count // (16 if is_single else 2))
+            )
     return wanted
 
 

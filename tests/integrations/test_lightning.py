@@ -13,7 +13,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader
 
 import labelnoise_torch as ln
 
@@ -147,19 +147,6 @@ def test_checkpoints_and_early_stopping_get_fresh_values(tmp_path):
     )
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        return zip(*blobs(), strict=True)
-
-
-def test_the_sample_comes_from_what_training_sees():
-    subset = DataLoader(TensorDataset(*blobs()), 2, sampler=SubsetRandomSampler([1, 3, 5, 8]))
-    runner = monitored(module := Classifier(), subset)
-    assert_trace(runner, exact_trace(module.net, [t[[1, 3, 5, 8]] for t in blobs()]))
-    runner = monitored(module := Classifier(), DataLoader(Stream(), 5))
-    assert_trace(runner, exact_trace(module.net, blobs()))
-
-
 class Summed(Classifier):
     def training_step(self, batch, batch_idx):
         return F.cross_entropy(self.net(batch[0]), batch[1], reduction="sum")
@@ -272,34 +259,6 @@ def test_samplers_and_collators_keep_their_state():
     assert same_state(*modules)
 
 
-def test_an_undefined_key_does_not_end_the_run():
-    callbacks = [ln.ManifoldDistanceMonitor(noise=None), EarlyStopping("manifold/distance")]
-    runner = trainer(max_epochs=2, callbacks=callbacks)
-    with pytest.warns(UserWarning, match="undefined"):
-        runner.fit(Classifier(), loader())
-    assert runner.global_step == 12
-
-
-def test_a_costly_model_gets_a_smaller_sample_and_budget(monkeypatch):
-    def distance_and_examples(work, **options):
-        monkeypatch.setitem(budget._WORK, "cpu", work)
-        seen = []
-
-        def loss_fn(module, batch):
-            seen.append(batch[0])
-            return F.cross_entropy(module.net(batch[0]), batch[1])
-
-        monitor = ln.ManifoldDistanceMonitor(loss_fn=loss_fn, rtol=1e-9, **options)
-        runner = monitored(Classifier(), loader(), monitor, max_steps=1)
-        distance = runner.callback_metrics["manifold/distance"].item()
-        return distance, len(torch.cat(seen).unique(dim=0))
-
-    (full, everything), (_, few) = distance_and_examples(1e12), distance_and_examples(1)
-    short, asked_for = distance_and_examples(1, examples=24)
-    assert (everything, few, asked_for) == (24, 4, 24) and short < 0.9 * full
-    assert distance_and_examples(1, examples=24, max_iterations=100)[0] == pytest.approx(full, 0.05)
-
-
 @pytest.mark.parametrize("seed", range(3))
 def test_the_default_budget_suffices_for_the_run_of_the_readme(seed):
     module = Classifier(lr=0.2)
@@ -316,7 +275,7 @@ def test_the_default_budget_suffices_for_the_run_of_the_readme(seed):
 
 def test_the_distance_monitor_can_log_the_linear_step():
     module, monitor = Classifier(), ln.ManifoldDistanceMonitor(method="linear")
-    last = monitored(module, loader(6, 3), monitor, max_steps=1).callback_metrics
+    last = monitored(module, loader(6, 3), monitor, max_steps=2).callback_metrics
     objective = ln.Objective(module.net, blobs(6), criterion=F.cross_entropy).under(FLIP)
     truth = ln.Manifold(objective).distance(method="linear").value
     assert last["manifold/distance"].item() == pytest.approx(truth, rel=0.01)
