@@ -33,7 +33,7 @@ def test_links_of_a_page(page):
 
 @pytest.mark.filterwarnings("error:.*Monitor. ")
 def test_language_model_example(tmp_path, monkeypatch, capsys):
-    transformers = pytest.importorskip("transformers")
+    transformers, _ = pytest.importorskip("transformers"), pytest.importorskip("peft")
     sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
     transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=27, **sizes)).save_pretrained(
         tmp_path

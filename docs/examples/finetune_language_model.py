@@ -1,34 +1,19 @@
-"""Fine-tune a language model with label noise, and watch its curvature.
+"""Fine-tune a language model with LoRA and label noise, and watch its curvature.
 
-Needs `pip install transformers`. Then: tensorboard --logdir lightning_logs
+Needs `pip install transformers accelerate peft`. Then: tensorboard --logdir finetune
 """
 
 import argparse
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import lightning as L
 import torch
-from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, set_seed
 
 import labelnoise_torch as ln
 
-
-class LanguageModel(L.LightningModule):
-    def __init__(self, name: str, flip: float) -> None:
-        super().__init__()
-        self.model, self.flip = AutoModelForCausalLM.from_pretrained(name).train(), flip
-
-    def training_step(self, tokens: torch.Tensor, batch_idx: int) -> torch.Tensor:
-        # The model computes its own loss, and the noise reaches it there.
-        loss = self.model(tokens, labels=tokens, use_cache=False).loss
-        self.log("loss", loss, prog_bar=True)
-        return loss
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        adam = torch.optim.AdamW(self.parameters(), lr=5e-5, fused=True)
-        return ln.NoisyOptimizer(adam, ln.LabelNoise(flip=self.flip), module=self)
+TOKENS = 32  # in one example
 
 
 def main() -> None:
@@ -36,20 +21,35 @@ def main() -> None:
     options.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     options.add_argument("--text", type=Path, help="UTF-8; by default Python's reference manual")
     options.add_argument("--steps", type=int, default=300)
-    options.add_argument("--flip", type=float, default=0.02)
+    options.add_argument("--flip", type=float, default=0.02, help="0 for a run without noise")
+    options.add_argument("--out", default="finetune", help="the folder for the logs")
     args = options.parse_args()
 
-    L.seed_everything(0)
+    set_seed(0)
     text = args.text.read_text("utf-8") if args.text else "\n".join(topics.values())[:100_000]
     tokens = AutoTokenizer.from_pretrained(args.model)(text, verbose=False)["input_ids"]
-    loader = DataLoader(torch.tensor(tokens).unfold(0, 48, 48), batch_size=4, shuffle=True)
-    monitors = [ln.HessianTraceMonitor(100), ln.ManifoldDistanceMonitor(100)]
-    trainer = L.Trainer(
-        max_steps=args.steps, devices=1, callbacks=monitors, enable_checkpointing=False
+    rows = torch.tensor(tokens).unfold(0, TOKENS, TOKENS)
+    model = AutoModelForCausalLM.from_pretrained(args.model)
+    trainer = Trainer(
+        get_peft_model(model, LoraConfig(r=8, task_type="CAUSAL_LM")),
+        TrainingArguments(
+            args.out,
+            max_steps=args.steps,
+            per_device_train_batch_size=4,
+            learning_rate=1e-3,
+            logging_steps=25,
+            save_strategy="no",
+        ),
+        train_dataset=[{"input_ids": row, "labels": row} for row in rows],
     )
-    trainer.fit(LanguageModel(args.model, args.flip), loader)
-    for key in ("curvature/trace", "curvature/trace_stderr", "manifold/excess_loss"):
-        print(f"{key}: {trainer.callback_metrics[key]:.4g}")
+    monitors = [ln.HessianTraceMonitor(50, probes=16), ln.SpectrumMonitor(100, density=False)]
+    ln.attach(trainer, ln.LabelNoise(flip=args.flip), monitors=monitors)  # the one added line
+    trainer.train()
+
+    for row in trainer.state.log_history:
+        if "curvature/trace" in row:
+            trace, error = row["curvature/trace"], row["curvature/trace_stderr"]
+            print(f"step {row['step']}, curvature/trace: {trace:.4g} ± {error:.2g}")
 
 
 if __name__ == "__main__":

@@ -284,7 +284,9 @@ class Watch:
 
     def _announce(self, subject: Subject, prepared: Prepared) -> None:
         notice = f"Monitoring a fixed sample of {prepared.examples} examples (see examples=)."
-        if not (prepared.is_whole or subject.is_filling or self.run.ranks.index):
+        if subject.is_filling:
+            notice = "The monitors' sample is not full yet: this point is on the batches so far."
+        if not (prepared.is_whole or self.run.ranks.index):
             if notice not in self._notices:
                 _log.warning(notice)
             self._notices.add(notice)
