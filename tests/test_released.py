@@ -15,7 +15,9 @@ import labelnoise_torch as ln
 from labelnoise_torch.__main__ import _parser
 
 from . import released
+from .loops import parts, tracked
 from .training import FLIP, Classifier, loader, trainer
+from .watching import watched
 
 FIXTURES = Path(__file__).parent / "fixtures"
 INTERFACE = json.loads((FIXTURES / "interface_v1.json").read_text("utf-8"))
@@ -24,6 +26,7 @@ DIGESTS = {
     "hyperparameters_v1.ckpt": "e3ac78088253c9fd",
     "interface_v1.json": "11ca531d0639d1d6",
     "objects_v1.pt": "b134320e7c5f160a",
+    "tracker_v1.pt": "b0f0b179fea227bd",
     "trajectory_v1.pt": "62c9c25b421cb270",
 }
 
@@ -105,6 +108,22 @@ def test_pickled_monitors_work(stored):
     runner = trainer(max_steps=2, callbacks=stored["monitors"])
     runner.fit(Classifier(), loader(4, 2))
     assert {f"a/{key}" for key in INTERFACE["keys"]} <= set(runner.callback_metrics)
+
+
+def test_a_checkpoint_goes_on_with_its_prediction():
+    monitors = ln.HessianTraceMonitor(99), ln.LimitMonitor(99)
+    module, start = Classifier(momentum=0.5, seed=None), FIXTURES / "checkpoint_v1.ckpt"
+    runner = watched(module, *monitors, data=loader(6, 2), start=start, max_epochs=2)
+    # The first release logs these when it resumes the same checkpoint.
+    assert runner.series["limit/trace"][6] == pytest.approx(4.4918, rel=1e-3)
+    assert runner.series["limit/gap"][6] == pytest.approx(0.3098, rel=0.01)
+
+
+def test_the_state_of_a_tracker_loads():
+    state = torch.load(FIXTURES / "tracker_v1.pt", weights_only=True)
+    tracker = tracked(*parts(), ln.HessianTraceMonitor(), ln.LimitMonitor())
+    tracker.load_state_dict(state)
+    assert repr(tracker.state_dict()) == repr(state)
 
 
 def test_a_noise_among_the_hyperparameters_loads():

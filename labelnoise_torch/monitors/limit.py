@@ -147,13 +147,13 @@ class LimitMonitor(Monitor):
             raise AssumptionError(f"This run is outside the theory: {reason}.")
         if not run.ranks.first(has_begun and self._points is not None):
             return {}
-        if not occasion.prepared.is_whole:
-            require_predictable(objective._gathered(), run.noisy_runs()[0], self._noise(run))
-            raise ValueError(f"{self._lacks_data()} Or train for a whole epoch.")
         due = next((n + 1 for n, each in enumerate(self._stretches) if each is last), 0)
         stretches, self._stretches = self._stretches[:due], self._stretches[due:]
-        objective = objective._gathered()
         try:
+            objective = objective._gathered()
+            require_predictable(objective, run.noisy_runs()[0], self._noise(run))
+            if not occasion.prepared.is_whole:
+                raise ValueError(f"{self._lacks_data()} Or train for a whole epoch.")
             points, metrics = run.ranks.on_first(
                 lambda: self._predict(objective, run.noisy_runs()[0], stretches, occasion.step)
             )

@@ -95,5 +95,7 @@ class Schedule:
         others = [m for m in self._monitors if m is not monitor and m._interval is None]
         promised = sum(max(self._own[m] + m._cost, m._fewest_points * m._cost) for m in others)
         share = self._scale * monitor._time_share * training - common / len(self._monitors)
-        wanted = max(share, monitor._fewest_points * monitor._cost)
-        return min(wanted, _AT_MOST * training - common - promised)
+        needed = monitor._fewest_points * monitor._cost
+        # Others whose first and last points break the budget do not take its own share away.
+        spare = max(_AT_MOST * training - common - promised, min(share, needed))
+        return min(max(share, needed), spare)
