@@ -31,7 +31,7 @@ def main() -> None:
     rows = torch.tensor(tokens).unfold(0, TOKENS, TOKENS)
     model = AutoModelForCausalLM.from_pretrained(args.model)
     trainer = Trainer(
-        get_peft_model(model, LoraConfig(r=8, task_type="CAUSAL_LM")),
+        get_peft_model(model, LoraConfig(r=8, fan_in_fan_out=True, task_type="CAUSAL_LM")),
         TrainingArguments(
             args.out,
             max_steps=args.steps,

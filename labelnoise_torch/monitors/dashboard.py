@@ -6,13 +6,16 @@ from itertools import product
 from typing import Any
 
 _CHARTS = {
-    "Curvature": {
+    # TensorBoard puts a chart with a band last in its section, so this one has its own.
+    "Trace": {
         "Hessian trace, ± 2 standard errors": (
             "Margin",
             ["curvature/trace", "curvature/trace_lower", "curvature/trace_upper"],
         ),
+    },
+    "Curvature": {
         "Trace by layer": ("Multiline", ["curvature_by_layer/"]),
-        "Top eigenvalue and the stability limit": (
+        "Top eigenvalue, and SGD's stability limit": (
             "Multiline",
             ["curvature/top_eigenvalue", "curvature/stability_limit"],
         ),

@@ -1,5 +1,6 @@
 """The monitor of the Hessian's spectrum."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -84,6 +85,7 @@ class SpectrumMonitor(Monitor):
             metrics["curvature/stability_limit"] = limit
         if scales is not None:
             metrics["curvature/preconditioned_eigenvalue"] = self._top(occasion, objective, scales)
+        if scales is not None and math.isfinite(preconditioner.limit):
             metrics["curvature/preconditioned_limit"] = preconditioner.limit
         is_affordable = (
             self._interval is not None or occasion.prepared.passes >= _PASSES_FOR_DENSITY

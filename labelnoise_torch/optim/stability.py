@@ -42,7 +42,7 @@ class Preconditioner:
     """
 
     scales: dict[int, Tensor]
-    limit: float
+    limit: float  # infinite at a learning rate of zero
 
 
 def is_preconditioned(optimizer: torch.optim.Optimizer) -> bool:
@@ -56,11 +56,14 @@ def is_preconditioned(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def preconditioner_of(optimizer: torch.optim.Optimizer) -> Preconditioner | None:
-    """``None`` for other optimizers, at a rate of zero, and before an adaptive one has stepped."""
+    """``None`` for other optimizers, and before an adaptive one has stepped."""
     if not is_preconditioned(optimizer):
         return None
     is_sgd = isinstance(optimizer, torch.optim.SGD)
     groups = [group for group in optimizer.param_groups if group["params"]]
+    # A schedule may start or end at zero. The groups then keep the ratios that they began with.
+    if is_halted := not any(float(group["lr"]) for group in groups):
+        groups = [{**group, "lr": group.get("initial_lr", 1.0)} for group in groups]
     limits = [_group_limit(optimizer, g) - is_sgd * float(g["weight_decay"]) for g in groups]
     if not 0 < (lowest := min(limits)) < math.inf:
         return None
@@ -70,7 +73,7 @@ def preconditioner_of(optimizer: torch.optim.Optimizer) -> Preconditioner | None
             scale = torch.ones(()) if is_sgd else _adaptive(optimizer.state.get(parameter), group)
             if scale is not None:
                 scales[id(parameter)] = scale * (lowest / limit)
-    return Preconditioner(scales, lowest) if scales else None
+    return Preconditioner(scales, math.inf if is_halted else lowest) if scales else None
 
 
 def _adaptive(state: dict[str, Any] | None, group: dict[str, Any]) -> Tensor | None:

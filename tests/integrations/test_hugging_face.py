@@ -71,6 +71,9 @@ def test_the_dashboard_and_other_reporters_get_the_points(tmp_path):
     events = EventAccumulator(str(folder)).Reload()
     assert [event.step for event in events.Scalars(TRACE)] == steps == [0, 3, 5]
     assert "Preconditioned top eigenvalue and its limit" in charts_of(events)
+    # The schedule ends at a learning rate of zero, which has no limit.
+    assert [event.step for event in events.Scalars("curvature/preconditioned_eigenvalue")] == [5]
+    assert "curvature/preconditioned_limit" not in events.Tags()["scalars"]
 
 
 def test_the_best_model_can_be_chosen_by_its_trace(tmp_path):
