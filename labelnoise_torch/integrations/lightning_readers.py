@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..monitors.watch import Watch
-from ..support.patching import patch
+from ..support.patching import patch, surround
 
 # With these settings a reader passes over a missing key, which would otherwise end the run.
 _PASSING = {"strict": False, "save_top_k": 0}
@@ -26,8 +26,7 @@ class Readers:
         # A checkpoint may be due by the clock, so only its own look at the metrics tells when.
         for saver in self._trainer.checkpoint_callbacks:
             if hasattr(saver, "_monitor_candidates"):
-                look = partial(self._look, saver, saver._monitor_candidates)
-                patch(saver, "_monitor_candidates", look, undo)
+                surround(saver, "_monitor_candidates", partial(self._look, saver), undo)
         undo.push(self._excuses)
         self.publish()
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from functools import partial
 from typing import Any
 
 import lightning.pytorch
@@ -18,7 +17,7 @@ from ..objective.ranks import Ranks
 from ..objective.training_step import call_training_step, loss_in, silence, transfer_hook
 from ..optim.trainer import label_noise_of
 from ..support.checks import base_named
-from ..support.patching import patch
+from ..support.patching import surround
 from .lightning_readers import Readers
 
 
@@ -27,6 +26,10 @@ class LightningRun(Run):
         self.trainer, self.model = trainer, trainer.lightning_module
         self.ranks = Ranks(trainer.strategy.root_device if trainer.world_size > 1 else None)
         self.logged_step: int = trainer.fit_loop.epoch_loop._batches_that_stepped
+        # A checkpoint from the middle of an epoch is saved before Lightning has counted its step.
+        self.logged_step += int(
+            self.model.automatic_optimization and self.step == self.logged_step + 1
+        )
 
     @property
     def step(self) -> int:
@@ -62,7 +65,7 @@ class LightningRun(Run):
 
     def reachable(self) -> list[Any]:
         schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
-        return [self.trainer.datamodule, *schedulers]
+        return [self.trainer.datamodule, self.trainer.callbacks, *schedulers]
 
     def clock(self) -> dict[str, Any]:
         return {"global_step": self.step, "current_epoch": self.trainer.current_epoch}
@@ -118,9 +121,11 @@ class Driver(Callback):
         # A new list, as the Trainer is going through the old.
         trainer.callbacks = [self, *trainer.callbacks]
         # No hook sees the batch as training_step does: the module's own hook comes after ours.
-        step = partial(self._training_step, trainer.strategy.training_step)
-        patch(trainer.strategy, "training_step", step, self._undo)
+        surround(trainer.strategy, "training_step", self._training_step, self._undo)
         self._readers.install(self._undo)
+
+    def __reduce__(self) -> Any:
+        return Callback, ()  # a copy of the Trainer is not the run that is being watched
 
     def _uninstall(self) -> None:
         self._undo.close()
@@ -159,8 +164,12 @@ class Driver(Callback):
         self._index, loop = None, trainer.fit_loop.epoch_loop
         if not loop._should_accumulate():
             self._run.logged_step = loop._batches_that_stepped + 1
-        self._watch.after_step(ends_epoch=loop._num_ready_batches_reached())
+        step, ends_epoch = self._watch.seen_step, loop._num_ready_batches_reached()
+        self._watch.after_step(ends_epoch)
         self._readers.after_batch(batch_idx)
+        if ends_epoch or step != trainer.global_step:
+            self._watch.preview(ends_epoch)
+            self._readers.publish()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._readers.refresh_all()

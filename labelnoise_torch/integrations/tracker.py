@@ -198,6 +198,9 @@ class Tracker:
             self._watch.after_batch()
         return self._watch.measure(self._monitors, again=True)
 
+    def __getstate__(self) -> Any:
+        raise TypeError("A Tracker cannot be copied or pickled. Save tracker.state_dict().")
+
     def state_dict(self) -> dict[str, Any]:
         """The step and the state of each monitor. It holds no training data."""
         return states_of(self._monitors, self._loop.taken)

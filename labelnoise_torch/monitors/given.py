@@ -2,11 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ..objective.batches import BatchIndex, batch_size
+from ..objective.batches import batch_size
 from ..objective.loaders import as_batches, known_length
 from ..support.randomness import borrowed_global_state, rewound_generators
 from .rows import kept
@@ -14,6 +15,8 @@ from .sample import Portion
 
 # A stream of unknown length that has gone on for this many examples is taken to be endless.
 _LONGEST_STREAM = 10_000
+
+Transfer = Callable[[Any, int], Portion]
 
 
 def checked_data(data: Any, examples: int | None) -> Any:
@@ -51,13 +54,13 @@ class Given:
             self.stream = batches
         self._is_cut = bool(examples) or not self.is_whole
 
-    def portions(self, transfer: Callable[[Any], Any]) -> list[Portion]:
+    def portions(self, transfer: Transfer) -> list[Portion]:
         """The batches that are held, as a step would receive them."""
         portions, room = [], self._room
         for index, batch in enumerate(self.batches):
-            size = batch_size(batch := transfer(kept(batch)))
-            rows = list(range(room)) if self._is_cut and 0 < room < size else None
-            portions.append(Portion(batch, BatchIndex(index), rows))
+            size = batch_size((portion := transfer(batch, index)).batch)
+            is_cut = self._is_cut and 0 < room < size
+            portions.append(replace(portion, rows=list(range(room))) if is_cut else portion)
             room -= size
         return portions
 
@@ -65,9 +68,8 @@ class Given:
 class Streamed:
     """All of a large data set, one batch at a time."""
 
-    def __init__(self, batches: Iterable[Any], transfer: Callable[[Any], Any]) -> None:
+    def __init__(self, batches: Iterable[Any], transfer: Transfer) -> None:
         self._batches, self._transfer = batches, transfer
 
-    def __iter__(self) -> Iterator[tuple[Any, BatchIndex]]:
-        for index, batch in enumerate(self._batches):
-            yield self._transfer(kept(batch)), BatchIndex(index)
+    def __iter__(self) -> Iterator[Any]:
+        return (self._transfer(batch, index).item for index, batch in enumerate(self._batches))

@@ -27,6 +27,7 @@ class Stage:
     recalled: Recalled
     rewind: Callable[[], None]
     stale: list[Tensor]  # stand for tensors that were computed from the weights before the step
+    shapes: frozenset[torch.Size]  # of the tensors that the step keeps, such as a carried state
 
 
 def _slots(model: nn.Module) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
@@ -91,7 +92,6 @@ class Moment:
     def _recalled(self) -> Recalled:
         """All ranks call this together, as it gathers what is sharded."""
         model, values = self._run.model, {}
-        _reshard(model)
         for slot, tensor in _slots(model):
             if id(tensor) not in values:
                 values[id(tensor)] = gathered(self._copies.get(slot, tensor).detach())
@@ -104,17 +104,18 @@ class Moment:
         """Inside, the step can be replayed on the user's own objects. Nothing of it remains."""
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
-            recalled = self._recalled()
+            _reshard(self._run.model)
             stack.callback(Snapshot(self._roots(), beside=self._earlier).restore)
             if self._earlier is not None:
                 self._earlier.restore()
+            recalled = self._recalled()
             self._run.quieten(self.clock, is_checked)
             _drop_distributed_hooks(self._run.model)
             # A barrier has no tensor, so no mode would see it.
             patch(torch.distributed, "barrier", Sink(), stack)
             working = Snapshot(self._roots(), isolating=True)
             working.restore()
-            yield Stage(recalled, working.restore, working.stale)
+            yield Stage(recalled, working.restore, working.stale, frozenset(working.shapes))
 
 
 @contextmanager

@@ -150,11 +150,11 @@ class Monitor:
             self._warned.add(kind)
             warnings.warn(f"{type(self).__name__}: {message}", stacklevel=2)
 
-    def _report(self, error: Exception, step: int) -> None:
+    def _report(self, error: Exception, what: str) -> None:
         cause = " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
         if isinstance(error, MemoryError) or "out of memory" in str(error):
             cause += " Lower examples=, or pass data= in smaller batches."
-        message = f"nothing was measured at step {step}, and training goes on. {cause}"
+        message = f"{what}, and training goes on. {cause}"
         self._warn_once(type(error).__name__, message)
 
     @property

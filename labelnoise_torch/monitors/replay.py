@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..objective.batches import prepared
 from ..objective.graph import backward
@@ -43,8 +44,36 @@ class RealStep:
     loss: Tensor | None = None
 
 
+class _Substituting(TorchFunctionMode):
+    """A step may reach the real weights through a list of its own, and must get the stand-ins."""
+
+    def __init__(self, stand_ins: dict[int, Tensor]) -> None:
+        super().__init__()
+        self._stand_ins = stand_ins
+
+    def _swapped(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._swapped, value))
+        return self._stand_ins.get(id(value), value)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        options = {key: self._swapped(value) for key, value in (kwargs or {}).items()}
+        return func(*self._swapped(args), **options)
+
+
 def check_replay(run: Run, real: RealStep, stage: Stage) -> None:
     """The replay has the real step's weights, dropout and label noise. This rank does it alone."""
+    try:
+        _compare(run, real, stage)
+    except Exception as error:
+        if "loss_fn" not in str(error):
+            error.add_note(f"This came from replaying the step. {ASK_FOR_LOSS}")
+        raise
+
+
+def _compare(run: Run, real: RealStep, stage: Stage) -> None:
     assert real.loss is not None
     state = ModelState(run.model, (), True, stage.recalled)
     x, expected = state.point(), real.loss.item()
@@ -56,11 +85,11 @@ def check_replay(run: Run, real: RealStep, stage: Stage) -> None:
         loss.evaluate(real.batch, 0)
 
     def replayed(point: Tensor, seed: int | None = None) -> float:
-        with objective._alone_at(point), borrowed_global_state(x.device) as set_seed:
+        with objective._alone_at(point) as held, borrowed_global_state(x.device) as set_seed:
             stage.rewind()
             real.rewind_generators() if seed is None else set_seed(seed)
             batch = with_own_objects(prepared(real.batch, x))
-            with run.noisy():
+            with run.noisy(), _Substituting(held._stand_ins):
                 value = run.real_loss(batch, real.index, real.moment.clock)
             if not isinstance(value, Tensor):
                 return float("nan")

@@ -40,6 +40,17 @@ def kept(batch: Any) -> Any:
     return with_own_objects(map_tensors(batch, own))
 
 
+def has_sorted_labels(batch: Any) -> bool:
+    """Whether the batch has one whole number for each example, and these only rise or only fall."""
+    tensors: list[Tensor] = []
+    map_tensors(batch, tensors.append)
+    size = batch_size(batch)
+    labels = [t.long() for t in tensors if t.shape == (size,) and not t.is_floating_point()]
+    # Indices or lengths in order say nothing of the examples. Classes repeat.
+    labels = [each.diff() for each in labels if len(each.unique()) < size]
+    return any((moves >= 0).all() or (moves <= 0).all() for moves in labels)
+
+
 def fingerprints(batch: Any) -> list[bytes] | None:
     """One for each example, or ``None`` if a part of the batch cannot be read."""
     digests = [hashlib.blake2b(digest_size=8) for _ in range(batch_size(batch))]

@@ -1,5 +1,6 @@
 """What the monitors need to know of a run. Each integration says it for its framework."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -23,6 +24,9 @@ class Length:
     batches_in_step: int = 1
 
 
+_log = logging.getLogger("labelnoise_torch")
+
+
 class Run(ABC):
     """A training run, as seen from one rank."""
 
@@ -32,6 +36,7 @@ class Run(ABC):
     has_criterion = False  # so a list of two tensors is one batch
     is_checkable = True  # whether real steps are seen, with their loss
     can_wait = True  # whether a point may be written some steps after it was due
+    _notices = frozenset[str]()
 
     @property
     @abstractmethod
@@ -98,6 +103,12 @@ class Run(ABC):
     @property
     def has_mixed_precision(self) -> bool:
         return False
+
+    def notify(self, notice: str) -> None:
+        """Say something that is no fault, once in a run."""
+        if notice not in self._notices and not self.ranks.index:
+            _log.warning(notice)
+        self._notices |= {notice}
 
     def noisy_runs(self) -> list[NoisyRun]:
         return [each._run for each in self.optimizers() if hasattr(each, "_run")]

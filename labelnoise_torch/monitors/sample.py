@@ -8,7 +8,7 @@ from typing import Any
 from ..objective.batches import BatchIndex, batch_size
 from ..objective.ranks import Ranks
 from .census import Census
-from .rows import fingerprints, kept
+from .rows import fingerprints, has_sorted_labels, kept
 
 # A training set that fits in the sample is waited for until this many times the sample has passed.
 _PATIENCE = 3
@@ -16,11 +16,17 @@ _PATIENCE = 3
 
 @dataclass(frozen=True)
 class Portion:
-    """A batch, and the examples of it that belong to the sample: ``None`` for all."""
+    """A batch, and the ``rows`` of it that belong to the sample: ``None`` for all."""
 
     batch: Any
     index: BatchIndex
+    companions: dict[str, Any]
     rows: list[int] | None = None
+
+    @property
+    def item(self) -> tuple[Any, BatchIndex, dict[str, Any]]:
+        """What the objective has for a batch."""
+        return self.batch, self.index, self.companions
 
 
 @dataclass(frozen=True)
@@ -30,18 +36,20 @@ class _Passed:
     rank: int
     place: int
     marks: Sequence[Hashable]
+    is_sorted: bool
 
 
 class Sample:
     """Fills until it has ``size`` examples, over all ranks, or all that there are.
 
-    Every rank learns the fingerprints of all, so they come to the same decisions. With ``spreads``
-    the batches are taken evenly from the first epoch, for data that may be sorted.
+    Every rank learns the fingerprints of all, so they come to the same decisions. From a loader
+    that does not shuffle, the batches are taken evenly over the first epoch: if the run ``is_long``
+    enough to wait for that, or if the data proves to be sorted.
     """
 
-    def __init__(self, size: int, ranks: Ranks, census: Census, spreads: bool) -> None:
+    def __init__(self, size: int, ranks: Ranks, census: Census, is_long: bool) -> None:
         self.size, self.census, self.is_complete = size, census, False
-        self._ranks, self._spreads = ranks, spreads
+        self._ranks, self._is_long, self._is_sorted = ranks, is_long, True
         self._own: list[Portion] = []
         self._unsettled: list[_Passed] = []
         self._log: list[_Passed] = []
@@ -55,20 +63,30 @@ class Sample:
     def _is_too_large(self) -> bool:
         return (self.census.examples or 0) > self.size
 
-    def offer(self, batch: Any, index: int) -> None:
-        """A batch that a step is about to receive. This waits for no other rank."""
+    @property
+    def is_empty(self) -> bool:
+        return not self._log
+
+    @property
+    def spreads(self) -> bool:
+        return self.census.is_ordered and self._is_too_large and (self._is_long or self._is_sorted)
+
+    def takes_next(self) -> bool:
+        """Asked once for each batch that passes."""
         self._offered += 1
-        if self._spreads and self._is_too_large and not self._epoch_start:
-            share = self._own_examples * self._ranks.size / self.size
-            if share * (self.census.batches or 0) >= self._offered:
-                return
+        share = self._own_examples * self._ranks.size / self.size
+        is_early = share * (self.census.batches or 0) >= self._offered
+        return not (is_early and self.spreads and not self._epoch_start)
+
+    def offer(self, batch: Any, index: int, companions: dict[str, Any]) -> None:
+        """A batch that a step is about to receive. This waits for no other rank."""
         own, place = kept(batch), len(self._own)
         if not (size := batch_size(own)):
             return
         marks: Sequence[Hashable] | None = None if self._is_too_large else fingerprints(own)
         marks = marks or [(self._ranks.index, place, row) for row in range(size)]
-        self._own.append(Portion(own, BatchIndex(index)))
-        self._unsettled.append(_Passed(self._ranks.index, place, marks))
+        self._own.append(Portion(own, BatchIndex(index), companions))
+        self._unsettled.append(_Passed(self._ranks.index, place, marks, has_sorted_labels(own)))
         self._own_examples += size
 
     def settle(self, ends_epoch: bool) -> None:
@@ -77,6 +95,7 @@ class Sample:
         for passed in (each for own in self._ranks.gather(news) for each in own):
             if not self._log:
                 self._confirm_layout(len(passed.marks))
+            self._is_sorted &= passed.is_sorted
             distinct = len(self._counts)
             self._log.append(passed)
             self._counts.update(passed.marks)
@@ -84,7 +103,9 @@ class Sample:
                 self._news, self._counts_at_news = len(self._log), self._counts.copy()
         if ends_epoch:
             self._end_epoch()
-        self.is_complete = bool(self._whole_epoch) or self._has_everyone or self._is_full
+        # After a part of an epoch, padding may have made an old example look new.
+        has_everyone = self._has_everyone and (ends_epoch or not self._epoch_start)
+        self.is_complete = bool(self._whole_epoch) or has_everyone or self._is_full
 
     def _end_epoch(self) -> None:
         """It is whole if it has the size of the data set, or all that earlier epochs had."""
@@ -94,6 +115,8 @@ class Sample:
         is_drawn = self.census.draws_with_replacement
         if len(marks) == self.census.examples or (is_repeat and not is_drawn):
             self._whole_epoch = epoch
+        if self.census.examples and len(set(marks)) >= self.census.examples < len(marks):
+            self._whole_epoch, self._log, self._news = [], epoch, len(epoch)  # and some repeats
         self._epoch_start = len(self._log)
 
     def shrink(self, size: int) -> None:

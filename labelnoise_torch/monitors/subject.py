@@ -6,35 +6,33 @@ Monitors that ask for the same share one subject, and so its sample and its tria
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
-from ..objective.batches import batch_size, joined, take
+from ..objective.batches import BatchIndex, batch_size
 from ..objective.cost import cost_of_first_batch
 from ..objective.findings import Findings
 from ..objective.loaders import as_batches
-from ..objective.merging import batches_at_once, is_same_loss
+from ..objective.merging import batches_at_once
 from ..objective.model_state import ModelState, keeps_statistics
 from ..objective.objective import Objective, assembled
 from ..objective.ranks import Ranks
 from ..support.randomness import borrowed_global_state
 from .budget import Budget, budget_for
+from .companions import Companions, rebound
 from .given import Given, Streamed
 from .modes import ModeFinder
 from .moment import Stage, own_buffers
-from .rows import with_own_objects
+from .rows import kept, with_own_objects
 from .run import Run
 from .sample import Portion, Sample
+from .shape import Shape, shape_for
 
 DEFAULT_EXAMPLES, ALL_EXAMPLES = 512, 4096
 # A costly batch is cut to no fewer examples than this.
 _FEWEST_EXAMPLES = 32
-# Spreading the sample holds the first points back for an epoch, which a shorter run would miss.
-_EPOCHS_TO_SPREAD = 3
-# The loss of a batch and the mean over its two halves agree to this, unless examples interact.
-_HALVES_RTOL = 1e-5
+# Spreading the sample holds the first points back for an epoch, too long in a shorter run.
+_EPOCHS_TO_SPREAD = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,16 +48,6 @@ class Wish:
     @property
     def key(self) -> Hashable:
         return id(self.data), id(self.loss_fn), self.examples, self.batch_statistics, self.needs_all
-
-
-@dataclass
-class _Shape:
-    """How the batches are cut and merged, which holds while ``key`` stays the same."""
-
-    key: object
-    cuts: bool = False
-    at_once: int = 1
-    findings: dict[Any, Findings] = field(default_factory=lambda: defaultdict(Findings))
 
 
 @dataclass(frozen=True)
@@ -82,7 +70,10 @@ class Subject:
         self._finder = ModeFinder(run.model)
         self._given: Given | None = None
         self._budget: Budget | None = None
-        self._at_once, self._batch_size, self._shape = 1, 1, _Shape(None)
+        self._at_once, self._batch_size, self._shape = 1, 1, Shape()
+        self._key: object = None  # while this stays the same, so do the shape and the findings
+        self._findings: dict[Any, Findings] = defaultdict(Findings)
+        self.failure: Exception | None = None  # which ends its measurements for the rest of the run
         self.sample: Sample | None = None
         self.start_sample()
 
@@ -93,32 +84,50 @@ class Subject:
 
     @property
     def is_filling(self) -> bool:
-        return self.sample is not None and not self.sample.is_complete
+        return self.sample is not None and not self.sample.is_complete and self.failure is None
 
     @property
     def is_sized(self) -> bool:
         return self._budget is not None
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it still waits for its first batch."""
+        return self.sample is not None and self.is_filling and self.sample.is_empty
+
     def start_sample(self) -> None:
+        self.companions = Companions(self._run.model)
         if self._data is None:
             census, length = self._run.census(), self._run.length()
             epochs = (length.steps or 0) * length.batches_in_step / (census.batches or math.inf)
-            spreads = census.is_ordered and epochs >= _EPOCHS_TO_SPREAD
-            self.sample = Sample(self._size, self._run.ranks, census, spreads)
+            self.sample = Sample(self._size, self._run.ranks, census, epochs >= _EPOCHS_TO_SPREAD)
 
-    def _loss(self, item: tuple[Any, int]) -> Any:
-        batch, loss_fn = with_own_objects(item[0]), self.wish.loss_fn
-        return loss_fn(self._run.model, batch) if loss_fn else self._run.loss(batch, int(item[1]))
+    def offer(self, batch: Any, index: int) -> None:
+        if self.sample is not None and self.sample.takes_next():
+            companions = self.companions.before_batch() if self._run.is_checkable else {}
+            self.sample.offer(batch, index, companions)
+
+    def _loss(self, item: tuple[Any, int, dict[str, Any]]) -> Any:
+        batch, index, companions = with_own_objects(item)
+        vars(self._run.model).update(companions)
+        loss_fn = self.wish.loss_fn
+        return loss_fn(self._run.model, batch) if loss_fn else self._run.loss(batch, int(index))
 
     def _portions(self, stage: Stage) -> tuple[list[Portion], Iterable[Any] | None]:
         """The batches that are held, and the stream of all if there are more."""
         if self.sample is not None:
-            return self.sample.portions(), None
+            names = self.companions.names()
+            return [
+                replace(each, companions={n: v for n, v in each.companions.items() if n in names})
+                for each in self.sample.portions()
+            ], None
 
-        def transfer(batch: Any) -> Any:
+        def transfer(batch: Any, index: int) -> Portion:
             stage.rewind()
-            with own_buffers(self._run.model, stage):
-                return self._run.transfer(batch)
+            before = dict(vars(model := self._run.model))
+            with own_buffers(model, stage):
+                batch = self._run.transfer(kept(batch))
+            return Portion(batch, BatchIndex(index), rebound(model, before))
 
         if self._given is None:
             wish, run = self.wish, self._run
@@ -127,10 +136,8 @@ class Subject:
             batches = as_batches(self._data, run.has_criterion, is_batched, ranks > 1)
             share = None if wish.needs_all or not wish.examples else -(-wish.examples // ranks)
             self._given = Given(batches, share, self._size)
-        stream = self._given.stream
-        return self._given.portions(transfer), None if stream is None else Streamed(
-            stream, transfer
-        )
+        stream = None if self._given.stream is None else Streamed(self._given.stream, transfer)
+        return self._given.portions(transfer), stream
 
     def _alone(self, stage: Stage, portions: list[Portion]) -> tuple[Objective, Hashable]:
         """The loss on these batches as they were trained on, and a mark of its form."""
@@ -141,14 +148,18 @@ class Subject:
             for module in stage.recalled.training
             if wish.batch_statistics or not keeps_statistics(module)
         )
-        batches = [(portion.batch, portion.index) for portion in portions]
+        batches = [portion.item for portion in portions]
         modes, form = self._finder.find(state, training, batches, stage.rewind, self._loss)
 
-        def loss_of(item: tuple[Any, int]) -> Any:
+        def loss_of(item: Any) -> Any:
             stage.rewind()
             return self._loss(item)
 
-        return assembled(state.in_modes(modes), batches, loss_of), (form, stage.recalled.trainable)
+        return assembled(state.in_modes(modes), batches, loss_of), (
+            form,
+            stage.recalled.trainable,
+            stage.shapes,
+        )
 
     def size_up(self, stage: Stage) -> None:
         """Count the cost of a batch, and cut the default sample to what the run can afford."""
@@ -187,10 +198,9 @@ class Subject:
             objective, form = self._alone(stage, portions)
             key = form, id(self.sample), [(each.index, each.rows) for each in portions]
             # Trials that span the ranks are repeated on all of them or on none.
-            if self._run.ranks.total(key != self._shape.key):
-                self._shape = _Shape(key)
-                if stream is None:
-                    self._find_shape(objective, portions)
+            if self._run.ranks.total(key != self._key):
+                self._key, self._findings = key, defaultdict(Findings)
+                self._shape = Shape() if stream else shape_for(objective, portions, self._at_once)
         if self._budget is None:
             raise ValueError("No batch has had a loss so far. Pass data= with batches that do.")
         return self._prepared(objective, portions, stream, self._budget)
@@ -198,7 +208,7 @@ class Subject:
     def _prepared(
         self, alone: Objective, portions: list[Portion], stream: Any, budget: Budget
     ) -> Prepared:
-        batches = _merged(_cut(portions, self._shape.cuts), self._shape.at_once)
+        batches = self._shape.of(portions)
         examples, pieces = sum(map(batch_size, batches)), len(batches)
         if stream is not None and self._given is not None:
             examples, pieces = self._given.length * self._batch_size, self._given.length
@@ -208,54 +218,10 @@ class Subject:
         ranks = self._run.ranks
         is_shared = self.sample is not None or not self.wish.needs_all
         objective = alone._on(stream or batches, ranks if is_shared else Ranks())
-        objective._findings_by_noise = self._shape.findings
+        objective._findings_by_noise = self._findings
         shares = ranks.gather(
             (budget.passes(examples / self._batch_size, pieces), examples, is_whole)
         )
         passes, counts, wholes = zip(*shares, strict=True)
         examples = sum(counts) if is_shared else examples
         return Prepared(objective, min(passes), budget.run / budget.vector, examples, all(wholes))
-
-    def _find_shape(self, objective: Objective, portions: list[Portion]) -> None:
-        """Both rest on a guess at the layout of a batch, so each is tried."""
-        shape = self._shape
-        partial_portions = [portion for portion in portions if portion.rows is not None]
-        shape.cuts = bool(partial_portions) and _may_cut(objective, partial_portions[0])
-        batches = _cut(portions, shape.cuts)
-        if (at_once := min(self._at_once, len(batches))) > 1 and not objective._state.statistics:
-            try:
-                merged = _merged(batches, at_once)
-            except (RuntimeError, TypeError, ValueError, LookupError):
-                return
-            if is_same_loss(objective._on(batches), merged, objective.point()):
-                shape.at_once = at_once
-
-
-def _cut(portions: list[Portion], cuts: bool) -> list[tuple[Any, int]]:
-    return [
-        (
-            take(each.batch, torch.tensor(each.rows)) if cuts and each.rows else each.batch,
-            each.index,
-        )
-        for each in portions
-    ]
-
-
-def _merged(batches: list[Any], at_once: int) -> list[Any]:
-    if at_once == 1:
-        return batches
-    return [joined(batches[start : start + at_once]) for start in range(0, len(batches), at_once)]
-
-
-def _may_cut(objective: Objective, portion: Portion) -> bool:
-    """Whether the loss of the batch is the mean over its parts. With batch statistics it is not."""
-    size, rows = batch_size(portion.batch), set(portion.rows or ())
-    parts = sorted(rows), [row for row in range(size) if row not in rows]
-    try:
-        with objective._alone_at(objective.point()) as loss:
-            x = loss.nearby_point()
-        whole = objective._on([(portion.batch, portion.index)]).loss(x).item()
-        pieces = [(take(portion.batch, torch.tensor(part)), portion.index) for part in parts]
-        return math.isclose(objective._on(pieces).loss(x).item(), whole, rel_tol=_HALVES_RTOL)
-    except Exception:
-        return False

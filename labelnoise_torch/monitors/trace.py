@@ -6,6 +6,7 @@ from typing import Any
 from ..curvature.trace import trace_within
 from ..curvature.trace.split import PARTS
 from ..curvature.trace.tally import TRUSTED_COUNT
+from ..objective.hessian import DETACHED, SURROGATE
 from ..objective.objective import Objective
 from ..support.checks import count, non_negative
 from .monitor import LossFunction, Monitor, NoiseChoice, Occasion, with_shared_arguments
@@ -59,6 +60,9 @@ class HessianTraceMonitor(Monitor):
         }
         x, seed = objective._point(None), occasion.step
         trace = trace_within(objective, x, "auto", self._rtol, budgets, seed)
+        for caveat in (DETACHED, SURROGATE):
+            if caveat in trace.route:
+                occasion.run.notify(f"The monitored trace is that {caveat}.")
         layers: dict[str, float] = defaultdict(float)
         for name, share in trace.by_parameter.items():
             layer = (

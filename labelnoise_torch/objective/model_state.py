@@ -141,7 +141,7 @@ class ModelState:
         }
         return other
 
-    def rewinder(self) -> Callable[[], None]:
+    def rewinder(self, stand_ins: dict[int, Tensor]) -> Callable[[], None]:
         """For a held model: a function that undoes what a step in train mode writes into it."""
         modules = self.statistics if self._training is None else self._modules
         slots: list[dict] = [module._buffers for module in modules]
@@ -156,9 +156,14 @@ class ModelState:
             if value is not None and not value.requires_grad
         ]
 
+        values = {id(value): value for _, _, value in starts}
+        originals = {key: id(value) for key, value in stand_ins.items() if id(value) in values}
+
         def rewind() -> None:
+            copies = {key: value.clone() for key, value in values.items()}
             for slot, name, value in starts:
-                slot[name] = value.clone()
+                slot[name] = copies[id(value)]
+            stand_ins.update({key: copies[start] for key, start in originals.items()})
 
         return rewind
 

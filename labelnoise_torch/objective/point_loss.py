@@ -50,7 +50,7 @@ class PointLoss:
         self.trusted_kinds: dict[frozenset[str], bool] = {}
         self.caveats: set[str] = set()
         self._objective, self._stand_ins, self._seed = objective, stand_ins, seed
-        self._higher_order, self._rewind = higher_order, self.state.rewinder()
+        self._higher_order, self._rewind = higher_order, self.state.rewinder(stand_ins)
         self._held: BatchLoss | None = None
         self._seen: list[float] | None = None
 

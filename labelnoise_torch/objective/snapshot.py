@@ -5,37 +5,50 @@ A deep copy would not do: closures, such as forward hooks, keep pointing at the 
 
 import copy
 import io
+import math
 import sys
 from argparse import Namespace
 from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain
 from operator import is_
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from ..support.memory import usable_bytes
 from ..support.randomness import generator_rewinder
 
 ASK_FOR_LOSS = "Pass loss_fn=lambda module, batch: ... in its place."
 
 # ModelState looks after these. Of the hooks, those of the forward pass can hold a step's state.
-_TORCH_ATTRIBUTES = frozenset(vars(nn.Module())) - {"_forward_hooks", "_forward_pre_hooks"}
-# These belong to the framework or the data, and other threads may be at work in them.
+_TORCH_ATTRIBUTES = frozenset(vars(nn.Module())) - {
+    "_modules",
+    "_forward_hooks",
+    "_forward_pre_hooks",
+}
+# These belong to the framework, and other threads may be at work in them.
 _NOT_ENTERED = (
-    *("Accelerator", "CallbackHandler", "DataLoader", "Dataset", "DeviceMesh", "Fabric"),
+    *("Accelerator", "CallbackHandler", "DataLoader", "DeviceMesh", "Fabric"),
     *("FSDPState", "LightningOptimizer", "Logger", "Optimizer", "Strategy", "SummaryWriter"),
     *("Thread", "Trainer", "tqdm"),
 )
 _RECORDS = (Namespace, SimpleNamespace, UserDict, UserList)
-# A longer container is data or a log. It is put back, but its items are not looked at.
+# A longer container is data or a log. Its items are not entered, and between two evaluations only
+# its length is watched.
 _LONGEST = 1000
-# A larger tensor is copied once, and not for each evaluation.
-_LARGEST = 2**22
+# Up to this size a tensor or array is copied for each evaluation. A larger one is copied once, if
+# so many evaluations have left it as it was.
+_SMALL, _CHECKS = 2**16, 4
+# A still larger tensor is not kept for a later measurement, and such an array is made read-only.
+_LARGEST = 2**23
+# A tensor above this share of usable memory is taken for data, and is not protected.
+_DATA_SHARE = 0.05
 _DEEPEST = 8  # objects within objects; submodules do not count
 
 
@@ -51,12 +64,18 @@ class Sink:
     def __getitem__(self, key: Any) -> "Sink":
         return self
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
 
 def _is_entered(kind: type) -> bool:
-    package = str(kind.__module__).partition(".")[0]
+    package, *inherited = (str(base.__module__).partition(".")[0] for base in kind.__mro__)
     if issubclass(kind, (nn.Module, *_RECORDS)):
         return True
-    if issubclass(kind, type | Tensor) or package == __name__.partition(".")[0]:
+    if issubclass(kind, type | Tensor) or __name__.partition(".")[0] in (package, *inherited):
         return False
     is_standard = package in sys.stdlib_module_names
     return not is_standard and not any(base.__name__ in _NOT_ENTERED for base in kind.__mro__)
@@ -75,6 +94,7 @@ class Snapshot:
     ) -> None:
         self._reached: dict[int, Any] = {}
         self.stale: list[Tensor] = []  # leaves behind the copies of tensors that had a graph
+        self.shapes: set[torch.Size] = set()
         self._isolating = isolating
         self._saved: list[tuple[Any, Any, bool]] = []
         self._rewinders: list[Callable[[], Any]] = []
@@ -132,9 +152,15 @@ class Snapshot:
             if value.requires_grad:
                 self.stale.append(leaf := value.detach().requires_grad_())
                 return leaf.clone
-            return lru_cache(1)(value.clone) if value.numel() > _LARGEST else value.clone().clone
+            self.shapes.add(value.shape)
+            if value.numel() * value.element_size() > _DATA_SHARE * usable_bytes(value.device):
+                return None
+            return _Copier(value) if value.layout == torch.strided else value.clone().clone
         if isinstance(value, np.ndarray):
-            return None if value.size > _LARGEST else value.copy().copy
+            return partial(_read_only, value) if value.size > _LARGEST else _Copier(value)
+        if type(value) is tuple and len(value) <= _LONGEST and sum(map(self._prepare_copy, value)):
+            parts = [self._copiers.get(id(item), partial(_same, item)) for item in value]
+            return lambda: tuple(part() for part in parts)
         if isinstance(value, io.IOBase):
             return Sink
         return _iterator_copier(value) if isinstance(value, Iterator) else None
@@ -142,6 +168,8 @@ class Snapshot:
     def restore(self) -> None:
         copies = {key: copier() for key, copier in self._copiers.items()}
         for holder, contents, is_loose in self._saved:
+            if self._isolating and _LONGEST < len(contents) == _length(holder):
+                continue
             if is_loose and isinstance(contents, dict):
                 contents = {key: copies.get(id(item), item) for key, item in contents.items()}
             elif is_loose:
@@ -161,6 +189,36 @@ def protected(roots: Iterable[Any]) -> Iterator[None]:
         yield
     finally:
         present.restore()
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+class _Copier:
+    """Gives a tensor or an array as it was, each time that it is asked."""
+
+    def __init__(self, original: Any) -> None:
+        self._size, self._own, self._checks = math.prod(original.shape), None, _CHECKS
+        self._source = original if self._size > _LARGEST else _copied(original)
+
+    def __call__(self) -> Any:
+        if self._own is not None and self._size > _SMALL and self._checks:
+            is_intact = self._checks > 0 and bool((self._own == self._source).all())
+            self._checks = self._checks - 1 if is_intact else -1
+        if self._own is None or self._size <= _SMALL or self._checks < 0:
+            self._own = _copied(self._source)
+        return self._own
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value.copy()
 
 
 class _Replayed:
@@ -187,6 +245,10 @@ def _iterator_copier(iterator: Iterator[Any]) -> Callable[[], Any]:
         return partial(_Replayed, copy.deepcopy(iterator))
     except Exception:
         return partial(_Replayed, None)
+
+
+def _length(holder: Any) -> int:
+    return -1 if isinstance(holder, nn.Module) else len(holder)
 
 
 def _contents(holder: Any) -> Any:

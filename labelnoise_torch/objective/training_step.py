@@ -16,7 +16,13 @@ from .point_loss import SKIPPED
 from .snapshot import ASK_FOR_LOSS, Sink, protected
 
 _NO_TRAINER = SimpleNamespace(
-    global_step=0, current_epoch=0, global_rank=0, local_rank=0, world_size=1, is_global_zero=True
+    global_step=0,
+    current_epoch=0,
+    global_rank=0,
+    local_rank=0,
+    world_size=1,
+    is_global_zero=True,
+    loggers=(),
 )
 
 
@@ -30,6 +36,21 @@ class _Overlay:
         if self._original is _NO_TRAINER and not hasattr(_NO_TRAINER, name):
             raise RuntimeError(f"training_step reads trainer.{name}, and has none. {ASK_FOR_LOSS}")
         return getattr(self._original, name)
+
+
+class _MutedLogger:
+    """A logger whose kind, name and folders can be read, and which drops everything."""
+
+    def __init__(self, logger: Any) -> None:
+        self._logger = logger
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._logger)
+
+    def __getattr__(self, name: str) -> Any:
+        is_read = name != "experiment" and not callable(getattr(self._logger, name))
+        return getattr(self._logger, name) if is_read else Sink()
 
 
 def _refuse_collective(name: str, *args: Any, **kwargs: Any) -> None:
@@ -69,7 +90,8 @@ def silence(module: nn.Module, is_checked: bool = False, **clock: int) -> None:
     for child in module.modules():
         if hasattr(type(child), "log_dict"):
             trainer = vars(child).get("_trainer") or _NO_TRAINER
-            quiet: dict[str, Any] = {"logger": sink, "loggers": [sink], "save_checkpoint": sink}
+            loggers: list[Any] = [*map(_MutedLogger, trainer.loggers)] or [sink]
+            quiet = {"logger": loggers[0], "loggers": loggers, "save_checkpoint": sink}
             if trainer.world_size > 1:
                 collectives = _collectives(trainer.world_size, is_checked)
                 quiet["strategy"] = _Overlay(trainer.strategy, barrier=sink, **collectives)

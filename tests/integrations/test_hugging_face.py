@@ -84,8 +84,10 @@ def test_the_best_model_can_be_chosen_by_its_trace(tmp_path):
         **{"max_steps": 12, "eval_strategy": "epoch", "save_strategy": "epoch"},
         **{"metric_for_best_model": TRACE, "greater_is_better": False},
         load_best_model_at_end=True,
+        eval_on_start=True,
     )
     found = logged(runner)
+    assert list(found) == [0, 4, 8, 12]
     assert runner.state.best_metric == min(found[step] for step in (4, 8, 12)) != found[12]
     assert runner.state.best_metric == pytest.approx(language_trace(runner.model, 0), rel=1e-3)
 

@@ -2,6 +2,7 @@
 
 import csv
 import datetime
+import pickle
 import re
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import labelnoise_torch as ln
 
-from ..training import Classifier, loader, trainer
+from ..training import Classifier, blobs, loader, trainer
 from ..watching import TRACE, Copies, charts_of, exact, true_trace, watched
 
 
@@ -117,6 +118,26 @@ def test_points_reach_the_disk_during_the_run_under_the_loggers_prefix(tmp_path)
     tags = reads.events.Tags()["scalars"]
     for patterns in charts_of(reads.events).values():
         assert all(any(re.match(pattern, tag) for tag in tags) for pattern in patterns)
+
+
+def test_a_callback_finds_a_value_while_the_point_waits_for_its_sample():
+    class Reads(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step % 2 == 0:
+                seen.append(trainer.callback_metrics[TRACE].item())
+                assert pickle.loads(pickle.dumps(trainer.callbacks[:2]))
+
+    seen, copies = [], Copies()
+    runner = watched(Classifier(), exact(2), Reads(), copies)
+    assert seen[0] == true_trace(copies.at[2], [each[:8] for each in blobs()])
+    assert runner.series[TRACE][2] == true_trace(copies.at[2])
+
+
+def test_a_run_that_resumes_within_an_epoch_keeps_its_axis(tmp_path):
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=4)
+    watched(Classifier(), saver, enable_checkpointing=True)
+    runner = watched(Classifier(), exact(3), start=tmp_path / "step=4.ckpt", max_steps=9)
+    assert list(runner.series[TRACE]) == [4, 6, 9]
 
 
 def test_the_trainer_is_left_as_it_was_also_after_an_error():

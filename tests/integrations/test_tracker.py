@@ -145,6 +145,7 @@ def test_its_hooks_go_with_it():
         (lambda net: tracked(net, None, exact(), writer="logs"), "SummaryWriter"),
         (lambda net: tracked(net, None, exact()).step(), r"step\(batch\)"),
         (lambda net: tracked(net, None, exact()).measure(), "data="),
+        (lambda net: copy.deepcopy(tracked(net, None, exact())), "state_dict"),
         (lambda net: tracked(net, None, exact()).load_state_dict({"version": 2}), "Upgrade"),
         (lambda net: tracked(net, None, exact()).load_state_dict(net.state_dict()), "no state"),
     ],

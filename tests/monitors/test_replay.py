@@ -1,130 +1,86 @@
-"""The measured loss is the trained one, and replaying it leaves no trace."""
+"""Replaying a step leaves no trace, and is checked against a real step."""
 
+import csv
 import itertools
-import random
-from collections import UserDict
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import labelnoise_torch as ln
+from labelnoise_torch.objective import snapshot
 
 from ..training import Classifier, blobs, loader, same_state
-from ..watching import TRACE, Copies, exact, smoothed, true_trace, watched
+from ..watching import TRACE, Copies, exact, true_trace, watched
 
 X, Y = blobs()
 
 
-def normed():
-    return Classifier(middle=lambda: nn.BatchNorm1d(12))
-
-
-def test_batch_norm_is_measured_as_it_is_trained():
-    monitors = exact(9), exact(9, batch_statistics=False, prefix="running/")
-    runner = watched(module := normed(), *monitors, data=loader(batch_size=12))
-    assert runner.last == true_trace(module.net, batch_size=12)
-    assert runner.series["running/" + TRACE][6] == true_trace(module.net)
-
-
-def test_a_frozen_norm_keeps_its_running_statistics():
-    (module := normed()).net[1].eval()
-    assert watched(module, exact(9)).last == true_trace(module.net)
-
-
-class Masks(nn.Module):
-    def forward(self, x):
-        return x * torch.empty_like(x).bernoulli_(0.5) * 2 if self.training else x
-
-
-class SkipsItself(nn.Module):
-    def forward(self, x):
-        return x * (2 * (random.random() < 0.5)) if self.training else x
-
-
-class Checkpointed(nn.Module):
-    def forward(self, x):
-        if not self.training:
-            return x
-        return checkpoint(lambda h: F.dropout(h, 0.5, self.training), x, use_reentrant=False)
-
-
-@pytest.mark.parametrize("layer", [nn.Dropout, nn.RReLU, Masks, SkipsItself, Checkpointed])
-def test_every_kind_of_dropout_is_off(layer):
-    runner = watched(module := Classifier(middle=layer), exact(9))
-    assert runner.last == true_trace(module.net) and not runner.said
-
-
-def penalised(net, x, y):
-    return smoothed(net, x, y) + net[:3](x.double()).square().mean()
-
-
-class ByHook(Classifier):
-    def __init__(self):
-        super().__init__()
-        self.seen = seen = []
-        self.handle = self.net[2].register_forward_hook(lambda *args: seen.append(args[-1]))
-
-    def training_step(self, batch, batch_idx):
-        return super().training_step(batch, batch_idx) + self.seen.pop().square().mean()
-
-    def on_fit_end(self):
-        self.handle.remove()
-        assert not self.seen
-
-
-class InTrainModeOnly(Classifier):
-    def training_step(self, batch, batch_idx):
-        loss = super().training_step(batch, batch_idx)
-        if self.training:
-            torch.randperm(3)  # as the sampler of a detection model does
-            loss = loss + self.net[:3](batch[0]).square().mean()
-        return UserDict(loss=loss)
-
-
-@pytest.mark.parametrize("kind", [ByHook, InTrainModeOnly])
-def test_every_term_is_measured(kind):
-    runner = watched(module := kind(), exact(9))
-    assert runner.last == true_trace(module.net, loss=penalised)
-
-
-def test_skipped_batches_are_left_out():
-    class Skips(Classifier):
-        def training_step(self, batch, batch_idx):
-            return None if batch_idx < 2 else super().training_step(batch, batch_idx)
-
-    runner = watched(module := Skips(), exact(9))
-    assert runner.last == true_trace(module.net, (X[8:], Y[8:])) and 0 in runner.series[TRACE]
-
-
-def test_a_point_that_waited_has_the_loss_of_its_own_step():
-    class WarmsUp(Classifier):
-        scale = 1
+def test_weights_that_are_reached_through_a_list():
+    class Listing(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.teacher = nn.Linear(4, 12).requires_grad_(False)
+            self.pairs = list(zip(self.net[0].parameters(), self.teacher.parameters(), strict=True))
 
         def training_step(self, batch, batch_idx):
-            loss = (self.scale + self.global_step) * super().training_step(batch, batch_idx)
-            self.scale += 1
-            return loss
+            for own, average in self.pairs:
+                average.lerp_(own.detach(), 0.5)
+            penalty = sum(own.square().sum() for own, _ in self.pairs)
+            return super().training_step(batch, batch_idx) + penalty
 
-    runner = watched(WarmsUp(lr=0.01), exact(2), copies := Copies())
-    for step in (0, 2):
-        assert runner.series[TRACE][step] / (1 + 2 * step) == true_trace(copies.at[step])
+    watched(plain := Listing())
+    runner = watched(module := Listing(), exact(9))
+    assert same_state(plain, module) and runner.last - 2 * 60 == true_trace(module.net)
 
 
-def test_a_term_that_comes_in_later_is_not_merged_over_batches():
-    def spread(net, x, y):
-        return smoothed(net, x, y) + net(x.double()).mean(0).square().sum()
+def test_a_carried_state_is_measured_as_it_is_at_the_point():
+    class Carries(Classifier):
+        state = None
 
-    class Late(Classifier):
         def training_step(self, batch, batch_idx):
-            loss = super().training_step(batch, batch_idx)
-            return loss + self.net(batch[0]).mean(0).square().sum() if self.current_epoch else loss
+            x = batch[0] if self.state is None else batch[0] + self.state
+            self.state = torch.ones(4, 4)
+            return super().training_step((x, batch[1]), batch_idx)
 
-    runner = watched(module := Late(), exact(100), data=loader(batch_size=12), max_epochs=2)
-    assert runner.last == true_trace(module.net, loss=spread, batch_size=12)
+    assert watched(module := Carries(), exact(9)).last == true_trace(module.net, (X + 1, Y))
+
+
+def test_the_step_can_read_its_logger_and_cannot_write_to_it(tmp_path):
+    class Logs(Classifier):
+        def training_step(self, batch, batch_idx):
+            (table,) = (each for each in self.loggers if isinstance(each, CSVLogger))
+            assert table.log_dir.startswith(str(tmp_path)) and "key" not in table.experiment.metrics
+            table.log_metrics({"own": 1}, self.global_step)
+            return super().training_step(batch, batch_idx)
+
+    runner = watched(Logs(), ln.HessianTraceMonitor(9), logger=CSVLogger(tmp_path))
+    with Path(runner.logger.log_dir, "metrics.csv").open() as file:
+        assert sum(bool(row["own"]) for row in csv.DictReader(file)) == 6 and not runner.said
+
+
+def test_a_large_bank_a_data_set_and_a_callback_are_not_written(monkeypatch):
+    class Writes(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.dataset, self.bank = (
+                torch.utils.data.TensorDataset(torch.zeros(24)),
+                torch.zeros(100),
+            )
+
+        def training_step(self, batch, batch_idx):
+            self.dataset.tensors[0].add_(1)
+            self.bank += 1
+            self.trainer.callbacks[-1].at[len(self.trainer.callbacks[-1].at) + 100] = None
+            return super().training_step(batch, batch_idx) / self.bank[0]
+
+    monkeypatch.setattr(snapshot, "_SMALL", 50)
+    runner = watched(module := Writes(), ln.HessianTraceMonitor(2), copies := Copies())
+    assert module.bank[0] == module.dataset[0][0] == len(copies.at) / 2 == 6 and not runner.said
 
 
 class Helper:
@@ -212,16 +168,3 @@ def test_rounding_is_no_mismatch(kind, precision):
     runner = watched(module := kind(middle=nn.Dropout), exact(9), precision=precision)
     data = X.to(module.dtype), Y
     assert runner.last == true_trace(module.net, data) and not runner.said
-
-
-def test_lazy_layers_and_layers_that_thaw():
-    class Thaws(Classifier):
-        def on_train_batch_start(self, batch, batch_idx):
-            self.net[0].requires_grad_(batch_idx > 1)
-
-    runner = watched(module := Thaws(), exact(9), copies := Copies())
-    copies.at[0][0].requires_grad_(False)
-    assert list(runner.series[TRACE].values()) == [true_trace(copies.at[0]), true_trace(module.net)]
-    (module := Classifier()).net[0] = nn.LazyLinear(12)
-    runner = watched(module, exact(9))
-    assert runner.last == true_trace(module.net) and not runner.said

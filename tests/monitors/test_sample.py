@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -121,9 +122,10 @@ def test_the_sample_follows_a_reloaded_loader():
     assert runner.last == true_trace(module.net, (3 * X, Y))
 
 
-def test_sorted_data_is_sampled_from_all_of_an_epoch():
-    data = DataLoader(TensorDataset(torch.arange(96.0)[:, None].expand(-1, 4) / 96, Y.repeat(4)), 4)
-    seen = rows_seen(Classifier(), data, examples=16, length={"max_epochs": 3})
+@pytest.mark.parametrize(("epochs", "y"), [(2, Y.repeat(4)), (1, Y.repeat(4).sort().values)])
+def test_sorted_data_is_sampled_from_all_of_an_epoch(epochs, y):
+    data = DataLoader(TensorDataset(torch.arange(96.0)[:, None].expand(-1, 4) / 96, y), 4)
+    seen = rows_seen(Classifier(), data, examples=16, length={"max_epochs": epochs})
     assert len(seen) == 16 and seen.min() < 0.25 and seen.max() > 0.75
 
 
@@ -198,15 +200,25 @@ def test_a_checkpoint_holds_no_data_and_a_resumed_run_finds_it_all_again(tmp_pat
     assert runner.last == true_trace(module.net)
 
 
+def test_padding_does_not_make_an_old_example_new():
+    sample = Sample(100, Ranks(), Census(6, 2, 3), is_long=False)
+    rest_of_an_epoch, whole = [[0, 1]], [[0, 2], [1, 3], [4, 5]]
+    for index, examples in enumerate([*rest_of_an_epoch, *whole]):
+        assert not sample.is_complete
+        sample.offer(F.pad(torch.tensor(examples)[:, None], (0, index)), index, {})
+        sample.settle(ends_epoch=index in (0, 3))
+    assert [portion.batch[:, 0].tolist() for portion in sample.portions()] == whole
+
+
 @given(st.lists(st.integers(0, 5), min_size=1, max_size=9), st.integers(1, 4), st.booleans())
 def test_epochs_of_any_data_give_that_data_once(values, size, is_counted):
     """Equal examples keep their weight."""
     batches = torch.tensor(values).split(size)
     census = Census(len(values), size, len(batches)) if is_counted else Census()
-    sample = Sample(100, Ranks(), census, spreads=False)
+    sample = Sample(100, Ranks(), census, is_long=False)
     for index, batch in itertools.islice(itertools.cycle(enumerate(batches)), 2 * len(batches)):
         if not sample.is_complete:
-            sample.offer(batch, index)
+            sample.offer(batch, index, {})
             sample.settle(ends_epoch=index == len(batches) - 1)
     found = torch.cat([portion.batch for portion in sample.portions()]).bincount()
     expected = torch.tensor(values).bincount()
