@@ -17,9 +17,10 @@ def run(setting: Setting, steps: int) -> Figure:
     stages = [
         Stage(max(round(share * steps), 1), lr, LabelNoise(std)) for share, lr, std in _STAGES
     ]
-    monitors = [HessianTraceMonitor(interval), LimitMonitor(interval)]
+    data = problem.inputs, problem.targets
+    monitors = [HessianTraceMonitor(interval, data=data), LimitMonitor(interval, data=data)]
     learner = Learner(model, problem.criterion, stages, setting.seed)
-    history = train(setting, "label noise", learner, (problem.inputs, problem.targets), 1, monitors)
+    history = train(setting, "label noise", learner, data, 1, monitors)
 
     found = {
         "gradient flow": problem.weights(problem.project(problem.objective().point())),

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence, Sized
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -78,7 +78,7 @@ class _TrainerRun(Run):
         spans_ranks = self._trainer.args.average_tokens_across_devices
         return {"items": self.items_in_step, "spans_ranks": spans_ranks}
 
-    def quieten(self, clock: dict[str, Any], is_checked: bool) -> None:
+    def quieten(self, clock: dict[str, Any], is_checked: bool, undo: ExitStack) -> None:
         self._trainer.log = Sink()
         self._trainer.args.average_tokens_across_devices = False
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from functools import cache
 from typing import Any
 
 import lightning.pytorch
@@ -14,6 +15,7 @@ from ..monitors.monitor import Monitor
 from ..monitors.run import Length, Run
 from ..monitors.watch import Watch
 from ..objective.ranks import Ranks
+from ..objective.snapshot import protected
 from ..objective.training_step import call_training_step, loss_in, silence, transfer_hook
 from ..optim.trainer import label_noise_of
 from ..support.checks import base_named
@@ -70,8 +72,14 @@ class LightningRun(Run):
     def clock(self) -> dict[str, Any]:
         return {"global_step": self.step, "current_epoch": self.trainer.current_epoch}
 
-    def quieten(self, clock: dict[str, Any], is_checked: bool) -> None:
-        silence(self.model, is_checked, **clock)
+    def quieten(self, clock: dict[str, Any], is_checked: bool, undo: ExitStack) -> None:
+        @cache
+        def protect_data() -> None:
+            loaders = self.trainer.fit_loop._combined_loader.flattened
+            undo.enter_context(protected([[getattr(each, "dataset", None) for each in loaders]]))
+
+        # Few steps look at their data set, and protecting it may mean copying it.
+        silence(self.model, is_checked, {"train_dataloader": protect_data}, **clock)
 
     def noisy(self) -> AbstractContextManager[None]:
         return label_noise_of(self.trainer.strategy)

@@ -109,7 +109,7 @@ class Moment:
             if self._earlier is not None:
                 self._earlier.restore()
             recalled = self._recalled()
-            self._run.quieten(self.clock, is_checked)
+            self._run.quieten(self.clock, is_checked, stack)
             _drop_distributed_hooks(self._run.model)
             # A barrier has no tensor, so no mode would see it.
             patch(torch.distributed, "barrier", Sink(), stack)

@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,8 +85,9 @@ class Run(ABC):
         """What a step may read of the run's progress, and a snapshot would miss."""
         return {}
 
-    def quieten(self, clock: dict[str, Any], is_checked: bool) -> None:  # noqa: B027
-        """Cut the step off from the loggers and the other ranks. The caller undoes it."""
+    def quieten(self, clock: dict[str, Any], is_checked: bool, undo: ExitStack) -> None:  # noqa: B027
+        """Cut the step off from the loggers and the other ranks. What is ``reachable`` is put
+        back without the help of ``undo``."""
 
     def real_loss(self, batch: Any, index: int, clock: dict[str, Any]) -> Any:
         """As ``loss``, but scaled as the real step's was."""

@@ -26,15 +26,19 @@ _NO_TRAINER = SimpleNamespace(
 )
 
 
+OnRead = dict[str, Callable[[], None]]
+
+
 class _Overlay:
     """An object for reading, with some attributes replaced. Writes stay here."""
 
-    def __init__(self, original: Any, **replaced: Any) -> None:
-        vars(self).update(replaced, _original=original)
+    def __init__(self, original: Any, on_read: OnRead | None = None, **replaced: Any) -> None:
+        vars(self).update(replaced, _original=original, _on_read=on_read or {})
 
     def __getattr__(self, name: str) -> Any:
         if self._original is _NO_TRAINER and not hasattr(_NO_TRAINER, name):
             raise RuntimeError(f"training_step reads trainer.{name}, and has none. {ASK_FOR_LOSS}")
+        self._on_read.get(name, Sink())()
         return getattr(self._original, name)
 
 
@@ -81,10 +85,13 @@ def refuse_unsafe_replay(module: Any) -> None:
         raise ValueError(f"This training_step reads the data loader itself. {ASK_FOR_LOSS}")
 
 
-def silence(module: nn.Module, is_checked: bool = False, **clock: int) -> None:
+def silence(
+    module: nn.Module, is_checked: bool = False, on_read: OnRead | None = None, **clock: int
+) -> None:
     """Cut a module, and the LightningModules within it, off from their Trainer and loggers.
 
-    ``clock`` replaces attributes of the Trainer, such as ``global_step``.
+    ``clock`` replaces attributes of the Trainer, such as ``global_step``. ``on_read`` has
+    what to call before others are read.
     """
     sink = Sink()
     for child in module.modules():
@@ -94,8 +101,8 @@ def silence(module: nn.Module, is_checked: bool = False, **clock: int) -> None:
             quiet = {"logger": loggers[0], "loggers": loggers, "save_checkpoint": sink}
             if trainer.world_size > 1:
                 collectives = _collectives(trainer.world_size, is_checked)
-                quiet["strategy"] = _Overlay(trainer.strategy, barrier=sink, **collectives)
-            overlay = _Overlay(trainer, **quiet, **clock)
+                quiet["strategy"] = _Overlay(trainer.strategy, None, barrier=sink, **collectives)
+            overlay = _Overlay(trainer, on_read, **quiet, **clock)
             vars(child).update(log=sink, log_dict=sink, print=sink, _trainer=overlay)
 
 

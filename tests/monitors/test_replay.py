@@ -83,6 +83,17 @@ def test_a_large_bank_a_data_set_and_a_callback_are_not_written(monkeypatch):
     assert module.bank[0] == module.dataset[0][0] == len(copies.at) / 2 == 6 and not runner.said
 
 
+def test_the_data_set_behind_the_trainer_is_not_written():
+    class Relabels(Classifier):
+        def training_step(self, batch, batch_idx):
+            self.trainer.train_dataloader.dataset.tensors[0].mul_(0.9)
+            return super().training_step(batch, batch_idx)
+
+    watched(plain := Relabels())
+    runner = watched(module := Relabels(), ln.HessianTraceMonitor(2))
+    assert same_state(plain, module) and not runner.said
+
+
 class Helper:
     def __init__(self):
         self.generator, self.history = np.random.default_rng(0), np.zeros(2)
