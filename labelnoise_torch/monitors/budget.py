@@ -5,6 +5,7 @@ busy their machines are. It is counted in the seconds that it takes on one core 
 or on a device a hundred times as fast.
 """
 
+import math
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -28,6 +29,9 @@ _ASSUMED_STEPS = 500  # of a run whose length is unknown
 # The default sample is as large as lets the run pay for this many gradients of it. The monitors
 # get a tenth of them, which covers the least that the trace, the distance and the spectrum need.
 _PASSES_IN_A_RUN = 4000
+# Tiny batches cost little but their launch. That is overlooked for a sample of up to this size,
+# and for any sample in a run so short that it can only be a trial.
+_SMALL_SAMPLE, _TRIAL_RUN = 64, 15.0
 
 
 @dataclass(frozen=True)
@@ -39,11 +43,14 @@ class Budget:
     compute: float
     launch: float
     vector: float
+    is_trial: bool
 
-    def affordable_batches(self, at_once: int) -> float:
+    def affordable_batches(self, at_once: int, batch_size: int) -> float:
         """How many batches the default sample may have on each rank, if so many can be merged."""
         seconds = self.run / _PASSES_IN_A_RUN
-        return max(seconds - self.launch, 0) / (self.compute + self.launch / max(at_once, 1))
+        launched = max(seconds - self.launch, 0) / (self.compute + self.launch / max(at_once, 1))
+        free = math.inf if self.is_trial else _SMALL_SAMPLE / batch_size
+        return max(launched, min(free, seconds / (self.compute + self.vector)))
 
     def passes(self, batches: float, merged: int) -> float:
         """The gradients of a sample, in ``merged`` pieces, that take as long as the whole run."""
@@ -59,5 +66,6 @@ def budget_for(cost: Cost, x: Tensor, length: Length, scale: float) -> Budget:
     step = length.batches_in_step * (scale * compute + _LAUNCH * cost.operations + _LOOP) + vectors
     limits = [length.seconds, None if length.steps is None else length.steps * step]
     run = min((each for each in limits if each is not None), default=_ASSUMED_STEPS * step)
+    is_trial = limits != [None, None] and run < _TRIAL_RUN
     run = min(max(run, _SHORTEST_RUN), _LONGEST_RUN)
-    return Budget(run, compute, vectors + _WATCHED_LAUNCH * cost.operations, vectors)
+    return Budget(run, compute, vectors + _WATCHED_LAUNCH * cost.operations, vectors, is_trial)

@@ -155,11 +155,8 @@ class Subject:
             stage.rewind()
             return self._loss(item)
 
-        return assembled(state.in_modes(modes), batches, loss_of), (
-            form,
-            stage.recalled.trainable,
-            stage.shapes,
-        )
+        mark = form, stage.recalled.trainable, stage.shapes
+        return assembled(state.in_modes(modes), batches, loss_of), mark
 
     def size_up(self, stage: Stage) -> None:
         """Count the cost of a batch, and cut the default sample to what the run can afford."""
@@ -182,7 +179,7 @@ class Subject:
             trained = self._run.census().batch_size or min(trained, _FEWEST_EXAMPLES)
         self._budget = budget_for(cost, x, self._run.length(), trained / self._batch_size)
         if self.sample is not None and not (self.wish.examples or self.wish.needs_all):
-            batches = self._budget.affordable_batches(self._at_once)
+            batches = self._budget.affordable_batches(self._at_once, self._batch_size)
             examples = int(batches) * self._batch_size or int(batches * self._batch_size)
             examples = max(examples, min(_FEWEST_EXAMPLES, self._batch_size))
             self._size = min(self._size, examples * ranks.size)

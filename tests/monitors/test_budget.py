@@ -11,8 +11,8 @@ import labelnoise_torch as ln
 from labelnoise_torch.monitors import schedule
 from labelnoise_torch.monitors.monitor import Monitor
 
-from ..training import Classifier, blobs
-from ..watching import watched
+from ..training import Classifier, blobs, loader
+from ..watching import rows_seen, watched
 
 
 def costly(planned, **options):
@@ -34,6 +34,11 @@ def costly(planned, **options):
 
 def test_the_default_sample_grows_with_the_planned_run():
     assert costly(100) < costly(30_000) < costly(10**6) == costly(100, examples=512) == 512
+
+
+def test_a_trial_run_of_a_tiny_model_keeps_all_its_small_batches():
+    module, data = Classifier(middle=lambda: nn.BatchNorm1d(12)), loader(96)
+    assert len(rows_seen(module, data, length={"max_epochs": 1}, probes=1)) == 96
 
 
 def test_monitors_share_their_sample_and_their_trials():
