@@ -29,6 +29,7 @@ KINDS = {
 # name: (network, batch size, learning rate)
 MODELS = {
     "demo": (lambda: flattening.sharp_network(64), flattening.BATCH_SIZE, flattening.LEARNING_RATE),
+    "narrow-cnn": (lambda: networks.cnn(4, norm=nn.BatchNorm2d), 16, 0.02),
     "cnn": (lambda: networks.cnn(norm=nn.BatchNorm2d), 32, 0.02),
     "wide-cnn": (lambda: networks.cnn(32, norm=nn.BatchNorm2d), 64, 0.02),
     "resnet18": (networks.resnet18, 32, 0.02),

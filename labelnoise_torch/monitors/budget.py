@@ -29,6 +29,8 @@ _ASSUMED_STEPS = 500  # of a run whose length is unknown
 # The default sample is as large as lets the run pay for this many gradients of it. The monitors
 # get a tenth of them, which covers the least that the trace, the distance and the spectrum need.
 _PASSES_IN_A_RUN = 4000
+# Batches that stay apart are evaluated again for each product, which a single one is not.
+_STREAMING = 2
 # Tiny batches cost little but their launch. That is overlooked for a sample of up to this size,
 # and for any sample in a run so short that it can only be a trial.
 _SMALL_SAMPLE, _TRIAL_RUN = 64, 15.0
@@ -48,13 +50,16 @@ class Budget:
     def affordable_batches(self, at_once: int, batch_size: int) -> float:
         """How many batches the default sample may have on each rank, if so many can be merged."""
         seconds = self.run / _PASSES_IN_A_RUN
+        if at_once <= 1 and not self.is_trial:
+            seconds /= _STREAMING
         launched = max(seconds - self.launch, 0) / (self.compute + self.launch / max(at_once, 1))
         free = math.inf if self.is_trial else _SMALL_SAMPLE / batch_size
         return max(launched, min(free, seconds / (self.compute + self.vector)))
 
     def passes(self, batches: float, merged: int) -> float:
         """The gradients of a sample, in ``merged`` pieces, that take as long as the whole run."""
-        return self.run / (batches * self.compute + max(merged, 1) * self.launch)
+        seconds = batches * self.compute + max(merged, 1) * self.launch
+        return self.run / seconds / (_STREAMING if merged > 1 else 1)
 
 
 def budget_for(cost: Cost, x: Tensor, length: Length, scale: float) -> Budget:

@@ -25,7 +25,7 @@ class HessianTraceMonitor(Monitor):
         *(f"curvature/trace{end}" for end in ("", "_converged", "_stderr", "_lower", "_upper")),
         "curvature_by_layer/",
     )
-    _planned_points, _fewest_points = 20, 12
+    _planned_points, _fewest_points = 20, 14  # ten, with room for costs that vary
 
     def __init__(
         self,
