@@ -103,9 +103,7 @@ class _TrainerRun(Run):
         ):
             place -= 1
         history.insert(place, {**metrics, "step": position})
-        for board, _ in self.boards():
-            for key, value in metrics.items():
-                board.add_scalar(key, value, position)
+        self.write_to_boards(metrics, position)
         handler, state.global_step = copy.copy(trainer.callback_handler), position
         served = (*_PRINTERS, "TensorBoardCallback")
         handler.callbacks = [each for each in handler.callbacks if not base_named(each, *served)]

@@ -57,9 +57,7 @@ class _Loop(Run):
         return self.loss_of(batch)
 
     def write(self, metrics: dict[str, float], position: int) -> None:
-        for board, _ in self.boards():
-            for key, value in metrics.items():
-                board.add_scalar(key, value, position)
+        self.write_to_boards(metrics, position)
         if callable(self._writer):
             self._writer(dict(metrics), position)
 

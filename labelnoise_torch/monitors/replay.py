@@ -25,7 +25,7 @@ from .run import Run
 # the relative rounding of the weights, whose effect is all there is to a loss near zero.
 _FINE, _COARSE = (1e-4, 2.0**-20), (2e-2, 2.0**-8)
 # Other kernels draw other dropout masks. Then the real loss has to lie among this many replays,
-# within so many of their standard deviations: a sound step fails that once in a million.
+# within so many of their standard deviations. That is wide, so as not to refuse a sound step.
 _REPLAYS, _DEVIATIONS = 12, 10
 
 

@@ -105,6 +105,12 @@ class Run(ABC):
     def has_mixed_precision(self) -> bool:
         return False
 
+    def write_to_boards(self, metrics: dict[str, float], position: int) -> None:
+        """For a ``write`` whose framework has no logger that does it."""
+        for board, _ in self.boards():
+            for key, value in metrics.items():
+                board.add_scalar(key, value, position)
+
     def notify(self, notice: str) -> None:
         """Say something that is no fault, once in a run."""
         if notice not in self._notices and not self.ranks.index:

@@ -16,9 +16,7 @@ def _group_limit(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> flo
         rate *= 1 - momentum
     else:
         momentum = float(group["momentum"])
-    if not isinstance(optimizer, torch.optim.SGD):
-        return 2 * (1 + momentum) / rate if rate else math.inf
-    if momentum:
+    if momentum and isinstance(optimizer, torch.optim.SGD):
         rate *= 1 + 2 * momentum if group["nesterov"] else 1 - float(group["dampening"])
     return 2 * (1 + momentum) / rate if rate else math.inf
 
