@@ -1,18 +1,23 @@
 """The gradient covariance that label noise brings, from the user's own loss and batch size."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from ..losses.family import DiagonalRoot
+from ..losses.family import DiagonalRoot, LossCall, Root
 from ..manifold.derivatives import Derivatives
 from ..manifold.errors import AssumptionError
-from ..manifold.residual import Segment
-from ..objective.batches import batch_size, take
+from ..objective.batch_loss import BatchLoss
+from ..objective.point_loss import PointLoss
 from ..support.memory import require
+from .examples import examples_in, taken_twice
 
 _SAME_RTOL = 1e-6  # weights that were computed in float32 agree to this
 # On a batch taken twice, a term of a mean has half its weight, and a term of a sum all of it.
 _BETWEEN_MEAN_AND_SUM = 0.75
+
+_Term = tuple[LossCall, Tensor, Root]  # with its scale in the loss over all the data
 
 
 class LabelCovariance:
@@ -26,58 +31,76 @@ class LabelCovariance:
                 "losses, such as mse_loss. Write your own as a CustomLoss, and move a penalty to "
                 "extra_drift, as weight decay does."
             )
-        self._segments = derivatives.residual.segments
-        if not any(segment.call.noise for segment in self._segments):
-            raise AssumptionError(
-                "The size of the label noise is not known, as what perturb() returns is changed "
-                "before it reaches the loss. Mask or scale the target first, and perturb it last."
-            )
-        if any(segment.call.shares_labels for segment in self._segments):
+        self._derivatives, self._examples_per_step = derivatives, examples_per_step
+        self._examples, self._has_noise = 0, False
+        self._ratios: list[Tensor | None] = []
+        self._blocks: list[Tensor] = []
+        with derivatives.objective._at(x, higher_order=True) as loss:
+            loss.visit(lambda batch: self._add(loss, batch))
+            if not self._has_noise:
+                raise AssumptionError(
+                    "The size of the label noise is not known, as what perturb() returns is "
+                    "changed before it reaches the loss. Mask or scale the target first, and "
+                    "perturb it last."
+                )
+            self.constant = self._constant()
+            if self.constant is None:
+                fix = "Use fewer examples, or a loss without weights, smoothing or soft targets."
+                require(6 * derivatives.outputs**2, x, "The covariance of this label noise", fix)
+                loss.visit(self._add_blocks)
+                self.factor = torch.block_diag(*self._blocks)
+
+    def _terms(self, batch: BatchLoss) -> Iterator[_Term]:
+        segments = self._derivatives.residual.by_batch[batch.index]
+        for call, segment in zip(batch.convex_calls, segments, strict=True):
+            yield call, call.scale * self._derivatives.shares[batch.index], segment.root
+
+    def _add(self, loss: PointLoss, batch: BatchLoss) -> None:
+        if any(call.shares_labels for call in batch.convex_calls):
             raise AssumptionError(
                 "The limit takes the noise of two losses to be independent, but these get the "
                 "same draw. Call perturb() once for each, or join them in one CustomLoss."
             )
-        examples = sum(own[0].call.examples for own in derivatives.residual.by_batch.values())
-        _refuse_other_batch_size(derivatives, x, examples_per_step)
-        self._per_step = examples / examples_per_step
-        self.constant = self._constant()
-        if self.constant is None:
-            fix = "Use fewer examples, or a loss without weights, smoothing or soft targets."
-            require(6 * derivatives.outputs**2, x, "The covariance of this label noise", fix)
-            self.factor = torch.block_diag(*(b for s in self._segments for b in self._blocks(s)))
+        examples = examples_in(loss, batch)
+        if not self._examples and examples != self._examples_per_step:
+            _refuse_a_sum(loss, batch, examples, self._examples_per_step)
+        self._examples += examples
+        self._has_noise |= any(call.noise for call in batch.convex_calls)
+        self._ratios += [_ratios(*term) for term in self._terms(batch)]
 
     def _constant(self) -> float | None:
-        constants = []
-        for segment in self._segments:
-            call = segment.call
-            ratio = call.noise_ratio() if call.noise else torch.zeros_like(segment.scale)
-            if ratio is None:
-                return None
-            # Terms without curvature, such as ignored tokens, have no say.
-            is_curved = segment.root.weights != 0
-            is_curved = is_curved if isinstance(segment.root, DiagonalRoot) else is_curved.any(-1)
-            constants.append((ratio * segment.scale).expand(is_curved.shape)[is_curved])
-        values = self._per_step * torch.cat(constants)
+        ratios = [each for each in self._ratios if each is not None]
+        if len(ratios) < len(self._ratios):
+            return None
+        values = self._examples / self._examples_per_step * torch.cat(ratios)
         return values.max().item() if values.max() <= values.min() * (1 + _SAME_RTOL) else None
 
-    def _blocks(self, segment: Segment) -> Tensor:
-        call = segment.call
-        blocks = call.noise_blocks() * (call.noise is not None)
-        return (blocks * (self._per_step * segment.scale).sqrt()[..., None, None]).flatten(0, -3)
+    def _add_blocks(self, batch: BatchLoss) -> None:
+        for call, scale, _ in self._terms(batch):
+            size = (self._examples / self._examples_per_step * scale).sqrt()[..., None, None]
+            blocks = call.noise_blocks() * (call.noise is not None) * size
+            self._blocks += blocks.detach().flatten(0, -3)
 
 
-def _refuse_other_batch_size(derivatives: Derivatives, x: Tensor, examples_per_step: float) -> None:
+def _ratios(call: LossCall, scale: Tensor, root: Root) -> Tensor | None:
+    ratio = call.noise_ratio() if call.noise else torch.zeros_like(scale)
+    if ratio is None:
+        return None
+    # Terms without curvature, such as ignored tokens, have no say.
+    is_curved = root.weights != 0
+    is_curved = is_curved if isinstance(root, DiagonalRoot) else is_curved.any(-1)
+    return (ratio * scale).detach().expand(is_curved.shape)[is_curved]
+
+
+def _refuse_a_sum(loss: PointLoss, batch: BatchLoss, examples: int, wanted: float) -> None:
     """A loss that sums over its batch depends on its size, so the data must have the run's."""
-    index, (first, *_) = next(iter(derivatives.residual.by_batch.items()))
-    batch, call = derivatives.objective._batches[index], first.call  # type: ignore[index]
-    if call.reduction == "mean" or call.examples == examples_per_step:
+    call = batch.convex_calls[0]
+    if call.reduction == "mean":
         return
-    twice = take(batch, torch.arange(batch_size(batch)).repeat(2))
-    with derivatives.objective._at(x) as loss:
-        scale = loss.evaluate(twice, index).convex_calls[0].scale
+    scale = taken_twice(loss, batch).convex_calls[0].scale
     if scale.max() > _BETWEEN_MEAN_AND_SUM * call.scale.max():
         raise AssumptionError(
-            f"The loss sums over its batch, so its scale is that of batches of {call.examples}, "
-            f"but batch_size={examples_per_step:g}. Give the Objective batches of the size that "
-            "training uses, or average the loss."
+            f"The loss sums over its batch, so its scale is that of batches of {examples}, but "
+            f"batch_size={wanted:g}. Give the Objective batches of the size that training uses, "
+            "or average the loss."
         )

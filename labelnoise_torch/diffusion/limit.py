@@ -1,33 +1,27 @@
-"""The limit of noisy SGD on the manifold, as the learning rate goes to zero."""
+"""The limit of noisy training on the manifold, as the learning rate goes to zero."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from ..manifold.geometry import SOLVE_RTOL, Geometry, on_manifold_slack
+from ..manifold.geometry import SOLVE_RTOL
 from ..noise import Noise, active, check_noise
 from ..objective.objective import Objective, require_objective
+from ..objective.own_noise import own_noise
 from ..support.checks import count, positive
 from ..support.memory import require
-from ..support.progress import progress
-from ..support.randomness import generator_for
 from .drift import Drift
-from .dynamics import Dynamics
-from .noise_models import UserFunction, model_of
-from .steppers import DIFFUSION_RTOL, FLOW_RTOL, DiffusionStepper, FlowStepper
+from .problem import PROBES, Problem, Training
+from .simulation import FLOW_STEPS, simulate
+from .step_rule import Group, places_in, read_groups, read_moments, stepping_optimizer
 from .trajectory import Trajectory
-
-_FLOW_STEPS = 2000
-_ROUGHEST_FLOW = 0.05  # beyond this rtol, a step's estimate of its own error means nothing
-_SOLVE_SHARE = 0.1  # of a step's accuracy, for the solves within it
 
 
 class LimitingDiffusion:
-    """``dY = P Σ^½ dW + ½ ∂²Φ[Σ] dt``: where SGD goes in the slow time ``t = Σ η²``.
+    """``dY = P Σ^½ dW + ½ ∂²Φ[Σ] dt``: where training goes in the slow time ``t = Σ η²``.
 
     Args:
         objective: The loss on all the training data. It is put under ``noise`` here.
@@ -35,7 +29,12 @@ class LimitingDiffusion:
         batch_size: Examples per optimizer step (tokens, for a language model). It scales label
             noise only.
         extra_drift: A function of ``x``, projected and added. For weight decay ``λ`` at the
-            learning rate ``η``, pass ``lambda x: -λ / η * x``.
+            learning rate ``η``, pass ``lambda x: -λ / η * x``, or give the ``optimizer``.
+        optimizer: The run's SGD, Adam, AdamW or RMSprop, which is read at each call and never
+            stepped. Its rates, weight decay and ``v`` count, and ``η`` is its largest rate. By
+            default, SGD with one rate.
+        probes: How many random vectors estimate the part of Adam's drift that is sampled on a
+            problem with many outputs. Its error falls as their root.
 
     >>> import labelnoise_torch as ln
     >>> motor = ln.problems.Motor(k=4)
@@ -44,6 +43,8 @@ class LimitingDiffusion:
     0.500000
     """
 
+    _optimizer, _probes = None, PROBES  # for one that an earlier release pickled
+
     def __init__(
         self,
         objective: Objective,
@@ -51,32 +52,43 @@ class LimitingDiffusion:
         *,
         batch_size: float = 1,
         extra_drift: Callable[[Tensor], Tensor] | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        probes: int = PROBES,
     ) -> None:
         self._objective = require_objective(objective).under(noise)
         if extra_drift is not None and not callable(extra_drift):
             raise TypeError("extra_drift must be a function of x, such as lambda x: -0.1 * x.")
         self._noise, self._extra_drift = active(check_noise(noise)), extra_drift
         self._batch_size = positive("batch_size", batch_size)
+        self._probes = count("probes", probes)
+        if optimizer is not None:
+            self._optimizer = stepping_optimizer(optimizer)
+            read_groups(self._optimizer)
+            places_in(self._optimizer, self._objective._state.parameters)
 
-    def _prepare(self, x: Tensor, rtol: float) -> tuple[Geometry, Dynamics]:
-        geometry = Geometry(self._objective, x, rtol)
-        derivatives = geometry.derivatives
-        derivatives.require_smooth()
-        noise = model_of(self._noise, derivatives, geometry.start, self._batch_size, x.dtype)
-        extra = None if self._extra_drift is None else UserFunction(self._extra_drift, x.dtype)
-        return geometry, Dynamics(noise, extra)
+    def _training(self, x: Tensor) -> Training:
+        if reason := own_noise(self._objective, x):
+            warnings.warn(reason, stacklevel=3)
+        parameters, optimizer = self._objective._state.parameters, self._optimizer
+        groups, moments = [Group(rate=1.0)] * len(parameters), None
+        if optimizer is not None:
+            settings = read_groups(optimizer)
+            groups = [settings[place] for place in places_in(optimizer, parameters)]
+            moments = read_moments(optimizer, parameters)
+        noise, size = self._noise, self._batch_size
+        return Training(noise, size, groups, moments, self._extra_drift, self._probes)
 
-    def drift(self, x: Tensor | None = None) -> Drift:
+    def drift(self, x: Tensor | None = None, *, seed: int | None = None) -> Drift:
         """The drift, term by term.
 
         Args:
             x: A point on the manifold, as from ``Manifold.project``; by default the model's
                 parameters.
+            seed: Fixes the probes of Adam's drift.
         """
-        x = self._objective._point(x)
-        geometry, dynamics = self._prepare(x, SOLVE_RTOL)
-        frame = geometry.frame_on_manifold(geometry.start, on_manifold_slack(x))
-        return dynamics.drift(frame, x.dtype)
+        x, seed = self._objective._point(x), self._objective._seed(seed)
+        problem = Problem(self._objective, self._training(x), x, SOLVE_RTOL, seed)
+        return problem.dynamics.drift(problem.frame_at_the_point(), x.dtype)
 
     def simulate(
         self,
@@ -87,6 +99,7 @@ class LimitingDiffusion:
         rtol: float | None = None,
         observe: Callable[[Tensor], Any] | None = None,
         seed: int | None = None,
+        max_steps: int = FLOW_STEPS,
     ) -> Trajectory:
         """Follow the limit from ``Φ(x)`` at slow time 0.
 
@@ -96,7 +109,9 @@ class LimitingDiffusion:
             paths: How many to draw. Without tangent noise they are all the same.
             rtol: The accuracy of a step: by default 1e-5 for a flow and 0.02 for a diffusion.
             observe: A function of a point, to record in its place.
-            seed: Fixes the paths.
+            seed: Fixes the paths, and the probes of Adam's drift.
+            max_steps: The most steps of the gradient flow to ``Φ(x)``. Running out raises
+                ``AssumptionError``.
         """
         x, seed = self._objective._point(x), self._objective._seed(seed)
         moments, paths = _checked_times(times), count("paths", paths)
@@ -104,63 +119,16 @@ class LimitingDiffusion:
         if observe is None:
             what = f"{paths} path(s) at {len(moments)} times"
             require(2 * paths * len(moments) * len(x), x, what, "Pass observe= to record less.")
-        flow_rtol = min(rtol or FLOW_RTOL, _ROUGHEST_FLOW)
-        geometry, dynamics = self._prepare(x, _SOLVE_SHARE * flow_rtol)
-        slack = max(on_manifold_slack(x), flow_rtol)
-        start = geometry.settle(geometry.start, slack) or geometry.frame_on_manifold(
-            geometry.limit(_SOLVE_SHARE * flow_rtol, _FLOW_STEPS), slack
-        )
-
-        def record(points: Tensor) -> Tensor:
-            points = points.to(x.dtype)
-            if observe is None:
-                return points
-            return torch.stack([_as_tensor(observe(point.clone()), x) for point in points])
-
-        with progress("slow time", float(moments[-1])) as bar:
-            flow = FlowStepper(dynamics, start, moments[-1], flow_rtol, bar)
-            common: list[Tensor] = []
-            while (
-                len(common) < len(moments)
-                and (point := flow.advance_to(moments[len(common)])) is not None
-            ):
-                common.append(record(point))
-            columns = [row.expand(paths, *row.shape[1:]) for row in common]
-            exits = [(flow.exit_time[0], flow.exit_reason[0])] * paths
-            if rest := moments[len(common) :]:
-                groups, exits = [], []
-                for stepper in _diffusions(flow, paths, rtol or DIFFUSION_RTOL, seed, bar):
-                    groups.append([record(stepper.advance_to(time)) for time in rest])
-                    exits += zip(stepper.exit_time, stepper.exit_reason, strict=True)
-                columns += [torch.cat(pieces) for pieces in zip(*groups, strict=True)]
-        exit_times, reasons = zip(*exits, strict=True)
-        if found := {reason for reason in reasons if reason}:
+        options = paths, rtol, seed, observe, count("max_steps", max_steps)
+        trajectory, _ = simulate(self._objective, self._training(x), moments, x, *options)
+        if reasons := [reason for reason in trajectory.exit_reason if reason]:
             warnings.warn(
-                f"{sum(map(bool, reasons))} of {paths} path(s) exited, the first at slow time "
-                f"{min(exit_times):.4g}: {'; '.join(sorted(found))}. See Trajectory.exit_time.",
+                f"{len(reasons)} of {paths} path(s) exited, the first at slow time "
+                f"{trajectory.exit_time.min():.4g}: {'; '.join(sorted(set(reasons)))}. "
+                "See Trajectory.exit_time.",
                 stacklevel=2,
             )
-        return Trajectory(
-            x.new_tensor(moments), torch.stack(columns, 1), x.new_tensor(exit_times), reasons
-        )
-
-
-def _diffusions(
-    flow: FlowStepper, paths: int, rtol: float, seed: int, bar: tqdm
-) -> Iterator[DiffusionStepper]:
-    """Groups of paths, each as large as memory allows, that start where the flow stands."""
-    frame, size = flow.frame, flow.frame.paths_at_once
-    bar.total = flow.time + ((bar.total or 0) - flow.time) * -(-paths // size)
-    for first in range(0, paths, size):
-        group = frame.moved(frame.x.repeat(min(size, paths - first), 1))
-        generator = generator_for(frame.x.device, seed, first)
-        yield DiffusionStepper(flow.dynamics, group, flow.time, rtol, generator, bar)
-
-
-def _as_tensor(value: Any, like: Tensor) -> Tensor:
-    if isinstance(value, Tensor):
-        return value.detach()
-    return like.new_tensor(value if hasattr(value, "__len__") else float(value))
+        return trajectory
 
 
 def _checked_times(times: Sequence[float] | Tensor) -> list[float]:

@@ -12,7 +12,7 @@ from ..manifold.precision import is_negligible
 from ..manifold.second_derivative import compensation, mixed_and_regularization
 from ..noise import CovarianceNoise, IsotropicNoise, LabelNoise, Noise, factor_at
 from ..support.randomness import normal
-from .drift import isotropic_compensation, isotropic_drift, label_drift, output_noise_drift
+from .drift import isotropic_compensation, isotropic_drifts, label_drift, output_noise_drift
 from .label_covariance import LabelCovariance
 
 
@@ -37,13 +37,16 @@ class UserFunction:
 class NoiseModel:
     """No noise at all. Each kind overrides what it adds."""
 
+    stderr = 0.0  # of the terms that were sampled last, in norm
+    may_turn_random = False  # whether ``is_random`` depends on the point
+
     def tangent_drifts(self, frame: Frame) -> tuple[Tensor, Tensor]:
         """The mixed and the regularization term."""
         return torch.zeros_like(frame.x), torch.zeros_like(frame.x)
 
-    def compensation(self, frame: Frame) -> tuple[Tensor, float]:
-        """The normal term, and its standard error."""
-        return torch.zeros_like(frame.x), 0.0
+    def compensation(self, frame: Frame) -> Tensor:
+        """The normal term."""
+        return torch.zeros_like(frame.x)
 
     def is_random(self, frame: Frame) -> bool:
         """Whether the noise has a part along the manifold."""
@@ -53,7 +56,7 @@ class NoiseModel:
         return normal((len(frame.x), 1, frame.x.shape[1]), frame.x, generator)
 
     def kick(self, frame: Frame, draw: Tensor) -> Tensor:
-        """``P σ draw``, where ``Σ = σ σᵀ``."""
+        """``P S σ draw``, where ``Σ = σ σᵀ``."""
         return torch.zeros_like(frame.x)
 
 
@@ -73,34 +76,38 @@ class IsotropicModel(NoiseModel):
         self._std = std
 
     def tangent_drifts(self, frame: Frame) -> tuple[Tensor, Tensor]:
-        return torch.zeros_like(frame.x), self._std**2 * isotropic_drift(frame)
+        mixed, regularization = isotropic_drifts(frame)
+        return self._std**2 * mixed, self._std**2 * regularization
 
-    def compensation(self, frame: Frame) -> tuple[Tensor, float]:
+    def compensation(self, frame: Frame) -> Tensor:
         term, stderr = isotropic_compensation(frame)
-        return self._std**2 * term, self._std**2 * stderr
+        self.stderr = self._std**2 * stderr
+        return self._std**2 * term
 
     def is_random(self, frame: Frame) -> bool:
         return True
 
     def kick(self, frame: Frame, draw: Tensor) -> Tensor:
-        return self._std * frame.tangent(draw)[:, 0]
+        return self._std * frame.tangent(frame.push(draw))[:, 0]
 
 
 class CovarianceModel(NoiseModel):
+    may_turn_random = True
+
     def __init__(self, factor: UserFunction) -> None:
         self._factor = factor
         self._latest: tuple[Frame, Tensor] | None = None
 
     def _rows(self, frame: Frame) -> Tensor:
         if self._latest is None or self._latest[0] is not frame:
-            self._latest = frame, self._factor(frame.x).mT
+            self._latest = frame, frame.push(self._factor(frame.x).mT)
         return self._latest[1]
 
     def tangent_drifts(self, frame: Frame) -> tuple[Tensor, Tensor]:
         return mixed_and_regularization(frame, self._rows(frame))
 
-    def compensation(self, frame: Frame) -> tuple[Tensor, float]:
-        return compensation(frame, frame.tangent(self._rows(frame))), 0.0
+    def compensation(self, frame: Frame) -> Tensor:
+        return compensation(frame, frame.tangent(self._rows(frame)))
 
     def is_random(self, frame: Frame) -> bool:
         rows = self._rows(frame)

@@ -2,14 +2,11 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
+from ..linalg.polynomials import combine
+
 Weights = tuple[float, ...]
-
-
-def combine(weights: Weights, slopes: list[Tensor]) -> Tensor:
-    return torch.tensordot(slopes[0].new_tensor(weights), torch.stack(slopes), 1)
 
 
 @dataclass(frozen=True)
@@ -18,6 +15,19 @@ class Tableau:
     stages: tuple[Weights, ...]
     error: Weights
     dense: Weights  # what its interpolant adds to Hermite's cubic
+
+    @property
+    def nodes(self) -> list[float]:
+        """The time of each slope, as a share of the step."""
+        return [0.0, *map(sum, self.stages)]
+
+    @property
+    def stage_errors(self) -> list[float]:
+        """For the point of each slope, the coefficient of its error of second order."""
+        nodes = self.nodes
+        rows = (zip(weights, nodes, strict=False) for weights in ((), *self.stages))
+        pairs = zip(rows, nodes, strict=True)
+        return [sum(a * c for a, c in row) - node**2 / 2 for row, node in pairs]
 
     def interpolate(
         self, start: Tensor, end: Tensor, step: float, slopes: list[Tensor], share: float

@@ -12,7 +12,7 @@ from torch import Tensor
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_FORMAT, _VERSION = "labelnoise_torch.Trajectory", 1
+_FORMAT, _VERSION = "labelnoise_torch.Trajectory", 2
 _MOST_LINES = 20
 
 
@@ -26,12 +26,15 @@ class Trajectory:
         exit_time: For each path, when the assumptions stopped holding; infinite if they never did.
             A path that has exited stays where it stopped.
         exit_reason: For each path, why, or ``None``.
+        stderr: Where a term of the drift was sampled, the standard error of the point at each time,
+            in norm. It adds up that of the drift, so it is mostly too large. Otherwise ``None``.
     """
 
     times: Tensor
     points: Tensor
     exit_time: Tensor
     exit_reason: tuple[str | None, ...]
+    stderr: Tensor | None = None
 
     def __repr__(self) -> str:
         exited = sum(reason is not None for reason in self.exit_reason)
@@ -46,8 +49,10 @@ class Trajectory:
         Args:
             path: The file to write.
         """
-        tensors = {name: getattr(self, name).cpu() for name in ("times", "points", "exit_time")}
-        content = {"format": _FORMAT, "version": _VERSION, "exit_reason": list(self.exit_reason)}
+        names = ["times", "points", "exit_time", *["stderr"] * (self.stderr is not None)]
+        tensors = {name: getattr(self, name).cpu() for name in names}
+        version = 1 if self.stderr is None else _VERSION  # so that older releases can read it
+        content = {"format": _FORMAT, "version": version, "exit_reason": list(self.exit_reason)}
         partial = Path(f"{path}.partial")
         try:
             torch.save(content | tensors, partial)
@@ -69,7 +74,8 @@ class Trajectory:
                     raise KeyError("format")
                 if content["version"] <= _VERSION:
                     tensors = (content[name] for name in ("times", "points", "exit_time"))
-                    return cls(*tensors, tuple(content["exit_reason"]))  # type: ignore[call-arg]
+                    reasons = tuple(content["exit_reason"])
+                    return cls(*tensors, reasons, content.get("stderr"))  # type: ignore[call-arg]
             except (
                 pickle.UnpicklingError,
                 RuntimeError,

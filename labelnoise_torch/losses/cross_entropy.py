@@ -56,7 +56,7 @@ class CrossEntropy(LossCall):
         return torch.atleast_1d(self.target != self._ignore_index)
 
     @property
-    def examples(self) -> int:
+    def class_labels(self) -> int:
         return int(self._counted.sum())
 
     @property

@@ -46,6 +46,14 @@ class CustomCall(AutodiffCall):
     def denominator(self) -> int:
         return len(self.input)
 
+    @property
+    def class_labels(self) -> int | None:
+        if self._loss.labels != "classes":
+            return None
+        if self.target.is_floating_point():
+            return self.target.numel() // self.target.shape[class_axis(self.target)]
+        return int((self.target >= 0).sum())
+
     def law(self, noise: Levels) -> Law:
         output, target, flip = self.input.shape, self.target, noise.flip or 0.0
         if self._loss.labels != "classes":

@@ -171,9 +171,9 @@ class LossCall(ABC):
         return self.input.new_ones(())
 
     @property
-    def examples(self) -> int:
-        """The examples in this call, counted as a batch size is."""
-        return len(self.outputs)
+    def class_labels(self) -> int | None:
+        """For a loss on classes, the labels that are not ignored: a language model's tokens."""
+        return None
 
     @property
     def has_no_terms(self) -> bool:

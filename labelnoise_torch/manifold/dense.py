@@ -1,6 +1,6 @@
 """Frames for small problems: explicit matrices, and all paths at once."""
 
-from abc import abstractmethod
+from collections.abc import Hashable
 from functools import cached_property
 from typing import Self
 
@@ -10,10 +10,12 @@ from torch.func import grad, vjp, vmap
 
 from ..support.randomness import generator_for, normal
 from .derivatives import Derivatives, each_row
-from .errors import AssumptionError, saddle
+from .errors import AssumptionError, NoGapError, saddle
+from .explicit import Explicit, ExplicitJacobians
 from .frame import Frame, ResidualFrame, require_gap
 from .precision import (
     BARELY_RESOLVED,
+    DISPENSABLE,
     GRAM_CONDITION,
     HALF_THE_DIGITS,
     MINIMUM_GAP,
@@ -27,28 +29,21 @@ from .precision import (
 _BLUR = 100
 # Against the size of the point: far enough to feel a quartic wall, near enough to stay in a chart.
 _WALK = 0.01
+_STRAY = 1e-3  # of the size of the outputs: more than the longest steps leave by their bend
 
 
 class _ExplicitFrame(Frame):
     _basis: Tensor  # Uᵀ
-    rank: int
-    gap: float  # at the first path, where the rank was found and not given
-
-    @abstractmethod
-    def __init__(self, derivatives: Derivatives, x: Tensor, rank: int | None = None) -> None:
-        super().__init__(derivatives, x)
-
-    def moved(self, points: Tensor) -> Self:
-        return type(self)(self.derivatives, points, self.rank)
-
-    def afresh(self, points: Tensor) -> Self:
-        return type(self)(self.derivatives, points)
 
     def coordinates(self, vectors: Tensor) -> Tensor:
-        return vectors @ self._basis.mT
+        return (vectors if self.scales is None else vectors * self.scales.rsqrt()) @ self._basis.mT
 
     def normal(self, coordinates: Tensor) -> Tensor:
-        return coordinates @ self._basis
+        return self._stretched(coordinates @ self._basis)
+
+    def _stretched(self, rows: Tensor) -> Tensor:
+        """Each times ``√S``."""
+        return rows if self.scales is None else rows * self.scales.sqrt()
 
 
 class HessianFrame(_ExplicitFrame):
@@ -56,8 +51,10 @@ class HessianFrame(_ExplicitFrame):
 
     holds_off_manifold = False
 
-    def __init__(self, derivatives: Derivatives, x: Tensor, rank: int | None = None) -> None:
-        super().__init__(derivatives, x)
+    def __init__(
+        self, derivatives: Derivatives, x: Tensor, scales: Tensor | None, rank: int | None = None
+    ) -> None:
+        super().__init__(derivatives, x, scales)
         identity, chunk = torch.eye(x.shape[1]).to(x), derivatives.chunk(len(x))
 
         def two_derivatives(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,12 +62,19 @@ class HessianFrame(_ExplicitFrame):
             return gradient, vmap(products, chunk_size=chunk)(identity)[0]
 
         self._gradient, hessian = each_row(two_derivatives, x)
+        hessian = self._stretched(self._stretched(hessian).mT)
         self._is_finite = hessian.isfinite().all(2).all(1)
         values, vectors = torch.linalg.eigh(hessian.nan_to_num(0, 0, 0))
         self.spectrum = values.flip(1)
         if rank is None:
-            rank, self.gap = numerical_rank(self.spectrum[0], epsilon(x, SPECTRUM_NOISE))
+            rank, _ = numerical_rank(self.spectrum[0], epsilon(x, SPECTRUM_NOISE))
         self.rank, self._basis = rank, vectors.flip(2).mT[:, :rank]
+
+    def moved(self, points: Tensor) -> Self:
+        return type(self)(self.derivatives, points, self.scales, self.rank)
+
+    def afresh(self, points: Tensor) -> Self:
+        return type(self)(self.derivatives, points, self.scales)
 
     @property
     def eigenvalues(self) -> Tensor:
@@ -81,8 +85,8 @@ class HessianFrame(_ExplicitFrame):
             self._gradient if points is self.x else each_row(grad(self.derivatives.value), points)
         )
 
-    def correction(self, points: Tensor) -> Tensor:
-        coordinates = self.coordinates(self.gradient(points)[:, None])
+    def correction(self, points: Tensor, tolerance: float = 0.0) -> Tensor:
+        coordinates = self.coordinates(self.push(self.gradient(points))[:, None])
         return self.normal(coordinates / self.eigenvalues[:, None])[:, 0]
 
     def is_regular(self) -> Tensor:
@@ -90,7 +94,7 @@ class HessianFrame(_ExplicitFrame):
         return self._is_finite & (self.eigenvalues > MINIMUM_GAP * rest[:, None]).all(1)
 
     def settled(self, allowed: float) -> Self | None:
-        spectrum, gradient = self.spectrum[0], self._gradient.norm().item()
+        spectrum, gradient = self.spectrum[0], self._stretched(self._gradient).norm().item()
         largest = spectrum.abs().max().item()
         if not gradient <= allowed * largest:
             return None
@@ -98,12 +102,14 @@ class HessianFrame(_ExplicitFrame):
         if spectrum[-1] < -blur * largest:
             raise saddle(spectrum[-1].item())
         rank = int((spectrum > blur * spectrum[0]).sum())
-        frame = self if rank == self.rank else type(self)(self.derivatives, self.x, rank)
+        frame = self
+        if rank != self.rank:
+            frame = type(self)(self.derivatives, self.x, self.scales, rank)
         return Frame.settled(frame, allowed)
 
     def check(self) -> None:
         """Walk a little way along the null space, which has to be made of minimisers."""
-        require_gap(self.rank, self.gap)
+        require_gap(self.spectrum[0], epsilon(self.x, SPECTRUM_NOISE))
         x = self.x
         if self.rank == x.shape[1]:
             return
@@ -111,7 +117,7 @@ class HessianFrame(_ExplicitFrame):
         length = _WALK * (1 + x.norm().item())
         start = x + length * direction / direction.norm()
         points, is_done = self.retract(start, SETTLED_ROUNDINGS * epsilon(x))
-        slope = self.gradient(points).norm().item()
+        slope = self._stretched(self.gradient(points)).norm().item()
         if is_done and slope > epsilon(x, HALF_THE_DIGITS) * length * self.eigenvalues[0, 0]:
             raise AssumptionError(
                 f"The Hessian has no spectral gap: it is zero in {x.shape[1] - self.rank} "
@@ -133,32 +139,55 @@ def _singular_triples(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class JacobianFrame(_ExplicitFrame, ResidualFrame):
-    """From the singular vectors of ``A``, which needs first derivatives only."""
+    """From the singular vectors of ``A √S``, which needs first derivatives only."""
 
-    def __init__(self, derivatives: Derivatives, x: Tensor, rank: int | None = None) -> None:
-        super().__init__(derivatives, x)
-        identity, chunk = torch.eye(derivatives.outputs).to(x), derivatives.chunk(len(x))
+    def __init__(
+        self,
+        derivatives: Derivatives,
+        x: Tensor,
+        scales: Tensor | None,
+        source: ExplicitJacobians,
+        rank: int | None = None,
+        jacobian: Explicit | None = None,
+    ) -> None:
+        super().__init__(derivatives, x, scales)
+        self._source, self._jacobian = source, jacobian or source.at(x)
+        self._rank, matrix = rank, self._jacobian.matrix
+        self._is_finite = matrix.sum((1, 2)).isfinite()
+        self._matrix = self._stretched(
+            matrix if self._is_finite.all() else matrix.nan_to_num(0, 0, 0)
+        )
 
-        def pull_back(row: Tensor) -> Tensor:
-            cotangent = row.expand_as(residual)
-            return torch.autograd.grad(residual, self._leaf, cotangent, create_graph=True)[0]
+    @cached_property
+    def _triples(self) -> tuple[Tensor, Tensor, Tensor]:
+        return _singular_triples(self._matrix)
 
-        # The graph stays, so that ∇ tr H costs one more backward pass.
-        with torch.enable_grad():
-            self._leaf = x.detach().requires_grad_()
-            residual = derivatives.residuals(self._leaf)
-            rows = [vmap(pull_back, out_dims=1)(part) for part in identity.split(chunk)]
-            self._jacobian = torch.cat(rows, 1) if len(rows) > 1 else rows[0]
-        self._residual, jacobian = residual.detach(), self._jacobian.detach()
-        self._is_finite = jacobian.sum((1, 2)).isfinite()
-        if not self._is_finite.all():
-            jacobian = jacobian.nan_to_num(0, 0, 0)
-        left, values, basis = _singular_triples(jacobian)
-        if rank is None:
-            rank, gap = numerical_rank(values[0], epsilon(x, SPECTRUM_NOISE))
-            self.gap = gap**2
-        self.rank, self._values = rank, values[:, :rank]
-        self._basis, self._output_axes = basis[:, :rank], left[:, :rank]
+    @cached_property
+    def rank(self) -> int:
+        if self._rank is not None:
+            return self._rank
+        return numerical_rank(self._triples[1][0], epsilon(self.x, SPECTRUM_NOISE))[0]
+
+    @cached_property
+    def _basis(self) -> Tensor:  # type: ignore[override]
+        return self._triples[2][:, : self.rank]
+
+    @cached_property
+    def _values(self) -> Tensor:
+        return self._triples[1][:, : self.rank]
+
+    def moved(self, points: Tensor) -> Self:
+        return type(self)(self.derivatives, points, self.scales, self._source, self.rank)
+
+    def afresh(self, points: Tensor) -> Self:
+        return type(self)(self.derivatives, points, self.scales, self._source)
+
+    def scaled(self, scales: Tensor) -> Self:
+        other = type(self)(
+            self.derivatives, self.x, scales, self._source, self.rank, self._jacobian
+        )
+        other.linearisation = self.linearisation
+        return other
 
     @cached_property
     def eigenvalues(self) -> Tensor:
@@ -166,29 +195,62 @@ class JacobianFrame(_ExplicitFrame, ResidualFrame):
 
     @property
     def output_axes(self) -> Tensor:
-        return self._output_axes
+        return self._triples[0][:, : self.rank]
 
     def check(self) -> None:
         super().check()
-        require_gap(self.rank, self.gap)
+        rank, gap = numerical_rank(self._triples[1][0], epsilon(self.x, SPECTRUM_NOISE))
+        if not (rank and gap**2 >= MINIMUM_GAP):
+            raise NoGapError
 
     def residual(self, points: Tensor) -> Tensor:
-        return self._residual if points is self.x else self.derivatives.residuals(points).detach()
+        if points is self.x:
+            return self._jacobian.residual
+        return self.derivatives.residuals(points).detach()
 
-    def correction(self, points: Tensor) -> Tensor:
-        coordinates = self.residual(points)[:, None] @ self.output_axes.mT
+    def image(self, v: Tensor) -> Tensor:
+        return self._jacobian.matrix[0] @ v
+
+    def _least_norms(self, outputs: Tensor, shift: float) -> Tensor:
+        coordinates, values = outputs[:, None] @ self.output_axes.mT, self._values
         # At the edge of the manifold some directions lose their grip, and only bring rounding.
-        grips = self._values > epsilon(points, BARELY_RESOLVED) * self._values[:, :1]
-        return self.normal(coordinates * torch.where(grips, 1 / self._values, 0)[:, None])[:, 0]
+        grips = values**2 + shift > (epsilon(values, BARELY_RESOLVED) * values[:, :1]) ** 2
+        gains = torch.where(grips, values / (values**2 + shift), 0)
+        return self.normal(coordinates * gains[:, None])[:, 0]
+
+    def least_norm(
+        self, outputs: Tensor, goal: float, shift: float = 0.0, like: Hashable = None
+    ) -> Tensor:
+        matrix = self._matrix[0]
+        # A shift that hides the rounding of the Gram matrix saves finding the singular vectors.
+        is_wide = len(matrix) <= matrix.shape[1] and "_triples" not in vars(self)
+        if is_wide and shift > epsilon(matrix, DISPENSABLE) * matrix.norm() ** 2:
+            gram = matrix @ matrix.T
+            gram.diagonal().add_(shift)
+            return self._stretched(torch.linalg.solve(gram, outputs) @ matrix)
+        return self._least_norms(outputs[None], shift)[0]
+
+    def correction(self, points: Tensor, tolerance: float = 0.0) -> Tensor:
+        return self._least_norms(self.residual(points), 0.0)
+
+    @property
+    def spectrum(self) -> Tensor:
+        return self._triples[1][0] ** 2
+
+    def unranked(self) -> Self:
+        values = self._triples[1][0]
+        rank = int((values > epsilon(values, SPECTRUM_NOISE) * values[0]).sum())
+        return type(self)(self.derivatives, self.x, self.scales, self._source, rank, self._jacobian)
+
+    def has_gained_rank(self) -> bool:
+        if self.rank == self.derivatives.outputs:
+            return False
+        residual, axes = self._jacobian.residual[0], self.output_axes[0]
+        rest = (residual - axes @ residual @ axes).norm()
+        return bool(rest > _STRAY * self.derivatives.residual.scale)
 
     def is_regular(self) -> Tensor:
         return self._is_finite
 
     def trace_slope(self) -> Tensor:
-        if not self._jacobian.requires_grad:
-            return torch.zeros_like(self.x)
-        cotangent = self._jacobian.detach()
-        (gradient,) = torch.autograd.grad(
-            self._jacobian, self._leaf, cotangent, retain_graph=True, materialize_grads=True
-        )
-        return 2 * self.tangent(gradient[:, None])[:, 0]
+        return self.tangent(self.push(self._jacobian.trace_gradient())[:, None])[:, 0]

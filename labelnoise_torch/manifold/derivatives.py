@@ -1,6 +1,7 @@
 """Derivatives of an objective up to the third, at many points at once, with ``torch.func``."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
 from typing import TypeVar
 
 import torch
@@ -12,14 +13,17 @@ from ..objective.cost import Cost
 from ..objective.graph import NOT_SMOOTH
 from ..objective.hessian import has_second_derivative
 from ..objective.loaders import EMPTY
+from ..objective.merging import batches_at_once
 from ..objective.objective import Objective
 from ..objective.point_loss import PointLoss
 from ..support.internals import OperationWatcher
 from .errors import AssumptionError
+from .kinks import has_kink
 from .residual import Residual
 
 T = TypeVar("T")
-_WORKING_NUMBERS = 2**25
+_WORKING_NUMBERS, _SMALL_NUMBERS = 2**25, 2**17
+_LINES_FOR_SUSPECTS = 3  # one line through a small model may miss its kink
 
 _NO_CHECKPOINTING = "The geometry of the manifold needs activation checkpointing turned off."
 
@@ -40,30 +44,43 @@ class Derivatives:
     """
 
     def __init__(self, objective: Objective, x: Tensor, has_dense_hessian: bool = False) -> None:
-        self.size, self.residual, self.irregularity = len(x), Residual(), None
+        self.size, self.residual, self._start = len(x), Residual(), x
+        self.irregularity: str | None = None
+        self.is_differentiable = self._has_residual = True
+        self._kinds: set[str] = set()
         with objective._at(x, higher_order=True) as loss:
             self.objective = objective._in_memory(loss)
-            loss, batches = loss.over(self.objective._batches), list[BatchLoss]()
-            cost = Cost()
-            with OperationWatcher(cost.add_numbers):
-                loss.visit(batches.append)
-            if not (total := sum(batch.weight for batch in batches)):
+            loss, cost, weights = loss.over(self.objective._batches), Cost(), dict[int, float]()
+            with OperationWatcher(cost.add):
+                loss.visit(lambda batch: weights.update({batch.index: batch.weight}))
+            if not (total := sum(weights.values())):
                 raise ValueError(EMPTY)
-            self._shares = {batch.index: batch.weight / total for batch in batches}
-            self._activations = cost.numbers
-            self.is_differentiable = all(has_second_derivative(loss, batch) for batch in batches)
-            kinks = NOT_SMOOTH & frozenset().union(*(batch.graph.kinds for batch in batches))
-            self.kinks = {kind.split("Backward")[0] for kind in kinks}
-            has_residual = all(batch.is_plain_sum for batch in batches)
-            calls = [call for batch in batches if has_residual for call in batch.convex_calls]
-            self.irregularity = next(filter(None, (call.irregularity for call in calls)), None)
-            # Such a term may well be a penalty, whose outputs do not get to their ideal.
-            if has_dense_hessian and objective._noise is None:
-                has_residual &= all(call.is_primary for call in calls)
-            if has_residual and not self.irregularity:
-                for batch in batches:
-                    self.residual.add(batch, self._shares[batch.index])
+            self.shares = {index: weight / total for index, weight in weights.items()}
+            self._activations, self.flops = cost.numbers, cost.flops
+            # A term that is not primary may be a penalty, whose outputs never get to its ideal.
+            loss.visit(partial(self._inspect, loss, has_dense_hessian and not loss.is_noisy))
+            if self._has_residual and not self.irregularity:
+                loss.visit(lambda batch: self.residual.add(batch, self.shares[batch.index]))
         self.outputs = len(self.residual)
+        self.holds_all_batches = len(weights) == 1 or batches_at_once(cost, x.device) > 0
+
+    def _inspect(self, loss: PointLoss, must_be_primary: bool, batch: BatchLoss) -> None:
+        self.is_differentiable = self.is_differentiable and has_second_derivative(loss, batch)
+        self._kinds |= batch.graph.kinds
+        self._has_residual &= batch.is_plain_sum
+        for call in batch.convex_calls if batch.is_plain_sum else ():
+            self.irregularity = self.irregularity or call.irregularity
+            self._has_residual &= call.is_primary or not must_be_primary
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the time goes on starting operations, and not on their work."""
+        return self._activations + self.size <= _SMALL_NUMBERS
+
+    @cached_property
+    def suspects(self) -> list[str]:
+        """The operations that can make a kink."""
+        return sorted({kind.split("Backward")[0] for kind in NOT_SMOOTH & self._kinds})
 
     def chunk(self, paths: int) -> int:
         """How many directions to differentiate in at once, for each of ``paths`` points."""
@@ -77,22 +94,34 @@ class Derivatives:
             )
 
     def require_smooth(self) -> None:
-        if self.kinks:
+        findings, suspects = self.objective._findings, self.suspects
+        if findings.is_smooth:
+            return
+        if has_kink(self.objective, self._start, _LINES_FOR_SUSPECTS if suspects else 1):
+            cause = f", probably from {' or '.join(suspects)}" if suspects else ""
             raise AssumptionError(
                 self.irregularity
-                or f"The limit needs a smooth loss, and this one has kinks: {sorted(self.kinks)}. "
-                "ReLU networks are outside the theory. Use tanh, GELU or softplus, and average "
-                "pooling. The trace and the distance still make sense."
+                or f"The limit needs a smooth loss, and this one has kinks: its gradient jumps"
+                f"{cause}. ReLU networks are outside the theory. Use tanh, GELU or softplus, and "
+                "average pooling. The trace and the distance still make sense."
             )
+        findings.is_smooth = not suspects
+
+    def each_batch(self, x: Tensor, skipped: int = 0) -> Iterator[tuple[PointLoss, BatchLoss]]:
+        """One at a time. The model is no longer held when a batch is handed out."""
+        for index in list(self.shares)[skipped:]:
+            with self.objective._alone_at(x, higher_order=True) as loss:
+                (batch,) = self._batch_losses(loss, [index])
+            yield loss, batch
 
     def _over_batches(self, x: Tensor, use: Callable[[BatchLoss], T]) -> list[T]:
         leaves = self.objective._state.split(x)
         with torch.enable_grad(), self.objective._holding(x, leaves, higher_order=True) as loss:
-            return [use(batch) for batch in self.batch_losses(loss)]
+            return [use(batch) for batch in self._batch_losses(loss, self.shares)]
 
     def value(self, x: Tensor) -> Tensor:
         """``L(x)``. ``x`` has to require a gradient, or be inside ``grad``."""
-        terms = self._over_batches(x, lambda batch: self._shares[batch.index] * batch.value)
+        terms = self._over_batches(x, lambda batch: self.shares[batch.index] * batch.value)
         return sum(terms[1:], terms[0])
 
     def _residual(self, x: Tensor) -> Tensor:
@@ -104,13 +133,15 @@ class Derivatives:
             if len(points) > 1:
                 # Under vmap alone, nothing would show which losses depend on the parameters.
                 return vmap(lambda x: torch.func.vjp(self._residual, x)[0])(points)
-            x = points[0] if points.requires_grad else points[0].detach().requires_grad_()
-            return self._residual(x)[None]
+            if points.requires_grad:
+                return self._residual(points[0])[None]
+        pieces = [self.residual.of(batch).detach() for _, batch in self.each_batch(points[0])]
+        return torch.cat(pieces)[None]
 
-    def batch_losses(self, loss: PointLoss) -> list[BatchLoss]:
+    def _batch_losses(self, loss: PointLoss, indices: Iterable[int]) -> list[BatchLoss]:
         """These graphs outlive the held model, when a recomputation would see other weights."""
         with torch.autograd.graph.disable_saved_tensors_hooks(_NO_CHECKPOINTING):
-            return [loss.evaluate(b, i) for i, b in loss.batches() if i in self._shares]
+            return [loss.evaluate(loss.data[index], index) for index in indices]  # type: ignore[index]
 
     def third(self, x: Tensor, left: Tensor, right: Tensor) -> Tensor:
         """``Σⱼ T[leftⱼ, rightⱼ]`` at each point. Directions have the shape ``(paths, j, D)``."""

@@ -10,6 +10,16 @@ class AssumptionError(ValueError):
     """An assumption of the theory does not hold here. The message says which, and what to do."""
 
 
+class NoGapError(AssumptionError):
+    def __init__(self, message: str = "") -> None:
+        super().__init__(
+            message
+            or "The Hessian has no spectral gap: its eigenvalues fade into rounding error, so its "
+            "rank and the tangent space are not defined. Examples may be nearly equal, or the "
+            "minimum flat."
+        )
+
+
 def saddle(eigenvalue: float) -> AssumptionError:
     return AssumptionError(
         f"The point is a saddle, not a minimiser: the Hessian has the eigenvalue {eigenvalue:.3g}. "

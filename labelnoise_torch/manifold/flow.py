@@ -5,13 +5,15 @@ near the manifold its steps grow geometrically.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ..linalg.lanczos import Lanczos
+from ..linalg.relaxation import phi
 from ..linalg.step_control import step_factor
 from ..linalg.vectors import Product
 from ..objective.hessian import hessian
@@ -27,22 +29,13 @@ _FIRST_STEP = 0.1  # against the time in which the stiffest direction of the gra
 _GROWTH, _GROWTH_AT_CAPACITY = 5.0, 1.4
 _CUT_AT_CAPACITY = 0.7  # gentle, as the basis is reused and so a retry is free
 _RETRIES = 60
+_STIFF = 1e4  # times the decay time of the stiffest direction: the Krylov basis is then too short
 _POINT_ROUNDINGS = 4
 # A stiff direction comes to rest before a flat one has moved, which one long step cannot tell.
 _QUIET_STEPS = 3
 # A tenth of the way before its end, a parabola has a tenth of its first slope, and a quartic a
 # thousandth. An exponential tail has far less.
 _MARGIN, _FADED = 0.1, 1e-4
-
-
-def _phi(order: int, z: Tensor) -> Tensor:
-    """``φₖ(z) = Σⱼ zʲ / (j + k)!``."""
-    value = z.exp()
-    for k in range(order):
-        value = (value - 1 / math.factorial(k)) / z
-    powers = torch.arange(18, dtype=z.dtype)
-    series = (z[:, None].clamp(-1, 1) ** powers / (powers + order + 1).lgamma().exp()).sum(1)
-    return torch.where(z.abs() < 1, series, value)
 
 
 class _Exponentials:
@@ -55,7 +48,7 @@ class _Exponentials:
 
     def _coordinates(self, order: int, step: float) -> Tensor:
         values, vectors = self._krylov.ritz()
-        return vectors @ (_phi(order, -step * values) * vectors[0]) * (step * self._length)
+        return vectors @ (phi(order, -step * values) * vectors[0]) * (step * self._length)
 
     def reach(self, order: int, step: float, tolerance: float) -> bool:
         """Grow the basis until a step of this size is accurate, if it can be."""
@@ -76,6 +69,23 @@ class _Exponentials:
         )
 
 
+class Rescaled:
+    """The loss in the variables ``x / √S``, whose gradient flow is ``−S ∇L``."""
+
+    def __init__(self, objective: Objective, scales: Tensor | None) -> None:
+        self._objective, self.root = objective, 1.0 if scales is None else scales.sqrt()
+
+    def gradient(self, point: Tensor) -> Tensor:
+        return self.root * self._objective.gradient(self.root * point)
+
+    @contextmanager
+    def at(self, point: Tensor) -> Iterator[tuple[Tensor, Product]]:
+        """The gradient, and the product with the Hessian."""
+        with self._objective._at(self.root * point) as loss:
+            product = hessian(loss)
+            yield self.root * loss.gradient(), lambda v: self.root * product(self.root * v)
+
+
 @dataclass(frozen=True)
 class FlowEnd:
     point: Tensor
@@ -90,33 +100,36 @@ def gradient_flow(
     duration: float,
     rtol: float,
     max_steps: int,
-    is_close_enough: Callable[[Tensor], bool] | None = None,
+    is_close_enough: Callable[[Tensor, bool], bool] | None = None,
+    scales: Tensor | None = None,
 ) -> FlowEnd:
-    """Follow ``−∇L`` for ``duration``, which may be infinite, or until ``is_close_enough``.
+    """Follow ``−S ∇L`` for ``duration``, which may be infinite, or until ``is_close_enough``,
+    which is given the point and whether the flow has turned stiff.
 
     ``rtol`` bounds the error of each step against the distance moved. All the data has to be on
     this rank, as a step that meets an infinite loss is retried.
     """
+    rescaled = Rescaled(objective, scales)
+    root, start = rescaled.root, start / rescaled.root
     x, time, step, scale = start, 0.0, math.nan, 1 + start.norm().item()
     rounding, description = _POINT_ROUNDINGS * torch.finfo(x.dtype).eps * scale, ""
     changes = [math.inf]
     with progress("gradient flow", unit=" steps") as bar:
         for steps in range(max_steps):
-            with objective._at(x) as loss:
-                gradient = loss.gradient()
-                slope, product = gradient.norm().item(), hessian(loss)
+            with rescaled.at(x) as (gradient, product):
+                slope = gradient.norm().item()
                 description = f"at time {time:.3g}, ‖x‖ is {x.norm():.3g} and ‖∇L‖ is {slope:.3g}"
                 if time >= duration or slope == 0:
-                    return FlowEnd(x, True, steps, description)
+                    return FlowEnd(root * x, True, steps, description)
                 if not steps:
                     stiffness = max(product(gradient / slope).norm().item(), slope / scale)
                     step = _FIRST_STEP / stiffness
                 if slope <= rounding * stiffness and math.isinf(duration):
-                    return FlowEnd(x, True, steps, description)
+                    return FlowEnd(root * x, True, steps, description)
                 moved = (x - start).norm().item()
                 tolerance = rtol * max(moved, slope / stiffness) + rounding
                 following, taken, step = _advance(
-                    objective, x, gradient, product, min(step, duration - time), tolerance
+                    rescaled, x, gradient, product, min(step, duration - time), tolerance
                 )
             change, x = (following - x).norm().item(), following
             if not x.norm() < ESCAPE * scale or time + taken == time:
@@ -131,13 +144,14 @@ def gradient_flow(
             is_slowing = change <= max(changes[-1], rounding)
             changes = [*changes, change] if is_quiet and is_slowing else [change]
             has_settled = math.isinf(duration) and len(changes) > _QUIET_STEPS
-            if has_settled or (is_close_enough is not None and is_close_enough(x)):
-                return FlowEnd(x, True, steps + 1, description)
-    return FlowEnd(x, time >= duration, max_steps, description)
+            is_stiff = time * stiffness > _STIFF
+            if has_settled or (is_close_enough and is_close_enough(root * x, is_stiff)):
+                return FlowEnd(root * x, True, steps + 1, description)
+    return FlowEnd(root * x, time >= duration, max_steps, description)
 
 
 def _advance(
-    objective: Objective,
+    objective: Rescaled,
     x: Tensor,
     gradient: Tensor,
     product: Product,

@@ -1,6 +1,10 @@
 """Get onto the manifold, and choose the kind of frame that suits its size."""
 
 import math
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
 
 from torch import Tensor
 
@@ -10,13 +14,16 @@ from ..objective.merging import merged
 from ..objective.objective import Objective
 from ..support.memory import require
 from ..support.randomness import generator_for
+from .approach import approach, leap
 from .dense import HessianFrame, JacobianFrame
 from .derivatives import Derivatives
-from .errors import NO_MINIMISER, AssumptionError, saddle
+from .errors import NO_MINIMISER, AssumptionError, NoGapError, saddle
+from .explicit import ExplicitJacobians
 from .flow import gradient_flow, has_faded_out
 from .frame import Frame, ResidualFrame
-from .network import Memory, NetworkFrame
-from .precision import HALF_THE_DIGITS, NEWTON_ROUNDINGS, epsilon
+from .network import NetworkFrame, has_room_for_gram
+from .precision import EDGE_GAP, HALF_THE_DIGITS, NEWTON_ROUNDINGS, epsilon
+from .solver import Solver
 
 DENSE_JACOBIAN = 2**21  # numbers, up to which A is formed
 DENSE_HESSIAN = 5000  # parameters
@@ -25,12 +32,13 @@ SOLVE_RTOL = 1e-8
 # A point that a user gives as on the manifold may be off it by this share of 1 + ‖x‖, as one is
 # that was found in float32.
 _SLACK = 1e-5
-# Gauss-Newton takes over from the flow where one of its steps leaves this share of the residual,
-# and its end is accepted with the second share left.
-_HANDOVER, _FITTED = 0.1, 1e-3
+# Up to this share of the outputs' size, the gradient is Aᵀρ to the same share.
+_NEAR = 0.01
+_FITTED = 1e-3  # the end of Gauss-Newton is accepted with this share of the residual left
 # Its error is of second order, so it is tried once the flow's steps are within this many times the
 # root of the accuracy.
 _WORTH_A_TRY = 10
+_REACH = 0.1  # a path is taken to move by this share of the size of its start
 # A rough spectrum tells a saddle: a negative eigenvalue that is this share of the top one.
 _SADDLE, _ROUGH_RTOL, _ROUGH_BUDGET = 1e-4, 1e-2, 60
 
@@ -44,24 +52,33 @@ class Geometry:
     """The manifold of one objective. ``rtol`` is the accuracy of its iterative solves.
 
     It works in float64 where the model allows it, and ``start`` is ``x`` in that precision.
+    ``scales`` are those of its frames and of its gradient flow.
     """
 
     def __init__(self, objective: Objective, x: Tensor, rtol: float = SOLVE_RTOL) -> None:
-        objective, self._rtol = objective._gathered(), rtol
+        objective, self._rtol, self._asked = objective._gathered(), rtol, x.dtype
         self.start = objective._widest(x)
         is_small = len(x) <= DENSE_HESSIAN
         self.derivatives = Derivatives(merged(objective, self.start), self.start, is_small)
         self.objective = self.derivatives.objective
+        self.scales: Tensor | None = None
 
-    def _residual_frame(self, x: Tensor) -> ResidualFrame:
-        if self.derivatives.outputs * len(x) > DENSE_JACOBIAN:
-            return NetworkFrame(self.derivatives, x[None], Memory(self._rtol))
-        return JacobianFrame(self.derivatives, x[None])
+    @cached_property
+    def _frames(self) -> Callable[[Tensor], ResidualFrame]:
+        """They share what they learn on the way."""
+        derivatives = self.derivatives
+        if derivatives.outputs * derivatives.size > DENSE_JACOBIAN:
+            solver = Solver(
+                self._rtol, has_room_for_gram(derivatives.outputs, self.start), self._asked
+            )
+            return lambda x: NetworkFrame(derivatives, x[None], self.scales, solver)
+        source = ExplicitJacobians(derivatives, self.scales)
+        return lambda x: JacobianFrame(derivatives, x[None], self.scales, source)
 
     def _frame(self, x: Tensor) -> Frame:
         self.derivatives.require_differentiable()
         if self.derivatives.outputs:
-            return self._residual_frame(x)
+            return self._frames(x)
         fix = "Use a plain sum of known losses, such as mse_loss, with no penalty."
         fix = self.derivatives.irregularity or fix
         require(4 * len(x) ** 2, x, "The dense Hessian, which a loss of unknown form needs,", fix)
@@ -70,45 +87,83 @@ class Geometry:
                 f"A loss of unknown form needs its dense Hessian, for which the limit is "
                 f"{DENSE_HESSIAN:,} parameters, and this one has {len(x):,}. {fix}"
             )
-        return HessianFrame(self.derivatives, x[None])
+        return HessianFrame(self.derivatives, x[None], self.scales)
 
     def limit(self, rtol: float, max_steps: int) -> Tensor:
         """``Φ(start)``, to ``rtol`` of the distance moved."""
+        x, frame = self._flow_to_a_frame(rtol, max_steps, 0.0)
+        if frame is not None:
+            frame, _ = approach(frame, self._tolerance(x, rtol, 0.0), max_steps, None)
+            points, is_done = frame.retract(frame.x, NEWTON_ROUNDINGS * epsilon(x))
+            if is_done and frame.fits(frame.residual(points), _FITTED):
+                return points[0]
+            x = frame.x[0]
+        self._require_minimiser(x)
+        return x
+
+    def frame_at_limit(self, rtol: float, max_steps: int, slack: float) -> Frame:
+        """The frame at ``Φ(start)``, from which a path is to move on. So ``rtol`` is against that
+        path, and not against the way to the manifold, which may be very short."""
+        x, reach = self.start, _REACH * (1 + self.start.norm().item())
+        with suppress(NoGapError):
+            if settled := self.settle(x, slack):
+                return settled
+        if (frame := self._near_frame(x, rtol)) is None:
+            x, frame = self._flow_to_a_frame(rtol, max_steps, reach)
+        if frame is None:
+            self._require_minimiser(x)
+            return self.frame_on_manifold(x, slack, allows_edge=True)
+        tolerance, misfit = self._tolerance(x, rtol, reach), min(rtol, _FITTED)
+        frame, is_edge = approach(frame, tolerance, max_steps, misfit)
+        if is_edge:
+            return self._at_the_edge(frame, misfit)
+        points, is_done = frame.retract(frame.x, epsilon(x, HALF_THE_DIGITS))
+        return self.frame_on_manifold((points if is_done else frame.x)[0], slack, allows_edge=True)
+
+    def _tolerance(self, x: Tensor, rtol: float, reach: float) -> float:
+        rounding = NEWTON_ROUNDINGS * epsilon(x) * (1 + x.norm().item())
+        return rtol * max((x - self.start).norm().item(), reach) + rounding
+
+    def _near_frame(self, x: Tensor, rtol: float) -> ResidualFrame | None:
+        """If the outputs are so near their ideal that the loss is half the squared residual."""
+        derivatives = self.derivatives
+        if not (derivatives.outputs and derivatives.is_differentiable):
+            return None
+        misfit = derivatives.residuals(x[None]).norm().item() / derivatives.residual.scale
+        return self._frames(x) if misfit <= min(rtol**0.5, _NEAR) else None
+
+    def _flow_to_a_frame(
+        self, rtol: float, max_steps: int, reach: float
+    ) -> tuple[Tensor, ResidualFrame | None]:
+        """Until the flow ends, or until a frame can finish it more quickly."""
         frame: ResidualFrame | None = None
-        previous = x = self.start
+        previous = self.start
 
-        def is_close_enough(point: Tensor) -> bool:
-            # Gauss-Newton agrees with the flow to first order, so it can take over near the end.
+        def is_close_enough(point: Tensor, is_stiff: bool) -> bool:
             nonlocal frame, previous
-            moved = (point - x).norm().item()
+            tolerance = self._tolerance(point, rtol, reach)
             step, previous = (point - previous).norm().item(), point
-            if step > _WORTH_A_TRY * rtol**0.5 * moved:
-                return False
-            frame = self._residual_frame(point) if frame is None else frame.afresh(point[None])
-            rest = frame.correction(frame.x)
-            miss = frame.correction(frame.x - rest).norm().item()
-            return miss <= rtol * moved and frame.fits(frame.x - rest, _HANDOVER)
+            is_slow = step * rtol**0.5 <= _WORTH_A_TRY * tolerance
+            near = self._near_frame(point, rtol) if is_stiff or is_slow else None
+            if near is not None and (is_stiff or leap(near, tolerance).error <= tolerance):
+                frame = near
+            return frame is not None
 
-        can_finish = self.derivatives.outputs and self.derivatives.is_differentiable
-        finish = is_close_enough if can_finish else None
-        end = gradient_flow(self.objective, x, math.inf, rtol, max_steps, finish)
+        options = math.inf, rtol, max_steps, is_close_enough, self.scales
+        end = gradient_flow(self.objective, self.start, *options)
         if not end.is_finished:
-            kinks = " ReLU networks have no smooth flow." if self.derivatives.kinks else ""
+            kinks = " ReLU networks have no smooth flow." if self.derivatives.suspects else ""
             raise AssumptionError(
                 f"Gradient flow has not settled after {max_steps} steps: {end.description}. The "
                 f"loss may have no finite minimiser, or no spectral gap.{kinks} Train for longer "
                 "first, or raise max_steps."
             )
-        if frame is not None:
-            points, is_done = frame.retract(end.point[None], NEWTON_ROUNDINGS * epsilon(x))
-            if is_done and frame.fits(points, _FITTED):
-                return points[0]
-        if has_faded_out(self.objective, x, end.point):
-            raise AssumptionError(NO_MINIMISER)
-        self._refuse_saddle(end.point)
-        return end.point
+        return end.point, frame
 
-    def _refuse_saddle(self, x: Tensor) -> None:
+    def _require_minimiser(self, x: Tensor) -> None:
+        """For the end of gradient flow, which also stops at a saddle, or on an endless slope."""
+        if has_faded_out(self.objective, self.start, x):
+            raise AssumptionError(NO_MINIMISER)
         options = x, 1, _ROUGH_RTOL, _ROUGH_BUDGET, generator_for(x.device, "saddle")
         with self.objective._at(x) as loss:
             product = hessian(loss)
@@ -122,12 +177,47 @@ class Geometry:
         which is relative to ``1 + ‖x‖``. Raises if what is found there is no regular manifold."""
         return self._frame(x).settled(slack * (1 + x.norm().item()))
 
-    def frame_on_manifold(self, x: Tensor, slack: float) -> Frame:
-        frame = self.settle(x, slack)
-        if frame is None:
-            slope = self.objective.gradient(x).norm().item()
-            raise AssumptionError(
-                f"The point is off the manifold, or the minimum has no spectral gap: ‖∇L‖ is "
-                f"{slope:.3g}. Pass x=Manifold(objective.under(noise)).project()."
+    def frame_on_manifold(self, x: Tensor, slack: float, allows_edge: bool = False) -> Frame:
+        failure: AssumptionError | None = None
+        try:
+            if (frame := self.settle(x, slack)) is not None:
+                return frame
+        except NoGapError as error:
+            failure = error
+        if allows_edge and self.derivatives.outputs and (edge := self._frames(x)).firm_rank(0):
+            return self._at_the_edge(edge, 0)
+        raise failure or self._why_unsettled(x)
+
+    def _at_the_edge(self, frame: ResidualFrame, misfit: float) -> ResidualFrame:
+        """At a matrix of low rank, or where units saturate, some eigenvalues are on their way to
+        zero, and Newton's method chases them. The drift is continuous there. So the targets are
+        moved by the tiny misfit that is left, which puts the point on a regular manifold."""
+        spectrum, firm = frame.spectrum, frame.firm_rank(misfit)
+        assert spectrum is not None and firm is not None
+        warnings.warn(
+            f"The point is at an edge of the manifold, where the Hessian loses rank: {firm} "
+            f"eigenvalues are {spectrum[firm - 1]:.2g} or more, and the rest {spectrum[firm]:.2g} "
+            "or less. The limit keeps all examples fitted, but a real run does not feel "
+            "eigenvalues far below its learning rate, and may move along their directions.",
+            stacklevel=1,
+        )
+        # The firm directions can still be fitted.
+        between = (spectrum[firm - 1] * spectrum[firm].clamp_min(0)).sqrt().item()
+        shift, goal = max(between, spectrum[firm - 1].item() / EDGE_GAP), self._rtol * misfit
+        x = frame.x - frame.least_norm(frame.residual(frame.x)[0], goal, shift)
+        self.derivatives.residual.offset = self.derivatives.residuals(x)[0]
+        del self._frames  # what they have recorded has the old targets
+        return self._frames(x[0]).unranked()
+
+    def _why_unsettled(self, x: Tensor) -> AssumptionError:
+        slope, size = self.objective.gradient(x).norm().item(), 1 + x.norm().item()
+        if slope <= epsilon(x, HALF_THE_DIGITS) * size * self._frame(x).top_eigenvalue():
+            return NoGapError(
+                f"‖∇L‖ is only {slope:.3g}, but the Hessian has no clear rank here: the minimum "
+                "has no spectral gap, as at a matrix of low rank. Start from a minimiser of full "
+                "rank, or use fewer examples."
             )
-        return frame
+        return AssumptionError(
+            f"The point is off the manifold, or the minimum has no spectral gap: ‖∇L‖ is "
+            f"{slope:.3g}. Pass x=Manifold(objective.under(noise)).project()."
+        )

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..curvature.spectrum import top_eigenvalues
 from ..objective.merging import merged
 from ..objective.objective import Objective, require_objective
+from ..objective.own_noise import own_noise
 from ..support.checks import count, non_negative, one_of, positive
 from .distance import DISTANCES, Distance
 from .errors import AssumptionError
@@ -181,6 +182,8 @@ class Manifold:
         top = top_eigenvalues(self._objective, wide, rtol=_STABILITY_RTOL, seed=0).values.item()
         try:
             geometry = Geometry(self._objective, wide)
+            if noise := own_noise(geometry.objective, wide):
+                problems.append(noise)
             try:
                 geometry.derivatives.require_smooth()
             except AssumptionError as error:

@@ -1,6 +1,7 @@
 """The frame for networks: solves in output space, and no matrix with a side of length ``D``."""
 
-from dataclasses import dataclass
+import warnings
+from collections.abc import Hashable
 from functools import cached_property
 from itertools import islice
 from typing import Self
@@ -8,59 +9,63 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ..curvature.gauss_newton import WhitenedJacobian
 from ..linalg.conjugate_gradients import ConjugateGradients
-from ..objective.graph import backward, flattened
-from ..per_example.norms import ExampleNorms
+from ..linalg.lanczos import largest_eigenpairs
 from ..support.memory import require, usable_bytes
-from ..support.progress import progress
-from ..support.randomness import generator_for
+from ..support.randomness import generator_for, normal
 from .derivatives import Derivatives
-from .errors import AssumptionError
-from .frame import ResidualFrame
-from .precision import epsilon, numerical_rank
+from .errors import AssumptionError, NoGapError
+from .frame import ResidualFrame, require_gap
+from .gram import exact_gram
+from .linearisation import Linearisation
+from .precision import MINIMUM_GAP, SPECTRUM_NOISE, epsilon, numerical_rank
+from .solver import MOST_ITERATIONS, Solver, shifted_cholesky
 
-_LARGEST_GRAM = 8000  # outputs; beyond them its eigenvectors take minutes
-_MOST_ITERATIONS = 5000
-# The error of a solve is judged by its last third, and by no fewer steps than these. Without a
-# preconditioner it can rest for a few steps before it goes on.
-_PRECONDITIONED_WINDOW, _PLAIN_WINDOW = 2, 10
-# Newton's method is repeated, so each of its steps needs only two digits.
-_NEWTON_RTOL = 0.01
+# Outputs. Beyond the first the eigenvectors of the Gram matrix take minutes, and beyond the second
+# its Cholesky factor does.
+_LARGEST_SPECTRUM, _LARGEST_GRAM = 8000, 16000
+_GRAM_COPIES = 4
+_NEWTON_SHARE = 0.05  # the error of a step of Newton's method, which is repeated anyway
+_GAP_ITERATIONS, _GAP_ROUND = 1000, 10
+_TOP_RTOL, _TOP_BUDGET = 0.05, 30
 
 
-@dataclass
-class Memory:
-    """What one point's solves pass on to the next."""
-
-    rtol: float
-    inverse: Tensor | None = None  # of the Gram matrix at an earlier point
-    spent: int = 0  # products since that was formed
-    solution: Tensor | None = None
+def has_room_for_gram(outputs: int, like: Tensor) -> bool:
+    fits = _GRAM_COPIES * outputs**2 * like.element_size() <= usable_bytes(like.device)
+    return fits and outputs <= _LARGEST_GRAM
 
 
 class NetworkFrame(ResidualFrame):
-    """At one point. The projector ``P v = v − Aᵀ (A Aᵀ)⁺ A v`` comes from conjugate gradients.
+    """At one point. The projector ``P v = v − S Aᵀ (A S Aᵀ)⁺ A v`` comes from conjugate gradients.
 
-    Once they have cost as much as the Gram matrix ``A Aᵀ`` would, that is formed, and serves the
-    next points as a preconditioner. Only isotropic and correlated noise need it afresh.
+    Only isotropic and correlated noise need the eigenvectors of the Gram matrix at every point.
     """
 
-    def __init__(self, derivatives: Derivatives, x: Tensor, memory: Memory) -> None:
-        super().__init__(derivatives, x)
-        self._memory, self.is_accurate, residual = memory, True, derivatives.residual
-        with derivatives.objective._alone_at(x[0], higher_order=True) as loss:
-            self._batches, self._findings = derivatives.batch_losses(loss), loss.findings
-            self._roots = [[s.root for s in residual.by_batch[b.index]] for b in self._batches]
-            pairs = zip(self._batches, self._roots, strict=True)
-            self._blocks = [WhitenedJacobian(loss, batch, roots) for batch, roots in pairs]
-            self._residual = torch.cat([residual.of(batch).detach() for batch in self._batches])
+    def __init__(
+        self, derivatives: Derivatives, x: Tensor, scales: Tensor | None, solver: Solver
+    ) -> None:
+        super().__init__(derivatives, x, scales)
+        self._solver = solver
+
+    @cached_property
+    def linearisation(self) -> Linearisation:
+        return Linearisation(self.derivatives, self.x[0], self._solver.dtype)
+
+    @property
+    def _precise(self) -> Linearisation:
+        is_precise = self.linearisation.dtype == self.x.dtype
+        return self.linearisation if is_precise else Linearisation(self.derivatives, self.x[0])
 
     def moved(self, points: Tensor) -> Self:
-        return type(self)(self.derivatives, points, self._memory)
+        return type(self)(self.derivatives, points, self.scales, self._solver)
 
     def afresh(self, points: Tensor) -> Self:
         return self.moved(points)
+
+    def scaled(self, scales: Tensor) -> Self:
+        other = type(self)(self.derivatives, self.x, scales, self._solver)
+        other.linearisation = self.linearisation
+        return other
 
     @property
     def paths_at_once(self) -> int:
@@ -68,40 +73,21 @@ class NetworkFrame(ResidualFrame):
 
     @property
     def has_cheap_eigenvalues(self) -> bool:
-        outputs = self.derivatives.outputs
-        fits = 4 * outputs**2 * self.x.element_size() <= usable_bytes(self.x.device)
-        return fits and outputs <= _LARGEST_GRAM
-
-    def _apply(self, v: Tensor) -> Tensor:
-        return torch.cat([block.apply(v) for block in self._blocks])
-
-    def _transpose(self, c: Tensor) -> Tensor:
-        pieces = c.split([sum(block.sizes) for block in self._blocks])
-        terms = [block.transpose(piece) for block, piece in zip(self._blocks, pieces, strict=True)]
-        return sum(terms[1:], terms[0])
+        return self._solver.has_room and self.derivatives.outputs <= _LARGEST_SPECTRUM
 
     @cached_property
     def _decomposition(self) -> tuple[Tensor, Tensor]:
         outputs = self.derivatives.outputs
         require(
-            4 * outputs**2,
+            _GRAM_COPIES * outputs**2,
             self.x,
             f"The Gram matrix of {outputs:,} outputs, which this noise needs,",
             "Use fewer examples, or plain label noise, which needs no such matrix.",
         )
-        gram, start = self.x.new_empty(outputs, outputs), 0
-        with progress("Gram matrix", outputs) as bar:
-            for block in self._blocks:
-                for column in torch.eye(sum(block.sizes)).to(self.x):
-                    gram[start] = self._apply(block.transpose(column))
-                    start += 1
-                    bar.update()
-        values, axes = torch.linalg.eigh(gram)
+        values, axes = torch.linalg.eigh(exact_gram(self._precise, self.scales).matrix)
         values, axes = values.flip(0), axes.flip(1).T
         rank, _ = numerical_rank(values, epsilon(values))
-        values, axes = values[:rank], axes[:rank]
-        self._memory.inverse, self._memory.spent = axes.T @ (axes / values[:, None]), 0
-        return values, axes
+        return values[:rank], axes[:rank]
 
     @property
     def eigenvalues(self) -> Tensor:
@@ -111,81 +97,112 @@ class NetworkFrame(ResidualFrame):
     def output_axes(self) -> Tensor:
         return self._decomposition[1][None]
 
+    def top_eigenvalue(self) -> float:
+        like, generator = (
+            self.x.new_empty(self.derivatives.outputs),
+            generator_for(self.x.device, "top"),
+        )
+        product = self.linearisation.gram_operator(self.scales)
+        found = largest_eigenpairs(product, like, 1, _TOP_RTOL, _TOP_BUDGET, generator)
+        return found.values.item()
+
+    def image(self, v: Tensor) -> Tensor:
+        return self.linearisation.apply(v)
+
     def coordinates(self, vectors: Tensor) -> Tensor:
-        images = torch.stack([self._apply(v) for v in vectors[0]])
+        images = torch.stack([self.image(v) for v in vectors[0]])
         return images @ self.output_axes.mT / self.eigenvalues.sqrt()[:, None]
 
     def normal(self, coordinates: Tensor) -> Tensor:
         outputs = coordinates / self.eigenvalues.sqrt()[:, None] @ self.output_axes
-        return torch.stack([self._transpose(c) for c in outputs[0]])[None]
+        return self.push(torch.stack([self.linearisation.transpose(c) for c in outputs[0]])[None])
 
-    def _solve(
-        self, outputs: Tensor, start: Tensor | None, goal: float | None, budget: int
+    def _solved(
+        self,
+        outputs: Tensor,
+        goal: float,
+        shift: float = 0.0,
+        like: Hashable = None,
+        share: float = 0.0,
     ) -> tuple[Tensor, bool]:
-        """``(A Aᵀ)⁺ outputs``, and whether its image under ``Aᵀ`` is within about ``goal``."""
-        inverse, steps = self._memory.inverse, list[float]()
-        solver = ConjugateGradients(
-            lambda c: self._apply(self._transpose(c)), outputs, start, inverse
-        )
-        fewest = _PLAIN_WINDOW if inverse is None else _PRECONDITIONED_WINDOW
-        for step in islice(solver, budget):
-            steps.append(step)
-            self._memory.spent += 1
-            window = max(fewest, len(steps) // 3)
-            allowed = _NEWTON_RTOL**2 * sum(steps) if goal is None else goal**2
-            if len(steps) >= window and sum(steps[-window:]) <= allowed:
-                return solver.solution, True
-        return solver.solution, len(steps) < budget
+        jacobian = self.linearisation
+        if "_decomposition" in vars(self):
+            values, axes = self._decomposition
+            solution, converged = axes @ outputs / (values + shift) @ axes, True
+        else:
+            solve = self._solver.solve
+            solution, converged = solve(jacobian, self.scales, outputs, goal, shift, like, share)
+        return self.push(jacobian.transpose(solution)), converged
 
-    def _least_norm(self, outputs: Tensor, goal: float | None, is_warm: bool = False) -> Tensor:
-        """``A⁺ outputs``, to within about ``goal``, or else as a step of Newton's method needs."""
-        memory, converged = self._memory, False
-        solution = memory.solution if is_warm else None
-        if self.has_cheap_eigenvalues and "_decomposition" not in vars(self):
-            budget = max(self.derivatives.outputs - memory.spent, 0)
-            solution, converged = self._solve(outputs, solution, goal, budget)
+    def least_norm(
+        self, outputs: Tensor, goal: float, shift: float = 0.0, like: Hashable = None
+    ) -> Tensor:
+        return self._solved(outputs, goal, shift, like)[0]
+
+    def tangent(self, vectors: Tensor, like: Hashable = None) -> Tensor:
+        normals = []
+        for place, v in enumerate(vectors[0]):
+            length = (v if self.scales is None else v * self.scales.rsqrt()).norm().item()
+            if not length < torch.inf:
+                return vectors * torch.nan
+            key = None if like is None else (like, place)
+            part, converged = self._solved(self.image(v), self._solver.rtol * length, like=key)
             if not converged:
-                self._decomposition  # noqa: B018
-        if solution is None or not converged:
-            solution, converged = self._solve(outputs, solution, goal, _MOST_ITERATIONS)
-        self.is_accurate &= converged
-        if is_warm:
-            memory.solution = solution
-        return self._transpose(solution)
-
-    def tangent(self, vectors: Tensor, is_warm: bool = False) -> Tensor:
-        normals = [
-            self._least_norm(self._apply(v), self._memory.rtol * v.norm().item(), is_warm)
-            for v in vectors[0]
-        ]
-        if not self.is_accurate:
-            raise AssumptionError(
-                f"The projector did not converge in {_MOST_ITERATIONS} iterations: the Hessian "
-                "has no clear spectral gap. Use fewer examples, or a wider network."
-            )
+                raise AssumptionError(
+                    f"The projector did not converge in {MOST_ITERATIONS} iterations: the Hessian "
+                    "has no clear spectral gap. Use fewer examples, or a wider network."
+                )
+            normals.append(part)
         return vectors - torch.stack(normals)
 
     def residual(self, points: Tensor) -> Tensor:
-        return (
-            self._residual[None]
-            if points is self.x
-            else self.derivatives.residuals(points).detach()
-        )
+        if points is self.x:
+            return self.linearisation.residual[None]
+        return self.derivatives.residuals(points).detach()
 
-    def correction(self, points: Tensor) -> Tensor:
+    def correction(self, points: Tensor, tolerance: float = 0.0) -> Tensor:
         residual = self.residual(points)[0]
-        return (
-            self._least_norm(residual, None)[None]
-            if residual.isfinite().all()
-            else points * torch.nan
-        )
+        if not residual.isfinite().all():
+            return points * torch.nan
+        return self._solved(residual, self.unscaled(tolerance), share=_NEWTON_SHARE)[0][None]
 
     def trace_slope(self) -> Tensor:
-        """``‖A‖²`` is a sum of per-example norms."""
-        total, generator = torch.zeros_like(self.x[0]), generator_for(self.x.device, "separation")
-        for batch, roots in zip(self._batches, self._roots, strict=True):
-            norms = ExampleNorms(batch, roots, self._findings, generator)
-            for direction in norms.enumerated(create_graph=True):
-                with torch.enable_grad():
-                    total += flattened(backward([direction.sum()], batch.leaves), batch.leaves)
-        return self.tangent(total[None, None], is_warm=True)[:, 0]
+        gradient = self.push(self.linearisation.trace_gradient(self.scales))
+        return self.tangent(gradient[None, None], like="trace")[:, 0]
+
+    @cached_property
+    def spectrum(self) -> Tensor | None:
+        if not self._solver.has_room:
+            return None
+        return torch.linalg.eigvalsh(exact_gram(self._precise, self.scales).matrix).flip(0)
+
+    def check(self) -> None:
+        """The rank does not depend on the scales, so they are left out."""
+        super().check()
+        if not self._solver.has_room:
+            _check_by_iteration(self.linearisation)
+            return
+        gram = exact_gram(self._precise, None).matrix
+        # Mostly, a Cholesky factor shows that every eigenvalue stands clear of the rounding.
+        if shifted_cholesky(gram, -MINIMUM_GAP * epsilon(gram) * gram.trace().item()) is None:
+            require_gap(torch.linalg.eigvalsh(gram).flip(0), epsilon(gram))
+
+
+def _check_by_iteration(jacobian: Linearisation) -> None:
+    """Where the spectrum fades out, conjugate gradients meet directions without curvature while
+    some of a random vector's normal part is still left."""
+    x = jacobian.x
+    target = jacobian.apply(normal(x.shape, x, generator_for(x.device, "gap")))
+    solver = ConjugateGradients(jacobian.gram_operator(None), target, at_once=_GAP_ROUND)
+    floor, steps = epsilon(x, SPECTRUM_NOISE) * target.norm(), 0
+    for steps, _ in enumerate(islice(solver, _GAP_ITERATIONS), 1):
+        if not steps % _GAP_ROUND and solver.residual.norm() <= floor:
+            return
+    if steps == _GAP_ITERATIONS:
+        warnings.warn(
+            f"The spectral gap could not be confirmed: {len(target):,} outputs are too many for "
+            "their Gram matrix, and iterating did not decide. Use fewer examples to check it.",
+            stacklevel=1,
+        )
+    elif solver.residual.norm() > floor:
+        raise NoGapError

@@ -8,6 +8,8 @@ from torch import Tensor
 
 # The smallest ratio between the last normal eigenvalue and the first tangent one.
 MINIMUM_GAP = 1e3
+# The same, between the firm eigenvalues and those that vanish at an edge of the manifold.
+EDGE_GAP = 1e4
 
 # 1e-11: the noise in a spectrum, at a point that is itself on the manifold only to rounding.
 SPECTRUM_NOISE = 0.7
@@ -38,6 +40,13 @@ def numerical_rank(values: Tensor, noise: float) -> tuple[int, float]:
     if rank in (0, len(values)):
         return rank, float("inf")
     return rank, values[rank - 1].item() / max(values[rank:].abs().max().item(), floor)
+
+
+def firm_rank(eigenvalues: Tensor) -> int | None:
+    """Where the descending ``eigenvalues`` first fall by ``EDGE_GAP``, while still resolved."""
+    is_resolved = eigenvalues[:-1] > epsilon(eigenvalues, HALF_THE_DIGITS) * eigenvalues[:1]
+    falls = (is_resolved & (eigenvalues[:-1] > EDGE_GAP * eigenvalues[1:])).nonzero()
+    return int(falls[0]) + 1 if len(falls) else None
 
 
 def is_negligible(part: Tensor, whole: Tensor) -> bool:

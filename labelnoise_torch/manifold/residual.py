@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from ..losses.family import LossCall, Root
+from ..losses.family import Root
 from ..objective.batch_loss import BatchLoss
 from .errors import NO_MINIMISER, AssumptionError
 
@@ -15,9 +16,7 @@ from .errors import NO_MINIMISER, AssumptionError
 class Segment:
     """The stretch of the residual that one loss call brings, frozen at its ideal outputs."""
 
-    call: LossCall
     place: int  # among the calls of its batch
-    scale: Tensor  # of each term, in the loss over all the data
     ideal: Tensor
     root: Root
 
@@ -30,6 +29,9 @@ class Residual:
 
     def __init__(self) -> None:
         self.by_batch: dict[int, list[Segment]] = {}
+        self.rows: dict[int, slice] = {}  # of each batch
+        self._length = 0
+        self.offset: Tensor | None = None  # as if the targets had moved by this
 
     def add(self, batch: BatchLoss, share: float) -> None:
         segments = self.by_batch[batch.index] = []
@@ -38,16 +40,19 @@ class Residual:
             if not ideal.isfinite().all():
                 raise AssumptionError(NO_MINIMISER)
             place = batch.calls.index(call)
-            segments.append(Segment(call, place, scale, ideal, call.root(scale, ideal)))
+            segments.append(Segment(place, ideal, call.root(scale, ideal)))
+        start = self._length
+        self._length += sum(segment.root.shape.numel() for segment in segments)
+        self.rows[batch.index] = slice(start, self._length)
 
     @property
     def segments(self) -> list[Segment]:
         return [segment for own in self.by_batch.values() for segment in own]
 
     def __len__(self) -> int:
-        return sum(segment.root.shape.numel() for segment in self.segments)
+        return self._length
 
-    @property
+    @cached_property
     def scale(self) -> float:
         """Its length, were every output wrong by about its own size."""
         lengths = (s.root.transpose(1 + s.ideal.abs()).norm().item() for s in self.segments)
@@ -58,4 +63,5 @@ class Residual:
             s.root.transpose(batch.calls[s.place].outputs - s.ideal).reshape(-1)
             for s in self.by_batch[batch.index]
         ]
-        return torch.cat(pieces)
+        whole = torch.cat(pieces)
+        return whole if self.offset is None else whole - self.offset[self.rows[batch.index]]

@@ -14,17 +14,17 @@ _DIRECTION_NUMBERS = 2**24
 
 def compensation(frame: Frame, tangents: Tensor) -> Tensor:
     """``−½ H⁺ T[Σ t tᵀ]``, for tangent vectors ``t``."""
-    bent = frame.coordinates(frame.derivatives.third(frame.x, tangents, tangents)[:, None])
+    bent = frame.coordinates(frame.third(tangents, tangents)[:, None])
     return -0.5 * frame.normal(bent / frame.eigenvalues[:, None])[:, 0]
 
 
 def mixed_and_regularization(frame: Frame, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The two tangent terms, for ``Σ = Σⱼ rowⱼ rowⱼᵀ``."""
+    """The two tangent terms, for the moves ``rows`` whose outer products add up to ``S Σ S``."""
     coordinates = frame.coordinates(rows)
     tangents, mixed = rows - frame.normal(coordinates), torch.zeros_like(frame.x)
     if not is_negligible(tangents, rows):
         inverted = frame.normal(coordinates / frame.eigenvalues[:, None])
-        mixed = frame.derivatives.third(frame.x, inverted, tangents)
+        mixed = frame.third(inverted, tangents)
     terms = torch.stack([-mixed, -0.5 * lyapunov_third(frame, coordinates.mT @ coordinates)], 1)
     mixed, regularization = frame.tangent(terms).unbind(1)
     return mixed, regularization
@@ -45,7 +45,7 @@ def weighted_third(frame: Frame, axes: Tensor, weights: Tensor) -> Tensor:
     total = torch.zeros_like(frame.x)
     for block in _blocks(axes.shape[1], max(1, _DIRECTION_NUMBERS // frame.x.numel())):
         directions = frame.normal(axes[:, block])
-        total += frame.derivatives.third(frame.x, directions, directions * weights[:, block, None])
+        total += frame.third(directions, directions * weights[:, block, None])
     return total
 
 

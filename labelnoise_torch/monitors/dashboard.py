@@ -43,7 +43,11 @@ _CHARTS = {
     },
     "Limit": {
         "Predicted and measured trace": ("Multiline", ["limit/trace", "curvature/trace"]),
-        "Gap to the predicted point": ("Multiline", ["limit/gap"]),
+        "Predicted and measured root diagonal": (
+            "Multiline",
+            ["limit/root_diagonal", "curvature/root_diagonal"],
+        ),
+        "Gap to the predicted point": ("Multiline", ["limit/gap", "limit/stderr"]),
     },
 }
 

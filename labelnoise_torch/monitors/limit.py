@@ -1,40 +1,45 @@
 """The monitor that runs the limiting diffusion beside real training."""
 
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..curvature.root_diagonal import root_diagonal
 from ..curvature.trace import hessian_trace
+from ..diffusion.step_rule import Group, places_in, read_groups, read_moments
 from ..manifold.errors import AssumptionError
-from ..manifold.manifold import Manifold
-from ..noise import Noise, active
+from ..noise import LabelNoise, Noise, active
 from ..objective.objective import Objective
-from ..optim.clock import effective_lr
-from ..optim.record import describe, is_storable, rebuild
+from ..objective.own_noise import own_noise
+from ..optim.record import is_storable
 from ..optim.run import NoisyRun
 from ..support.checks import count, non_negative, positive
 from ..support.randomness import mix
 from .moment import gathered
 from .monitor import LossFunction, Monitor, NoiseChoice, Occasion, with_shared_arguments
-from .prediction import Stretch, advance, require_predictable
+from .prediction import Prediction, Stretch, advance, projected, require_predictable, training_of
 from .run import Run
 from .subject import ALL_EXAMPLES, Wish
 
-
-def _is_noisy_layer(layer: nn.Module) -> bool:
-    drops = isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p > 0
-    return layer.training and (drops or isinstance(layer, nn.modules.batchnorm._BatchNorm))
+_ADAPTIVE_KEYS = ("limit/root_diagonal", "limit/stderr")
+_TRACE_RTOL, _ROOT_PROBES = 0.003, 16
 
 
 @with_shared_arguments
 class LimitMonitor(Monitor):
     """Logs the predicted ``limit/trace``, and ``limit/gap``: how far the run is from that path.
 
-    The prediction follows the run's learning rate, momentum, weight decay, batch size and noise. It
-    needs a smooth model, a ``NoisyOptimizer`` around SGD, and all the training data: here ``data``
-    is the whole of it on every process, and ``examples`` is 4,096 by default.
+    For Adam and RMSprop it also logs the predicted ``limit/root_diagonal``. Where their drift is
+    sampled, ``limit/stderr`` is the error of the predicted point.
+
+    The prediction follows the run's learning rates, momentum, weight decay, batch size and noise.
+    It needs a smooth model, a ``NoisyOptimizer`` around SGD, Adam, AdamW or RMSprop, and all the
+    training data: here ``data`` is the whole of it on every process, and ``examples`` is 4,096 by
+    default.
 
     Args:
         start_step: The prediction starts from the weights at this step, or where noise is first on
@@ -44,9 +49,12 @@ class LimitMonitor(Monitor):
             trace is their mean, and the gap their root mean square.
     """
 
-    keys = ("limit/trace", "limit/gap")
+    keys = ("limit/trace", "limit/gap", *_ADAPTIVE_KEYS)
     _follows_steps = True
     _sealed: Stretch | None = None  # a point is due at its end, so no step is added to it
+    _moments: Tensor | None = None  # these three also for a monitor that an earlier release pickled
+    _stderr = 0.0
+    _training: frozenset[nn.Module] = frozenset()
 
     def __init__(
         self,
@@ -79,8 +87,8 @@ class LimitMonitor(Monitor):
         self._points: Tensor | None = None
         self._stretches: list[Stretch] = []
         self._unstorable: list[Stretch] = []
-        self._layer_noise: str | None = None
-        self._step_settings: tuple[Noise | None, list[float], float] | None = None
+        self._moments, self._stderr, self._training = None, 0.0, frozenset()
+        self._step_settings: tuple[Noise | None, list[Group], int] | None = None
 
     def _wish(self) -> Wish:
         return replace(super()._wish(), needs_all=True)
@@ -101,41 +109,53 @@ class LimitMonitor(Monitor):
         for stretch in self._unstorable:
             stretch.noise = self._noise(run)
 
-    def _outside_the_theory(self, run: Run) -> str | None:
-        runs = run.noisy_runs()
-        if len(run.optimizers()) != 1 or not runs:
-            return "it needs a single optimizer, which is a NoisyOptimizer"
-        if runs[0].slow_time is None or run.only_optimizer() is not runs[0].inner:
-            return "the limit holds for SGD with one learning rate for all parameters"
-        if runs[0].penalty is not None and runs[0].penalty.strength:
-            return "it predicts the effect of noise alone, and this run has a TracePenalty"
-        if run.clips_gradients:
-            return "gradient clipping changes the noise"
-        return self._layer_noise
+    def _charted(self, run: Run) -> set[str]:
+        is_adaptive = isinstance(run.only_optimizer(), torch.optim.Adam | torch.optim.RMSprop)
+        return super()._charted(run) - (set() if is_adaptive else set(_ADAPTIVE_KEYS))
+
+    def _groups(self, run: Run) -> list[Group]:
+        """The optimizer's settings. Raises for a run that the theory does not cover."""
+        runs, reason = run.noisy_runs(), None
+        if len(run.optimizers()) != 1 or not runs or run.only_optimizer() is not runs[0].inner:
+            reason = "it needs a single optimizer, which is a NoisyOptimizer around torch's own"
+        elif runs[0].penalty is not None and runs[0].penalty.strength:
+            reason = "it predicts the effect of noise alone, and this run has a TracePenalty"
+        elif run.clips_gradients:
+            reason = "gradient clipping changes the noise"
+        if reason:
+            raise AssumptionError(f"This run is outside the theory: {reason}.")
+        groups, noise = read_groups(runs[0].inner), active(self._noise(run))
+        if groups[0].forgetting and not isinstance(noise, LabelNoise | None):
+            raise AssumptionError(
+                "This run is outside the theory: the limit of Adam and RMSprop is known only under "
+                "LabelNoise. Use that, or SGD."
+            )
+        return groups
 
     def _before_step(self, run: Run) -> None:
         self._step_settings = None
-        if any(map(_is_noisy_layer, run.model.modules())):
-            self._layer_noise = "dropout and batch statistics add a noise of their own"
-        if run.step < self._start_step or self._outside_the_theory(run):
-            return
+        self._training |= {module for module in run.model.modules() if module.training}
+        try:
+            groups = self._groups(run)
+        except AssumptionError:
+            return  # the next measurement says so
         noisy, noise = run.noisy_runs()[0], active(self._noise(run))
-        rate = float(effective_lr(noisy.inner) or 0)
-        if self._points is None and noise is not None:
-            trainable = [gathered(p.detach()) for p in run.model.parameters() if p.requires_grad]
-            self._points = torch.cat([p.reshape(-1) for p in trainable])[None]
-        if self._points is not None and rate:
-            decays = [float(group["weight_decay"]) / rate for group in noisy.inner.param_groups]
-            self._step_settings = noise, decays, float(noisy.elapsed)
+        if self._points is None and noise is not None and run.step >= self._start_step:
+            trainable = [p for p in run.model.parameters() if p.requires_grad]
+            self._points = torch.cat([gathered(p.detach()).reshape(-1) for p in trainable])[None]
+            with suppress(AssumptionError):
+                self._moments = read_moments(noisy.inner, trainable, gathered)
+        if self._points is not None and any(group.rate for group in groups):
+            self._step_settings = noise, groups, noisy.streams.step
 
     def _after_step(self, run: Run, examples: int) -> None:
         if self._step_settings is not None:
-            noise, decays, before = self._step_settings
-            if (time := float(run.noisy_runs()[0].elapsed) - before) > 0:
+            noise, groups, before = self._step_settings
+            if (steps := run.noisy_runs()[0].streams.step - before) > 0:
                 last = self._stretches[-1] if self._stretches else None
-                if last is None or last is self._sealed or not last.admits(noise, decays):
-                    self._stretches.append(Stretch(noise, decays))
-                self._stretches[-1].add(time, examples, decays)
+                if last is None or last is self._sealed or not last.admits(noise, groups):
+                    self._stretches.append(Stretch.starting(noise, groups))
+                self._stretches[-1].add(steps, examples, groups)
         self._step_settings = None
 
     def _note(self, run: Run) -> tuple[bool, Stretch | None]:
@@ -145,52 +165,75 @@ class LimitMonitor(Monitor):
 
     def _measure(self, occasion: Occasion, objective: Objective) -> dict[str, float]:
         run, (has_begun, last) = occasion.run, occasion.note
-        if reason := self._outside_the_theory(run):
-            raise AssumptionError(f"This run is outside the theory: {reason}.")
+        groups = self._groups(run)
         if not run.ranks.first(has_begun and self._points is not None):
             return {}
         due = next((n + 1 for n, each in enumerate(self._stretches) if each is last), 0)
         stretches, self._stretches = self._stretches[:due], self._stretches[due:]
+        training, self._training = self._training, frozenset()
         try:
-            objective = objective._gathered()
-            require_predictable(objective, run.noisy_runs()[0], self._noise(run))
+            objective, noisy = objective._gathered(), run.noisy_runs()[0]
+            if reason := own_noise(objective, objective.point(), training):
+                raise AssumptionError(f"This run is outside the theory. {reason}")
+            require_predictable(objective, noisy, self._noise(run))
             if not occasion.prepared.is_whole:
                 raise ValueError(f"{self._lacks_data()} Or train for a whole epoch.")
-            points, metrics = run.ranks.on_first(
-                lambda: self._predict(objective, run.noisy_runs()[0], stretches, occasion.step)
+            prediction, metrics = run.ranks.on_first(
+                lambda: self._predict(objective, noisy, groups, stretches, occasion.step)
             )
         except Exception as error:
-            self._points, self._stretches = None, []
+            self._points, self._stretches, self._moments, self._stderr = None, [], None, 0.0
             error.add_note("The prediction starts again from the present weights.")
             raise
-        self._points = points
+        self._points, self._moments = prediction.points, prediction.moments
+        self._stderr = prediction.stderr
         return metrics
 
     def _predict(
-        self, objective: Objective, run: NoisyRun, stretches: list[Stretch], step: int
-    ) -> tuple[Tensor, dict[str, float]]:
+        self,
+        objective: Objective,
+        run: NoisyRun,
+        groups: list[Group],
+        stretches: list[Stretch],
+        step: int,
+    ) -> tuple[Prediction, dict[str, float]]:
         assert self._points is not None
-        points, manifold = self._points.to(objective.point()), Manifold(objective)
+        x = objective.point()
+        prediction = Prediction(self._points.to(x), self._moments, self._stderr).to(x.device)
         for index, stretch in enumerate(stretches):
-            seed = mix(step, index)
-            points = advance(objective, run, points, stretch, self._paths, self._rtol, seed)
+            training, seed = training_of(objective, run, stretch, prediction), mix(step, index)
+            options = stretch.time, self._paths, self._rtol, seed
+            prediction, groups = (
+                advance(objective, training, prediction, *options),
+                stretch.mean_groups(),
+            )
+        own = [groups[place] for place in places_in(run.inner, objective._state.parameters)]
+        project = partial(projected, objective, own, prediction.moments, self._rtol)
         if not stretches:
-            points = torch.stack([manifold.project(x, rtol=self._rtol) for x in points])
-        traces = [hessian_trace(objective, point, rtol=0.003, seed=0).value for point in points]
-        gap = (points - manifold.project(rtol=self._rtol)).square().sum(1).mean().sqrt()
-        return points.cpu(), {"limit/trace": sum(traces) / len(traces), "limit/gap": gap.item()}
+            prediction = replace(prediction, points=torch.stack([*map(project, prediction.points)]))
+        points = prediction.points
+        traces = [hessian_trace(objective, p, rtol=_TRACE_RTOL, seed=0).value for p in points]
+        gap = (points - project(x)).square().sum(1).mean().sqrt()
+        metrics = {"limit/trace": sum(traces) / len(traces), "limit/gap": gap.item()}
+        if groups[0].forgetting:
+            roots = root_diagonal(objective, points[0], _ROOT_PROBES, seed=0)
+            metrics["limit/root_diagonal"] = roots.value
+        if prediction.stderr:
+            metrics["limit/stderr"] = prediction.stderr
+        return prediction.to("cpu"), metrics
 
     def state_dict(self) -> dict[str, Any]:
-        stretches = [{**vars(each), "noise": describe(each.noise)} for each in self._stretches]
-        return {**super().state_dict(), "points": self._points, "stretches": stretches}
+        stretches = [each.stored() for each in self._stretches]
+        state = {**super().state_dict(), "points": self._points, "stretches": stretches}
+        if self._moments is None and not any(each.groups for each in self._stretches):
+            return state
+        return {**state, "version": 2, "moments": self._moments, "stderr": self._stderr}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._moments, self._stretches = None, []  # so that no more than format 1 is asked for
         super().load_state_dict(state_dict)
-        self._points, self._stretches, self._unstorable = state_dict["points"], [], []
-        for fields in state_dict["stretches"]:
-            can_rebuild = is_storable(fields["noise"])
-            stretch = Stretch(
-                **{**fields, "noise": rebuild(fields["noise"]) if can_rebuild else None}
-            )
-            self._stretches.append(stretch)
-            self._unstorable += [] if can_rebuild else [stretch]
+        self._points, self._moments = state_dict["points"], state_dict.get("moments")
+        self._stderr = state_dict.get("stderr", 0.0)
+        self._stretches = [Stretch.restored(fields) for fields in state_dict["stretches"]]
+        pairs = zip(self._stretches, state_dict["stretches"], strict=True)
+        self._unstorable = [each for each, fields in pairs if not is_storable(fields["noise"])]

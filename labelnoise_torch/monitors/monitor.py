@@ -29,7 +29,8 @@ T = TypeVar("T")
 NoiseChoice = LabelNoise | IsotropicNoise | CovarianceNoise | Literal["auto"] | None
 LossFunction = Callable[[Any, Any], Tensor]
 
-_STATE_VERSION = 1
+# A monitor writes the oldest format that holds its state, so that older releases can read it.
+_NEWEST_FORMAT = 2
 
 _SHARED_ARGUMENTS = """
     every_n_steps: The interval in optimizer steps. By default it adapts, so that all monitors
@@ -164,7 +165,7 @@ class Monitor:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "version": _STATE_VERSION,
+            "version": 1,
             "measured_at": self._measured_at,
             "due": self._due,
             "cost": self._cost,
@@ -173,10 +174,10 @@ class Monitor:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         name = type(self).__name__
-        if state_dict.get("version", 0) > _STATE_VERSION:
+        if state_dict.get("version", 0) > _NEWEST_FORMAT:
             raise ValueError(
                 f"The state of {name} in this checkpoint has format {state_dict['version']}, and "
-                f"this release reads up to format {_STATE_VERSION}. Upgrade labelnoise_torch."
+                f"this release reads up to format {_NEWEST_FORMAT}. Upgrade labelnoise_torch."
             )
         if missing := self.state_dict().keys() - state_dict.keys():
             raise ValueError(

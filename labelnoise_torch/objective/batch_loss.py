@@ -1,7 +1,7 @@
 """One batch's loss, and how it is made of known losses."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any
 
@@ -30,6 +30,7 @@ class BatchLoss:
     """
 
     stops_gradients = has_batch_statistics = has_jumps = False
+    own_noises: Collection[str] = ()  # the layers that would add noise to training
     awaits_average = False  # over its labels, which is left out while the weights are sought
     find_mean: Callable[[], Tensor] | None = None  # where the value is a constant away from it
 

@@ -25,6 +25,13 @@ def _attention(*args: Any, **options: Any) -> Tensor:
     return F.scaled_dot_product_attention(*args, **options)
 
 
+def would_drop(args: tuple, options: dict[str, Any]) -> bool:
+    """For a call of one of these functions."""
+    if "training" in options:
+        return bool(options["training"] and options["p"])
+    return bool(args[4] if len(args) > 4 else options.get("dropout_p"))
+
+
 WITHOUT_DROPOUT: dict[Any, Callable[..., Tensor]] = {
     **{function: partial(_in_eval_mode, function) for function in _FUNCTIONS},
     F.scaled_dot_product_attention: _attention,

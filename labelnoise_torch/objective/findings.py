@@ -21,6 +21,7 @@ class Findings:
     weigh: "Callable[[BatchLoss], float] | None" = None
     depends_on_batching: bool = False  # no weights make it the loss of one large batch
     cost: "Cost | None" = None
+    is_smooth: bool = False  # a search found no kink, and no operation is known to have one
     may_merge: bool | None = None
     piece_size: int | None = None  # the examples that last fitted, if whole batches did not
     cut: "Cut | None" = None  # the trial of such pieces

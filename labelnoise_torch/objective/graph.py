@@ -34,7 +34,7 @@ KINKED = kinds(
     "Relu LeakyRelu Threshold Hardtanh Abs Clamp ClampMin ClampMax Max Min Maximum Minimum Amax "
     "Amin MaxPool2DWithIndices MaxPool3DWithIndices AdaptiveMaxPool2D AdaptiveMaxPool3D"
 )
-NOT_SMOOTH = KINKED | kinds("PreluKernel Hardswish Hardsigmoid Softshrink RreluWithNoise")
+NOT_SMOOTH = KINKED | kinds("PreluKernel Hardswish Hardsigmoid Softshrink RreluWithNoise Elu Where")
 BATCH_NORMS = kinds("NativeBatchNorm CudnnBatchNorm")
 # Linear in each of two inputs, given by their places.
 _BILINEAR = {

@@ -78,6 +78,10 @@ class ModelState:
             return [module for module in self._norms if module in self._training]
         return [module for module in self._norms if module.training]
 
+    @property
+    def in_train_mode(self) -> frozenset[nn.Module]:
+        return frozenset(module for module in self._modules if module.training)
+
     def in_modes(self, training: frozenset[nn.Module]) -> "ModelState":
         """The same state with these modules in train mode."""
         other = copy.copy(self)

@@ -76,12 +76,15 @@ class PointLoss:
         noise = normal(self.x.shape, self.x, generator_for(self.x.device, "nearby"))
         return self.x + _NEARBY * size * noise
 
-    def distant_point(self, distance: float) -> Tensor:
-        """Each parameter moves by so many times the size that would keep the size of a signal."""
+    def spread(self) -> Tensor:
+        """For each parameter, the size that would keep the size of a signal."""
         sizes = [(leaf.numel(), math.prod(leaf.shape[1:]) or 1) for leaf in self.leaves]
-        spread = torch.cat([self.x.new_full((size,), inputs**-0.5) for size, inputs in sizes])
+        return torch.cat([self.x.new_full((size,), inputs**-0.5) for size, inputs in sizes])
+
+    def distant_point(self, distance: float) -> Tensor:
+        """Each parameter moves by so many times its ``spread``."""
         steps = normal(self.x.shape, self.x, generator_for(self.x.device, "far"))
-        return self.x + distance * spread * steps
+        return self.x + distance * self.spread() * steps
 
     @property
     def is_noisy(self) -> bool:
@@ -142,6 +145,7 @@ class PointLoss:
         result = BatchLoss(value, calls, self.leaves, batch, index, weigh)
         result.stops_gradients = recorder.stop_gradients.are_used
         result.has_batch_statistics = recorder.has_batch_statistics
+        result.own_noises = recorder.own_noises
         return result, labels
 
     def batches(self) -> Iterator[tuple[int, Any]]:

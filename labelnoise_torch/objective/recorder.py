@@ -12,12 +12,14 @@ from ..losses.family import LossCall
 from ..losses.interception import all_options, as_call
 from ..losses.registry import FAMILY_OF
 from ..support.internals import is_checkpointed
-from .dropout import WITHOUT_DROPOUT
+from .dropout import WITHOUT_DROPOUT, would_drop
 from .elementary import HIGHER_ORDER, SECOND_ORDER
 from .findings import Findings
 from .forecast import GraphSize
 from .labels import Labels
 from .stop_gradients import StopGradients
+
+DROPOUT, BATCH_NORM = "dropout", "batch norm"
 
 # By name, as autograd.functional and torch.func reach these too. The last starts forward mode.
 _DIFFERENTIATING = frozenset(["grad", "backward", "_make_dual"])
@@ -54,6 +56,7 @@ class Recorder(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.calls: list[LossCall] = []
+        self.own_noises: set[str] = set()
         self.stop_gradients, self.has_batch_statistics = stop_gradients or StopGradients(), False
         self._labels, self._index = labels, index
         self._findings, self._stand_ins = findings, stand_ins
@@ -93,6 +96,10 @@ class Recorder(TorchFunctionMode):
             self._differentiates = True
         elif "batch_norm" in name or "instance_norm" in name:
             self.has_batch_statistics |= func is not F.batch_norm or options["training"]
+            if func is F.batch_norm and options["training"]:
+                self.own_noises.add(BATCH_NORM)
+        elif func in WITHOUT_DROPOUT and would_drop(args, options):
+            self.own_noises.add(DROPOUT)
         result = self._call(func, args, options)
         self._size.follow(func, args, result)
         if not self._higher_order:

@@ -11,14 +11,14 @@ def effective_lr(optimizer: torch.optim.Optimizer) -> float | Tensor | None:
 
     A learning rate that is a tensor stays one: reading it would wait for the device.
     """
-    if not isinstance(optimizer, torch.optim.SGD) and not _shards_sgd(optimizer):
+    if not is_sgd(optimizer):
         return None
     rates = []
     for group in optimizer.param_groups:
         if group["params"]:
             if group["momentum"] >= 1:
                 return None
-            rates.append(_group_rate(group))
+            rates.append(momentum_rate(group))
     first = rates[0]
     for other in rates[1:]:
         same = abs(other - first) <= 1e-9 * abs(first)
@@ -29,14 +29,15 @@ def effective_lr(optimizer: torch.optim.Optimizer) -> float | Tensor | None:
     return first
 
 
-def _shards_sgd(optimizer: Any) -> bool:
+def is_sgd(optimizer: Any) -> bool:
     is_zero = type(optimizer).__name__ == "ZeroRedundancyOptimizer"
-    return is_zero and isinstance(getattr(optimizer, "optim", None), torch.optim.SGD)
+    return isinstance(getattr(optimizer, "optim", None) if is_zero else optimizer, torch.optim.SGD)
 
 
-def _group_rate(group: dict[str, Any]) -> Any:
+def momentum_rate(group: dict[str, Any]) -> Any:
+    """For SGD and RMSprop."""
     rate = group["lr"].detach().double() if isinstance(group["lr"], Tensor) else float(group["lr"])
     # torch applies dampening only where there is momentum.
     if not group["momentum"]:
         return rate
-    return rate * (1 - float(group["dampening"])) / (1 - float(group["momentum"]))
+    return rate * (1 - float(group.get("dampening", 0))) / (1 - float(group["momentum"]))

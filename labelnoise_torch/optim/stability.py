@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-def _group_limit(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> float:
+def group_limit(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> float:
     """The largest eigenvalue at which this group converges on a quadratic."""
     rate = float(group["lr"])
     if isinstance(optimizer, torch.optim.Adam):
@@ -26,7 +26,7 @@ def stability_limit(optimizer: torch.optim.Optimizer) -> float | None:
     if not isinstance(optimizer, torch.optim.SGD):
         return None
     groups = [group for group in optimizer.param_groups if group["params"]]
-    limits = {_group_limit(optimizer, group) for group in groups}
+    limits = {group_limit(optimizer, group) for group in groups}
     decay = max(float(group["weight_decay"]) for group in groups)
     return limits.pop() - decay if len(limits) == 1 and math.inf not in limits else None
 
@@ -50,7 +50,7 @@ def is_preconditioned(optimizer: torch.optim.Optimizer) -> bool:
     groups = [group for group in optimizer.param_groups if group["params"]]
     # A warm-up starts all groups at zero.
     first = {group["initial_lr"] for group in groups if "initial_lr" in group}
-    return len({_group_limit(optimizer, g) for g in groups}) > 1 or len(set(map(float, first))) > 1
+    return len({group_limit(optimizer, g) for g in groups}) > 1 or len(set(map(float, first))) > 1
 
 
 def preconditioner_of(optimizer: torch.optim.Optimizer) -> Preconditioner | None:
@@ -62,7 +62,7 @@ def preconditioner_of(optimizer: torch.optim.Optimizer) -> Preconditioner | None
     # A schedule may start or end at zero. The groups then keep the ratios that they began with.
     if is_halted := not any(float(group["lr"]) for group in groups):
         groups = [{**group, "lr": group.get("initial_lr", 1.0)} for group in groups]
-    limits = [_group_limit(optimizer, g) - is_sgd * float(g["weight_decay"]) for g in groups]
+    limits = [group_limit(optimizer, g) - is_sgd * float(g["weight_decay"]) for g in groups]
     if not 0 < (lowest := min(limits)) < math.inf:
         return None
     scales = {}
@@ -75,7 +75,12 @@ def preconditioner_of(optimizer: torch.optim.Optimizer) -> Preconditioner | None
 
 
 def _adaptive(state: dict[str, Any] | None, group: dict[str, Any]) -> Tensor | None:
-    """``1 / (√v + ε)``, with the ``v`` that the optimizer's own step divides by."""
+    v = second_moment(state, group)
+    return None if v is None else 1 / (v.sqrt() + float(group["eps"]))
+
+
+def second_moment(state: dict[str, Any] | None, group: dict[str, Any]) -> Tensor | None:
+    """The ``v`` by whose root the optimizer's own step divides, once it has stepped."""
     if not state or not (step := float(state["step"])):
         return None
     if "square_avg" in state:
@@ -83,5 +88,4 @@ def _adaptive(state: dict[str, Any] | None, group: dict[str, Any]) -> Tensor | N
     else:
         v = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]
         v = v / (1 - float(group["betas"][1]) ** step)
-    v = v.to(torch.promote_types(v.dtype, torch.float32))
-    return 1 / (v.clamp_min(0).sqrt() + float(group["eps"]))
+    return v.to(torch.promote_types(v.dtype, torch.float32)).clamp_min(0)

@@ -35,7 +35,7 @@ class Directions:
     """The columns of some roots, numbered in one run. Sets of them have a row for each example."""
 
     def __init__(self, roots: Sequence[Root], like: Tensor, generator: torch.Generator) -> None:
-        self._roots = [root.concentrated() for root in roots]
+        self._roots = roots
         self._sizes = [root.shape.numel() for root in roots]
         self.is_wide = any(isinstance(root, WideSoftmaxRoot) for root in roots)
         self._like, self._generator = like, generator

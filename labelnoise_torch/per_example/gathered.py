@@ -15,16 +15,21 @@ from .separation import Deltas, Separation
 
 
 def gathered_gradients(
-    separation: Separation, leaves: Sequence[Tensor], deltas: Deltas
+    separation: Separation,
+    leaves: Sequence[Tensor],
+    deltas: Deltas,
+    places: Sequence[int] | None = None,
 ) -> Iterator[list[Tensor]]:
-    """For a chunk of the examples at a time, those of each of the ``gathered`` parameters."""
+    """For a chunk of the examples at a time, those of the parameters at ``places``, which by
+    default are the ``gathered`` ones."""
+    places = separation.gathered if places is None else places
     users: dict[GradientEdge, list[tuple[Operand, Tensor]]] = defaultdict(list)
-    for operand in separation.operands:
+    for operand in separation.operands_of(places):
         if (delta := deltas[operand.node]) is not None:
             users[GradientEdge(operand.source, operand.source_output)].append((operand, delta))
     if not users:
         return
-    own_leaves = [leaves[place] for place in separation.gathered]
+    own_leaves = [leaves[place] for place in places]
     create_graph = torch.is_grad_enabled()
 
     def carry_back(*gradients: Tensor) -> list[Tensor]:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .operands import Kernel, Matrix, Operand, Table, Weight, chunks
+from .convolution import Kernel
+from .operands import Matrix, Operand, Table, Weight, chunks
 
 # Up to here, a product for each pair of positions is quicker than writing the gradients out.
 _FEW_POSITIONS = 4

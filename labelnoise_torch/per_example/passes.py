@@ -26,6 +26,8 @@ class ExamplePasses(ABC, Generic[T]):
     Its mean over ±1 vectors ``ε`` equals its sum over the basis vectors.
     """
 
+    _concentrates = True  # whether any root of the same Hessian will do
+
     def __init__(
         self,
         batch: BatchLoss,
@@ -34,6 +36,7 @@ class ExamplePasses(ABC, Generic[T]):
         generator: torch.Generator,
     ) -> None:
         self._outputs, self._leaves = batch.outputs, batch.leaves
+        roots = [root.concentrated() for root in roots] if self._concentrates else roots
         self.directions = Directions(roots, self._leaves[0], generator)
         self.separation, deltas = separate(
             batch, self.directions.random(), findings.rules, generator, findings.separations

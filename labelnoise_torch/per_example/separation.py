@@ -56,6 +56,12 @@ class Separation:
     def all_operands(self) -> list[Operand]:
         return list(chain(self.direct.values(), *self.tied.values(), self.operands))
 
+    def operands_of(self, places: Sequence[int]) -> list[Operand]:
+        own = [self.direct[place] for place in places if place in self.direct]
+        own += [use for place in places for use in self.tied.get(place, ())]
+        has_gathered = not set(places).isdisjoint(self.gathered)
+        return list(dict.fromkeys(own + self.operands * has_gathered))
+
     @property
     def nodes(self) -> list[Node]:
         """Those at whose outputs the gradient is needed."""

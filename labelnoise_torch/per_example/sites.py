@@ -14,7 +14,8 @@ from torch.autograd.graph import GradientEdge
 
 from ..objective.graph import BATCH_NORMS, SELECTING, Graph, backward, kind, kinds, members
 from ..support.internals import Node, output_shape, saved
-from .operands import Broadcast, Kernel, Layout, Matrix, Operand, Table
+from .convolution import Kernel
+from .operands import Broadcast, Layout, Matrix, Operand, Table
 
 Maker = Callable[[Layout], Operand]
 Factor = Callable[[], Tensor | float]  # computed late, as not every site comes to be used

@@ -1,5 +1,6 @@
 """The diagonal of one batch's ``G``, as a sum of squared per-example gradients."""
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
@@ -40,7 +41,8 @@ class ExampleSquares(ExamplePasses[Squares]):
                 sources.append(GradientEdge(operand.source, operand.source_output))
                 squares.append(summed_squares(operand, delta))
         leaves = [self._leaves[place] for place in places]
-        return dict(zip(places, filled(backward(sources, leaves, squares), leaves), strict=True))
+        placed = backward(sources, leaves, squares, create_graph=torch.is_grad_enabled())
+        return dict(zip(places, filled(placed, leaves), strict=True))
 
     def _gathered(self, deltas: Deltas) -> Squares:
         totals: Squares = {}

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import labelnoise_torch as ln
-from labelnoise_torch.diffusion.tableaux import BOGACKI_SHAMPINE, DORMAND_PRINCE, combine
+from labelnoise_torch.diffusion.tableaux import BOGACKI_SHAMPINE, DORMAND_PRINCE
+from labelnoise_torch.linalg.polynomials import combine
 from labelnoise_torch.manifold.flow import _advance
 from labelnoise_torch.objective.hessian import hessian
 

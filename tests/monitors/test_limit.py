@@ -48,15 +48,15 @@ def test_the_prediction_reads_the_run_and_resumes(tmp_path):
     assert 0 < metrics["limit/gap"] < 0.25 * (exact - PROBLEM.project(start)).norm()
 
 
-class Adaptive(Classifier):
+class Unknown(Classifier):
     def configure_optimizers(self):
-        return ln.NoisyOptimizer(torch.optim.Adam(self.parameters()), self.noise, module=self)
+        return ln.NoisyOptimizer(torch.optim.Adagrad(self.parameters()), self.noise, module=self)
 
 
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (Adaptive, "SGD"),
+        (Unknown, "not for Adagrad"),
         (lambda: Classifier(middle=nn.ReLU), "ReLU"),
         (lambda: Classifier(middle=nn.Dropout), "dropout"),
     ],
