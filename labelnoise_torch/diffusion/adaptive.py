@@ -1,15 +1,16 @@
 """The limit of Adam and RMSprop under label noise ``Σ = c H``, where ``S = 1 / (√v + ε)``.
 
-``v`` relaxes to the diagonal of ``Σ``. It also moves with the jitter of the iterate, which adds
-the term ``w``, with ``ρ = (1 − β₂) / η``:
+``v`` relaxes to the diagonal of ``Σ``. It also moves with the jitter ``δ`` of the iterate, and with
+the gradient noise ``g`` itself, which adds the terms ``w`` and ``s``. With ``ρ = (1 − β₂) / η``
+and ``M = S Aᵀ (A S Aᵀ + ρ)⁻¹ A S``:
 
     dv = (ρ/η) (diag Σ − v) dt
-    dY = −(c/4) P S T[S] dt + (c/4) ρ P w dt
-    w  = E[δ ∘ ∂(diag Σ)[δ]] / (√v (√v + ε)),   δ ~ N(0, S Aᵀ (A S Aᵀ + ρ)⁻¹ A S)
+    dY = P (−(c/4) S T[S] + ρ ((c/4) w + s/2) / (√v (√v + ε))) dt
+    w  = E[δ ∘ ∂(diag Σ)[δ]],   δ ~ N(0, M)
+    s  = E[g ∘ g ∘ (S − M) g]
 """
 
 import math
-from collections.abc import Iterator
 from typing import cast
 
 import torch
@@ -19,72 +20,108 @@ from ..manifold.frame import Frame, ResidualFrame
 from ..manifold.linearisation import Linearisation
 from ..support.memory import require
 from ..support.randomness import generator_for, signs
+from .label_skew import LabelSkew
 from .noise_models import NoiseModel
 from .step_rule import StepRule
 
-GROUPS = 4  # of probes, whose scatter gives the error
-# With up to this many outputs for each probe, the mean is a sum over the normal directions.
-_OUTPUTS_PER_PROBE, _EXACT_NUMBERS = 4, 2**26
+_GROUPS = 4  # of probes, whose scatter gives the error
+# With up to this many outputs for each probe, the means are sums, and have no error.
+_OUTPUTS_PER_PROBE, _EXACT_NUMBERS = 8, 2**26
+_OUTCOMES_PER_PROBE = 2
+_RATE_PROBES = 8
+# A parameter is slowed once its rate is the usual one times the first of these over the root of
+# rtol, or that of v times the second. But it has to be the usual one times the third.
+_AGAINST_ACCURACY, _AGAINST_MOMENTS, _SLOWEST = 100, 100, 1000
+# Beyond that, its rate falls as this power of the true one. The other power rounds off the corner.
+_FALL, _SHARPNESS = 0.25, 4
 
 
 class AdaptiveModel(NoiseModel):
     """Its drifts are for a frame from ``at``. The probes stay the same along a path, which keeps
-    the drift smooth."""
+    the drift smooth. ``rtol`` is the accuracy of its solves."""
 
     def __init__(
-        self, constant: float, rule: StepRule, probes: int, rtol: float, seed: int
+        self, constant: float, skew: LabelSkew, rule: StepRule, probes: int, rtol: float, seed: int
     ) -> None:
-        self._constant, self.rule, self._rtol, self._seed = constant, rule, rtol, seed
-        self._each = -(-probes // GROUPS)
+        self._constant, self._skew, self.rule = constant, skew, rule
+        self._each, self._rtol, self._seed = -(-probes // _GROUPS), rtol, seed
         self._shifts = sorted({group.forgetting / rule.rate for group in rule.groups})
 
     def variances(self, jacobian: Linearisation) -> Tensor:
         """``diag Σ``."""
         return self._constant * jacobian.diagonal()
 
-    def at(self, frame: Frame, moments: Tensor) -> Frame:
-        """The frame at the same point, with this ``v``."""
-        self.moments = moments
-        return cast(ResidualFrame, frame).scaled(cast(Tensor, self.rule.scales(moments)))
+    def at(self, frame: Frame, moments: Tensor, slowing: Tensor | float = 1.0) -> Frame:
+        """The frame at the same point with this ``v``, in which parameters may move more slowly."""
+        self.moments, self._scales = moments, cast(Tensor, self.rule.scales(moments))
+        return cast(ResidualFrame, frame).scaled(self._scales * slowing)
+
+    def slowing(self, frame: Frame, moments: Tensor, variances: Tensor, rtol: float) -> Tensor:
+        """A factor for each parameter, which is 1 unless that parameter is dying.
+
+        Adam switches whole units off within a finite time. Their ``v`` then goes to zero, and the
+        rate at which they are held there grows without bound. Such a parameter ends in the same
+        place however fast it moves, so it is slowed to what an explicit step can follow.
+        """
+        scales = cast(Tensor, self.rule.scales(moments))
+        generator = generator_for(frame.x.device, "rates")
+        bends = frame.linearisation.bends(scales, _RATE_PROBES, generator)
+        rates = self._constant / 2 * scales * bends
+        # A mean of roots, weighted by the noise, in which the dying have no say.
+        usual = (rates**0.25 @ variances / variances.sum()) ** 4
+        outrun = (_SLOWEST * usual).clamp_min(_AGAINST_MOMENTS * self._shifts[-1] / self.rule.rate)
+        fastest = outrun.minimum(max(_AGAINST_ACCURACY / math.sqrt(rtol), _SLOWEST) * usual)
+        excess = (rates / fastest).nan_to_num(0, 0)
+        return (1 + excess**_SHARPNESS) ** (-(1 + _FALL) / _SHARPNESS)
 
     def _is_exact(self, frame: Frame) -> bool:
-        outputs, probes = frame.derivatives.outputs, GROUPS * self._each
-        fits = outputs * frame.x.numel() <= _EXACT_NUMBERS
-        return outputs <= (_OUTPUTS_PER_PROBE if fits else 1) * probes
+        size, probes = max(frame.derivatives.outputs, len(self._skew) // 2), _GROUPS * self._each
+        fits = size * frame.x.numel() <= _EXACT_NUMBERS
+        return size <= (_OUTPUTS_PER_PROBE if fits else 1) * probes
 
-    def _axes(self, frame: Frame, shift: float) -> Tensor:
-        """One group of vectors whose outer products add up to the covariance of ``δ``."""
-        lengths = (frame.eigenvalues / (frame.eigenvalues + shift)).sqrt()
-        return frame.normal(torch.diag_embed(lengths))
+    def _summed(self, frame: ResidualFrame, shift: float) -> tuple[Tensor, Tensor]:
+        """One group of vectors whose outer products add up to ``M``, and ``s``."""
+        values = frame.eigenvalues
+        jitters = frame.normal(torch.diag_embed((values / (values + shift)).sqrt()))
+        if not len(self._skew):
+            return jitters, torch.zeros_like(frame.x)
+        coordinates = self._skew.all() @ frame.output_axes.mT * values.sqrt()
+        gradients = frame.normal(coordinates) / cast(Tensor, frame.scales)
+        responses = frame.normal(coordinates * shift / (values + shift))
+        return jitters, (gradients.square() * responses).sum(1)
 
-    def _probes(self, frame: ResidualFrame, shift: float) -> Tensor:
-        """In each group, they add up to it on average."""
-        x, outputs, root = frame.x[0], frame.derivatives.outputs, cast(Tensor, frame.scales).sqrt()
-        require(2 * GROUPS * self._each * len(x), x, "The probes of Adam's term", "Lower probes=.")
-        probes = x.new_empty(GROUPS, self._each, len(x))
-        for number, probe in enumerate(probes.flatten(0, 1)):
-            generator = generator_for(x.device, self._seed, "jitter", number)
+    def _sampled(self, frame: ResidualFrame, shift: float) -> tuple[Tensor, Tensor]:
+        """The same for each of several groups, and right on average."""
+        x, root = frame.x[0], cast(Tensor, frame.scales).sqrt()
+        require(
+            2 * _GROUPS * self._each * len(x), x, "The probes of Adam's drift", "Lower probes=."
+        )
+        generator = generator_for(x.device, self._seed, "adaptive")
+        jitters, skews = x.new_empty(_GROUPS, self._each, len(x)), x.new_zeros(_GROUPS, len(x))
+        for number, jitter in enumerate(jitters.flatten(0, 1)):
             target = frame.image(root * signs(x.shape, x, generator))
             target += math.sqrt(shift) * signs(target.shape, x, generator)
-            goal = self._rtol * math.sqrt(outputs)
-            probe.copy_(frame.least_norm(target, goal, shift, like=("jitter", shift, number)))
-        return probes.div_(math.sqrt(self._each))
-
-    def _terms(self, frame: ResidualFrame) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each value of ``ρ``: ``T[S]``, and each group's estimate of its part of ``ρ w``."""
-        vectors, rule = self._axes if self._is_exact(frame) else self._probes, self.rule
-        root = self.moments.sqrt()
-        gain = torch.where(root > 0, self._constant / (root * (root + rule.eps)), 0)
-        shifts = rule.flat(lambda group: group.forgetting / rule.rate)
-        for shift in self._shifts:
-            slopes = frame.linearisation.diagonal_slopes
-            gradient, sums = slopes(cast(Tensor, frame.scales), vectors(frame, shift))
-            yield gradient, sums * gain * torch.where(shifts == shift, shifts, 0)
+            goal = self._rtol * math.sqrt(len(target))
+            jitter.copy_(frame.least_norm(target, goal, shift, like=("jitter", shift, number)))
+        count = _OUTCOMES_PER_PROBE * self._each
+        outcomes = self._skew.sample(_GROUPS * count, generator) if len(self._skew) else ()
+        for number, outcome in enumerate(outcomes):
+            goal = self._rtol * outcome.norm().item() / math.sqrt(shift)
+            response = frame.least_norm(outcome, goal, shift, like=("skew", shift, number))
+            skews[number // count] += frame.linearisation.transpose(outcome).square_() * response
+        return jitters.div_(math.sqrt(self._each)), skews.mul_(shift / count)
 
     def tangent_drifts(self, frame: Frame) -> tuple[Tensor, Tensor]:
-        gradients, terms = zip(*self._terms(cast(ResidualFrame, frame)), strict=True)
-        moves = self._constant / 4 * (sum(terms) - frame.push(gradients[0]))
-        estimates = frame.tangent(moves[None], like="adaptive")[0]
+        frame, rule, c = cast(ResidualFrame, frame), self.rule, self._constant
+        means, root = self._summed if self._is_exact(frame) else self._sampled, self.moments.sqrt()
+        gain = torch.where(root > 0, 1 / (root * (root + rule.eps)), 0)
+        shifts, moves = rule.flat(lambda group: group.forgetting / rule.rate), []
+        for shift in self._shifts:
+            jitters, skews = means(frame, shift)
+            gradient, sums = frame.linearisation.diagonal_slopes(self._scales, jitters)
+            moves.append((c**2 / 4 * sums + skews / 2) * gain * shifts * (shifts == shift))
+        total = sum(moves, -c / 4 * frame.push(gradient))
+        estimates = frame.tangent(total[None], like="adaptive")[0]
         if len(estimates) > 1:
             self.stderr = (estimates.var(0).sum() / len(estimates)).sqrt().item()
         return torch.zeros_like(frame.x), estimates.mean(0, keepdim=True)

@@ -29,11 +29,10 @@ _NEAR_ENOUGH = 0.5  # of the error allowed in a step, for the last correction af
 _STUCK, _EARLIEST = 1e-7, 1e-6
 _FAR_OUT = 100  # a stuck path this many times further out than its start was running away
 _WATCHFUL_STEP = 1 / 16  # of the whole time, where noise along the manifold may set in anywhere
-_FAILED_SHORT_STEPS = 30
+_FADED = 1e-4  # of the noise at the start
+_MOST_SHORT_STEPS = 2000  # that are shorter than one step of the optimizer itself
 
-_TOO_FAST = (
-    "a parameter's gradient noise died out, and the optimizer's steps are too long to follow"
-)
+_TOO_FAST = "the drift changed within single steps of the optimizer, so its rate is too large"
 
 
 class _TurnedRandomError(Exception):
@@ -47,6 +46,7 @@ class FlowStepper(Stepper):
     """
 
     moments: Tensor | None = None  # Adam's v, where the path stands
+    faded = 0  # the parameters whose v has all but gone
 
     def __init__(
         self, dynamics: Dynamics, frame: Frame, end: float, rtol: float, bar: tqdm
@@ -102,8 +102,6 @@ class FlowStepper(Stepper):
             if isinstance(failure, NotFiniteError):
                 raise NotFiniteError(f"At slow time {self.time:.4g}: {failure}")
             self._exit(0, ESCAPED if x.norm() > _FAR_OUT * self._scale else LOST_RANK)
-        else:
-            self._reject(step)
 
     def _accept(self, frame: Frame, slopes: list[Tensor], step: float) -> None:
         self.frame, self.velocity, self._last = frame, slopes[-1], (self.frame.x, step, slopes)
@@ -115,9 +113,6 @@ class FlowStepper(Stepper):
         self.time = self._end if is_last else self.time
         if frame.x.norm() > ESCAPE * self._scale:
             self._exit(0, ESCAPED)
-
-    def _reject(self, step: float) -> None:
-        """A step has failed, and a shorter one will be tried."""
 
     def _at_stage(self, frame: Frame, stage: int, step: float) -> Frame:
         """The frame in which to take slope number ``stage``, counted from 0 at the step's start."""
@@ -157,13 +152,15 @@ class AdaptiveStepper(FlowStepper):
     def __init__(
         self, dynamics: Dynamics, frame: Frame, end: float, rtol: float, bar: tqdm
     ) -> None:
-        super().__init__(dynamics, frame, end, rtol, bar)
-        self._model = cast(AdaptiveModel, dynamics.noise)
-        self.moments, self._targets = (
-            self._model.moments,
-            [self._model.variances(frame.linearisation)],
-        )
-        self._failures = 0
+        self._model, self._rtol = cast(AdaptiveModel, dynamics.noise), rtol
+        self.moments = self._model.moments
+        self._first_targets = self._model.variances(frame.linearisation)
+        self._targets, self._short_steps = [self._first_targets], 0
+        super().__init__(dynamics, self._with(frame, self.moments), end, rtol, bar)
+
+    def _with(self, frame: Frame, moments: Tensor) -> Frame:
+        slowing = self._model.slowing(frame, moments, self._targets[-1], self._rtol)
+        return self._model.at(frame, moments, slowing)
 
     def _at_stage(self, frame: Frame, stage: int, step: float) -> Frame:
         rule, tableau = self._model.rule, self._tableau
@@ -178,14 +175,12 @@ class AdaptiveStepper(FlowStepper):
         for place, value in enumerate(values):
             moments += value * rule.flat(lambda g, place=place: weights[g.forgetting][place])  # type: ignore[misc]
         # A parabola through positive targets can dip below zero, which the true v never does.
-        return self._model.at(frame, moments.maximum(torch.stack(values).amin(0) / 2))
+        return self._with(frame, moments.maximum(torch.stack(values).amin(0) / 2))
 
     def _accept(self, frame: Frame, slopes: list[Tensor], step: float) -> None:
         self.moments, self._targets = self._model.moments, self._targets[-1:]
         super()._accept(frame, slopes, step)
-
-    def _reject(self, step: float) -> None:
-        """Where ``v`` dies out, ``S`` grows until the drift changes within one real step."""
-        self._failures += step < self._model.rule.rate**2
-        if self._failures > _FAILED_SHORT_STEPS:
+        self.faded = int((self.moments < _FADED * self._first_targets).sum())
+        self._short_steps += step < self._model.rule.rate**2
+        if self._short_steps > _MOST_SHORT_STEPS:
             self._exit(0, _TOO_FAST)

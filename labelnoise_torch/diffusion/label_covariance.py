@@ -43,6 +43,7 @@ class LabelCovariance:
                     "changed before it reaches the loss. Mask or scale the target first, and "
                     "perturb it last."
                 )
+            self.batches_in_data = self._examples / examples_per_step
             self.constant = self._constant()
             if self.constant is None:
                 fix = "Use fewer examples, or a loss without weights, smoothing or soft targets."
@@ -72,12 +73,12 @@ class LabelCovariance:
         ratios = [each for each in self._ratios if each is not None]
         if len(ratios) < len(self._ratios):
             return None
-        values = self._examples / self._examples_per_step * torch.cat(ratios)
+        values = self.batches_in_data * torch.cat(ratios)
         return values.max().item() if values.max() <= values.min() * (1 + _SAME_RTOL) else None
 
     def _add_blocks(self, batch: BatchLoss) -> None:
         for call, scale, _ in self._terms(batch):
-            size = (self._examples / self._examples_per_step * scale).sqrt()[..., None, None]
+            size = (self.batches_in_data * scale).sqrt()[..., None, None]
             blocks = call.noise_blocks() * (call.noise is not None) * size
             self._blocks += blocks.detach().flatten(0, -3)
 

@@ -18,11 +18,12 @@ from .adaptive import AdaptiveModel
 from .dynamics import Dynamics
 from .flow_stepper import AdaptiveStepper, FlowStepper
 from .label_covariance import LabelCovariance
+from .label_skew import LabelSkew
 from .noise_models import NoiseModel, UserFunction, model_of
 from .step_rule import Group, StepRule
 
 SOLVE_SHARE = 0.1  # of a step's accuracy, for the solves within it
-PROBES = 32
+PROBES = 16
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Training:
     moments: Tensor | None = None
     extra_drift: Callable[[Tensor], Tensor] | None = None
     probes: int = PROBES
+    warn: Callable[[str], None] = warnings.warn  # is told where the limit may not hold
 
 
 class Problem:
@@ -65,15 +67,14 @@ class Problem:
                 f"The limit of Adam and RMSprop is known only under LabelNoise, got "
                 f"{training.noise}. Use label noise, or SGD."
             )
-        constant = LabelCovariance(
-            geometry.derivatives, geometry.start, training.batch_size
-        ).constant
-        if constant is None:
+        covariance = LabelCovariance(geometry.derivatives, geometry.start, training.batch_size)
+        if (constant := covariance.constant) is None:
             raise AssumptionError(
                 "The limit of Adam and RMSprop needs label noise whose covariance is a multiple of "
                 "the Hessian. Use one loss without class weights, smoothing or soft targets."
             )
-        return AdaptiveModel(constant, self._rule, training.probes, self._rtol, seed)
+        skew = LabelSkew(geometry.derivatives, geometry.start, covariance.batches_in_data)
+        return AdaptiveModel(constant, skew, self._rule, training.probes, self._rtol, seed)
 
     def _moments(self, jacobian: Linearisation) -> Tensor:
         """Where the optimizer has no ``v``, the value at which it would settle."""
@@ -89,7 +90,7 @@ class Problem:
         if self._adaptive is not None:
             frame = self._adaptive.at(frame, self._moments(frame.linearisation))
         for doubt in self._rule.doubts(frame.top_eigenvalue):
-            warnings.warn(doubt, stacklevel=4)
+            self._training.warn(doubt)
         return frame
 
     def frame_at_the_point(self) -> Frame:

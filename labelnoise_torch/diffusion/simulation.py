@@ -57,6 +57,12 @@ def simulate(
                 groups.append([record(stepper.advance_to(time)) for time in rest])
                 exits += zip(stepper.exit_time, stepper.exit_reason, strict=True)
             columns += [torch.cat(pieces) for pieces in zip(*groups, strict=True)]
+    if flow.faded:
+        training.warn(
+            f"The optimizer switches units off, and the noise on {flow.faded:,} parameter(s) dies "
+            "out. A real run keeps a little noise there, so its weights into those units can end "
+            "far from the limit's. The other weights are much less affected."
+        )
     exit_times, reasons = zip(*exits, strict=True)
     stderr = x.new_tensor(errors) if any(errors) else None
     points = torch.stack(columns, 1)

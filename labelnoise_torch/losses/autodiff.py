@@ -89,12 +89,18 @@ class AutodiffCall(LossCall):
 
     @cached_property
     def _noise_blocks(self) -> Tensor:
+        return self._noise_columns(2)
+
+    def noise_skews(self) -> Tensor | None:
+        return self._noise_columns(3) if self.level else None
+
+    def _noise_columns(self, moment: int) -> Tensor:
         point, columns = self.ideal().detach().requires_grad_(), []
         for source in self.noise_sources():
             with torch.enable_grad():
                 found = [(p, slope(self.terms(point, target), point)) for p, target in source]
             mean = sum(chance * gradient for chance, gradient in found)
-            columns += [p**0.5 * self._ideal_root.solved(gradient - mean) for p, gradient in found]
+            columns += [p ** (1 / moment) * self._ideal_root.solved(g - mean) for p, g in found]
         return torch.stack([self.grouped(column) for column in columns], -1)
 
     def noise_blocks(self) -> Tensor:

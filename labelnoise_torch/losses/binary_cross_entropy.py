@@ -1,5 +1,6 @@
 """Binary cross-entropy, on logits or probabilities, with each label flipped on its own."""
 
+import math
 from functools import cached_property
 
 import torch
@@ -81,3 +82,9 @@ class BinaryCrossEntropy(LossCall):
         variance = self.level * (1 - self.level) * (slope * (1 - 2 * self.target.detach())).square()
         curvature = (ones + zeros) * probability * (1 - probability)
         return torch.where(curvature > 0, variance / curvature, 0.0)
+
+    def noise_skews(self) -> Tensor:
+        """A flip is the rarer outcome, and it pulls the logit away from the label."""
+        skewness = (1 - 2 * self.level) / math.sqrt(self.level * (1 - self.level))
+        direction = (2 * self.target.detach() - 1).sign() * math.copysign(1, skewness)
+        return (direction * abs(skewness) ** (1 / 3) * self.noise_ratio().sqrt())[..., None, None]

@@ -186,7 +186,13 @@ class CrossEntropy(LossCall):
         return self._counted.to(self.input.dtype)
 
     def noise_blocks(self) -> Tensor:
-        """One column for each rotation of the label, weighted by the root of its probability."""
+        return self._noise_columns(2)
+
+    def noise_skews(self) -> Tensor:
+        return self._noise_columns(3)
+
+    def _noise_columns(self, moment: int) -> Tensor:
+        """One for each rotation of the label, weighted by that root of its probability."""
         rows, ideal = self._rows(), self.ideal()
         probabilities, total = ideal.softmax(-1), self._masses.sum(-1, keepdim=True)
         root = self.root(total.new_ones(()), ideal)
@@ -197,5 +203,5 @@ class CrossEntropy(LossCall):
             chance = self.level / (self._classes - 1) if shift else 1 - self.level
             # The gradient sums to zero, so dividing by the masses inverts S Sᵀ on it.
             solved = torch.where(total > 0, gradient / self._masses, 0.0)
-            columns.append(chance**0.5 * root.transpose(solved))
+            columns.append(chance ** (1 / moment) * root.transpose(solved))
         return torch.stack(columns, -1)

@@ -263,3 +263,8 @@ class LossCall(ABC):
         ratio = self.noise_ratio()
         assert ratio is not None, "a family without a ratio overrides this method"
         return ratio.sqrt()[..., None, None]
+
+    def noise_skews(self) -> Tensor | None:
+        """Likewise ``V``, where the cubes of the columns of ``S V`` add up to the third moment of
+        the gradient. ``None`` for noise that is symmetric."""
+        return None

@@ -105,3 +105,6 @@ class Huber(AutodiffCall):
 
     def noise_blocks(self) -> Tensor:
         return self.noise_ratio().sqrt()[..., None, None]
+
+    def noise_skews(self) -> None:
+        return None

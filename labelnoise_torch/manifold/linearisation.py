@@ -17,7 +17,7 @@ from ..objective.graph import backward, flattened
 from ..per_example.norms import ExampleNorms
 from ..per_example.passes import ExamplePasses
 from ..per_example.squares import ExampleSquares
-from ..support.randomness import generator_for
+from ..support.randomness import generator_for, signs
 from .derivatives import Derivatives
 
 P = TypeVar("P", bound=ExamplePasses[Any])
@@ -156,6 +156,19 @@ class Linearisation:
                 for total, group in zip(sums, groups, strict=True):
                     total += self._along_themselves(slope, handle, group.to(self.dtype))
         return gradient, sums
+
+    @torch.enable_grad()
+    def bends(self, scales: Tensor, probes: int, generator: torch.Generator) -> Tensor:
+        """For each parameter, an estimate of ``‖∂A √S‖²`` with ``∂`` along that parameter."""
+        total, root = torch.zeros_like(self.x), scales.sqrt().to(self.dtype)
+        for block in self.blocks():
+            leaves, outputs = block.batch.leaves, block.batch.outputs
+            for _ in range(probes):
+                mixes = [each.apply(signs(each.shape, root, generator)) for each in block.roots]
+                pulled = flattened(backward(outputs, leaves, mixes, create_graph=True), leaves)
+                change = backward([pulled], leaves, [root * signs(root.shape, root, generator)])
+                total += flattened(change, leaves).square()
+        return total / probes
 
     def _along_themselves(self, slope: Tensor, handle: Tensor, vectors: Tensor) -> Tensor:
         def term(vector: Tensor) -> Tensor:

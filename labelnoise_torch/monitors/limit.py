@@ -27,6 +27,7 @@ from .subject import ALL_EXAMPLES, Wish
 
 _ADAPTIVE_KEYS = ("limit/root_diagonal", "limit/stderr")
 _TRACE_RTOL, _ROOT_PROBES = 0.003, 16
+_KIND_LETTERS = 20
 
 
 @with_shared_arguments
@@ -189,6 +190,10 @@ class LimitMonitor(Monitor):
         self._stderr = prediction.stderr
         return metrics
 
+    def _doubt(self, message: str) -> None:
+        """Once for each kind, whose figures change from point to point."""
+        self._warn_once("".join(filter(str.isalpha, message))[:_KIND_LETTERS], message)
+
     def _predict(
         self,
         objective: Objective,
@@ -201,7 +206,10 @@ class LimitMonitor(Monitor):
         x = objective.point()
         prediction = Prediction(self._points.to(x), self._moments, self._stderr).to(x.device)
         for index, stretch in enumerate(stretches):
-            training, seed = training_of(objective, run, stretch, prediction), mix(step, index)
+            training, seed = (
+                training_of(objective, run, stretch, prediction, self._doubt),
+                mix(step, index),
+            )
             options = stretch.time, self._paths, self._rtol, seed
             prediction, groups = (
                 advance(objective, training, prediction, *options),

@@ -1,6 +1,7 @@
 """Carry predicted points through the steps that a real run has taken."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -114,7 +115,11 @@ class Prediction:
 
 
 def training_of(
-    objective: Objective, run: NoisyRun, stretch: Stretch, prediction: Prediction
+    objective: Objective,
+    run: NoisyRun,
+    stretch: Stretch,
+    prediction: Prediction,
+    warn: Callable[[str], None],
 ) -> Training:
     _require_same_parameters(objective, run, stretch.noise)
     x, groups = prediction.points[0], stretch.mean_groups()
@@ -128,7 +133,9 @@ def training_of(
     places = places_in(run.inner, objective._state.parameters)
     if max(places) >= len(groups):
         raise AssumptionError("The optimizer has gained parameters.")
-    return Training(stretch.noise, size, [groups[place] for place in places], prediction.moments)
+    return Training(
+        stretch.noise, size, [groups[place] for place in places], prediction.moments, warn=warn
+    )
 
 
 def advance(
