@@ -13,6 +13,7 @@ from labelnoise_torch.manifold import geometry
 from .curvature.zoo import FAST, POOLED, ZOO, build, cross_entropy
 from .optim.penalty.test_settings import SHARE, Product, batches
 from .optim.test_settings import LR, NOISES, STEPS, UNIT, Module, fit
+from .reference import fit as fit_to_zero
 from .reference import fitted_regressor, mlp
 from .training import FLIP, Classifier, loader, same_state, trainer
 
@@ -99,3 +100,23 @@ def test_size_of_the_penalty(precision):
     runner.fit(module, batches(12))
     steps = round(runner.optimizers[0].slow_time / 0.5**2)  # GradScaler skips its first few
     assert steps and module.net[0].weight.item() == pytest.approx((1 - SHARE) ** steps, rel=0.02)
+
+
+@pytest.mark.parametrize("dense", [2**21, 0])
+@pytest.mark.parametrize("probes", [1, 16])
+def test_limit_of_adam(monkeypatch, dense, probes):
+    monkeypatch.setattr(geometry, "DENSE_JACOBIAN", dense)
+    model, data = mlp(5, 24, 3), (torch.randn(18, 5), torch.arange(18) % 3)
+    fit_to_zero(model, lambda: F.cross_entropy(model(data[0]), data[1], label_smoothing=0.3))
+
+    def path(model):
+        objective = ln.Objective(model, data, criterion=F.cross_entropy)
+        adam = torch.optim.AdamW(model.parameters(), 0.005, (0.9, 0.99))
+        limit = ln.LimitingDiffusion(objective, FLIP, batch_size=4, optimizer=adam, probes=probes)
+        return limit.simulate([0, 0.002], rtol=1e-3, seed=0)
+
+    expected, found = path(model), path(copy.deepcopy(model).cuda())
+    slack = 0.01 * expected.points.diff(dim=1).norm() + (
+        4 * expected.stderr[1] if probes == 1 else 0
+    )
+    assert found.points.is_cuda and (found.points.cpu() - expected.points).norm() < slack

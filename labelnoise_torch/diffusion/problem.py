@@ -77,14 +77,14 @@ class Problem:
         return AdaptiveModel(constant, skew, self._rule, training.probes, self._rtol, seed)
 
     def _moments(self, jacobian: Linearisation) -> Tensor:
-        """Where the optimizer has no ``v``, the value at which it would settle."""
+        """The optimizer's ``v``, and where it has none the value at which that would settle."""
         assert self._adaptive is not None
-        given = self._training.moments
-        if given is not None and not given.isnan().any():
-            return given.to(jacobian.x)
-        settled = self._adaptive.variances(jacobian)
-        given = settled if given is None else given.to(settled)
-        return torch.where(given.isnan(), settled, given)
+        settled, given = self._adaptive.variances(jacobian), self._training.moments
+        if given is None:
+            return settled
+        # After training without noise v may be zero, but the first noisy step adds this much.
+        least = settled * self._rule.flat(lambda group: group.forgetting)
+        return torch.where((given := given.to(settled)).isnan(), settled, given.maximum(least))
 
     def _ready(self, frame: Frame) -> Frame:
         if self._adaptive is not None:

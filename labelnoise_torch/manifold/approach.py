@@ -78,7 +78,13 @@ def approach(
 
     def is_at_edge(frame: ResidualFrame, way: Leap) -> bool:
         is_chasing = way.error > max(_HANDOVER * way.length, _SOLVE_SHARE * tolerance)
-        return edge_misfit is not None and is_chasing and bool(frame.firm_rank(edge_misfit))
+        firm = frame.firm_rank(edge_misfit) if is_chasing and edge_misfit is not None else None
+        if firm is None or frame.spectrum is None:
+            return False
+        # The way that is left has to lie in the soft directions.
+        return bool(
+            frame.residual(frame.x).square().sum() < frame.spectrum[firm - 1] * way.length**2
+        )
 
     first = leap(frame, tolerance)
     if (is_edge := is_at_edge(frame, first)) or first.error <= tolerance:

@@ -237,6 +237,10 @@ class JacobianFrame(_ExplicitFrame, ResidualFrame):
     def spectrum(self) -> Tensor:
         return self._triples[1][0] ** 2
 
+    @property
+    def _spectrum_noise(self) -> float:
+        return epsilon(self.x, 2 * SPECTRUM_NOISE)
+
     def unranked(self) -> Self:
         values = self._triples[1][0]
         rank = int((values > epsilon(values, SPECTRUM_NOISE) * values[0]).sum())

@@ -209,8 +209,13 @@ class ResidualFrame(Frame):
     def firm_rank(self, misfit: float) -> int | None:
         """At an edge of the manifold, with no more than this ``misfit``: how many eigenvalues stay
         clear of zero."""
-        is_near = self.is_fitted(misfit) and self.spectrum is not None
-        return firm_rank(self.spectrum) if is_near else None  # type: ignore[arg-type]
+        if not self.is_fitted(misfit) or self.spectrum is None:
+            return None
+        return firm_rank(self.spectrum, self._spectrum_noise)
+
+    @property
+    def _spectrum_noise(self) -> float:
+        return epsilon(self.x)
 
     def unranked(self) -> Self:
         """The frame here in which every direction that is resolved at all counts as normal."""

@@ -202,9 +202,9 @@ class Geometry:
             stacklevel=1,
         )
         # The firm directions can still be fitted.
-        between = (spectrum[firm - 1] * spectrum[firm].clamp_min(0)).sqrt().item()
-        shift, goal = max(between, spectrum[firm - 1].item() / EDGE_GAP), self._rtol * misfit
-        x = frame.x - frame.least_norm(frame.residual(frame.x)[0], goal, shift)
+        shift = max(spectrum[firm].item(), spectrum[firm - 1].item() / EDGE_GAP**0.5)
+        x = frame.x - frame.least_norm(frame.residual(frame.x)[0], self._rtol * misfit, shift)
+        x = x if frame.fits(frame.residual(x), 1.0) else frame.x
         self.derivatives.residual.offset = self.derivatives.residuals(x)[0]
         del self._frames  # what they have recorded has the old targets
         return self._frames(x[0]).unranked()

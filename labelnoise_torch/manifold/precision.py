@@ -10,6 +10,8 @@ from torch import Tensor
 MINIMUM_GAP = 1e3
 # The same, between the firm eigenvalues and those that vanish at an edge of the manifold.
 EDGE_GAP = 1e4
+# Against the top eigenvalue: a stable run needs a million steps to feel one that is below this.
+SOFT = 1e-6
 
 # 1e-11: the noise in a spectrum, at a point that is itself on the manifold only to rounding.
 SPECTRUM_NOISE = 0.7
@@ -42,11 +44,17 @@ def numerical_rank(values: Tensor, noise: float) -> tuple[int, float]:
     return rank, values[rank - 1].item() / max(values[rank:].abs().max().item(), floor)
 
 
-def firm_rank(eigenvalues: Tensor) -> int | None:
-    """Where the descending ``eigenvalues`` first fall by ``EDGE_GAP``, while still resolved."""
-    is_resolved = eigenvalues[:-1] > epsilon(eigenvalues, HALF_THE_DIGITS) * eigenvalues[:1]
-    falls = (is_resolved & (eigenvalues[:-1] > EDGE_GAP * eigenvalues[1:])).nonzero()
-    return int(falls[0]) + 1 if len(falls) else None
+def firm_rank(eigenvalues: Tensor, noise: float) -> int | None:
+    """How many of the descending ``eigenvalues`` are firm, if others are on their way to zero.
+
+    Those come after a steep fall. Or else they are soft, and still stand clear of their ``noise``.
+    """
+    is_firm = eigenvalues > SOFT * eigenvalues[:1]
+    falls = (is_firm[:-1] & (eigenvalues[:-1] > EDGE_GAP * eigenvalues[1:])).nonzero()
+    if len(falls):
+        return int(falls[0]) + 1
+    is_resolved = bool(eigenvalues[-1] > MINIMUM_GAP * noise * eigenvalues[0])
+    return int(is_firm.sum()) if is_resolved and not is_firm.all() else None
 
 
 def is_negligible(part: Tensor, whole: Tensor) -> bool:

@@ -1,11 +1,14 @@
 import lightning as L
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import labelnoise_torch as ln
 
+from ..diffusion.networks import half_squared_error, reference_problem
+from ..loops import tracked
 from ..training import Classifier, loader, trainer
 
 PROBLEM = ln.problems.OLM(8, 12, 1, distribution="rademacher", seed=0)
@@ -48,6 +51,16 @@ def test_the_prediction_reads_the_run_and_resumes(tmp_path):
     assert 0 < metrics["limit/gap"] < 0.25 * (exact - PROBLEM.project(start)).norm()
 
 
+class FunctionalDropout(nn.Module):
+    def forward(self, x):
+        return F.dropout(x, 0.5, self.training)
+
+
+class Jitter(nn.Module):
+    def forward(self, x):
+        return x + torch.randn_like(x) if self.training else x
+
+
 class Unknown(Classifier):
     def configure_optimizers(self):
         return ln.NoisyOptimizer(torch.optim.Adagrad(self.parameters()), self.noise, module=self)
@@ -59,6 +72,9 @@ class Unknown(Classifier):
         (Unknown, "not for Adagrad"),
         (lambda: Classifier(middle=nn.ReLU), "ReLU"),
         (lambda: Classifier(middle=nn.Dropout), "dropout"),
+        (lambda: Classifier(middle=FunctionalDropout), "dropout"),
+        (lambda: Classifier(middle=Jitter), "random layer"),
+        (lambda: Classifier(middle=lambda: nn.BatchNorm1d(12)), "batch norm"),
     ],
 )
 def test_no_number_outside_the_theory(make, words):
@@ -89,3 +105,62 @@ def test_a_covariance_needs_the_parameters_in_order():
     with pytest.warns(UserWarning, match="in the order of"):
         runner.fit(Reversed(), loader(6, 2))
     assert "limit/trace" not in runner.callback_metrics
+
+
+def follow(make, steps, interval, state=None, quiet_steps=0):
+    """A loop of full batches on a small network. Returns what the monitors have logged."""
+    model, data, objective = reference_problem()
+    groups = [{"params": [model[0].weight]}, {"params": [model[2].weight], "lr": 0.005}]
+    noise = ln.LabelNoise(std=1)
+    optimizer = ln.NoisyOptimizer(make(groups), None if quiet_steps else noise, seed=0)
+    limit = ln.LimitingDiffusion(objective, noise, batch_size=3, optimizer=make(groups))
+    monitors = ln.LimitMonitor(interval), ln.HessianTraceMonitor(interval)
+    tracker = tracked(model, optimizer, *monitors, data=data, criterion=half_squared_error)
+    start = objective.point()
+    for step in range(steps):
+        optimizer.noise = noise if step >= quiet_steps else None
+        optimizer.zero_grad()
+        with optimizer.noisy():
+            half_squared_error(model(data[0]), data[1]).backward()
+        optimizer.step()
+        tracker.step(data)
+        if state is not None and step == steps // 2 + 7:
+            torch.save(monitors[0].state_dict(), state)
+            monitors[0].load_state_dict(torch.load(state, weights_only=True))
+    assert optimizer.slow_time is None
+    end = limit.simulate([(steps - quiet_steps) * 0.01**2], start).points[0, 0]
+    return tracker.series, objective, start, end
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda groups: torch.optim.SGD(groups, 0.01, weight_decay=0.001),
+        lambda groups: torch.optim.AdamW(groups, 0.01, (0.9, 0.99), weight_decay=0.002),
+        lambda groups: torch.optim.RMSprop(groups, 0.01),
+    ],
+)
+def test_the_prediction_follows_other_optimizers(make, tmp_path):
+    series, objective, start, end = follow(make, 1500, 500, tmp_path / "state.pt")
+    trace = ln.hessian_trace(objective, end).value
+    assert series["limit/trace"][1500] == pytest.approx(trace, rel=2e-3)
+    assert series["curvature/trace"][1500] == pytest.approx(trace, rel=0.2)
+    is_adaptive = "limit/root_diagonal" in series
+    assert is_adaptive != isinstance(make([torch.zeros(1)]), torch.optim.SGD)
+    assert series["limit/gap"][1500] < (0.6 if is_adaptive else 1.5) * (end - start).norm()
+    if is_adaptive:
+        roots = ln.hessian_diagonal(objective, end, matrix="gauss_newton").value.sqrt().sum().item()
+        assert series["limit/root_diagonal"][1500] == pytest.approx(roots, rel=2e-3)
+        assert series["curvature/root_diagonal"][1500] == pytest.approx(roots, rel=0.1)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.usefixtures("float64")
+def test_noise_may_be_turned_on_when_v_is_zero():
+    series, objective, _, end = follow(
+        lambda groups: torch.optim.Adam(groups, 0.01, (0.9, 0.99)), 600, 600, quiet_steps=100
+    )
+    trace = ln.hessian_trace(objective, end).value
+    assert series["limit/trace"][600] == pytest.approx(trace, rel=0.02)
