@@ -115,14 +115,14 @@ def cost_by_size(args: argparse.Namespace) -> list:
     return rows
 
 
-def real_size(args: argparse.Namespace) -> dict:
+def fitted_network(args: argparse.Namespace) -> tuple:
     torch.manual_seed(args.seed)
     model, data = (
         networks.mlp(784, args.hidden, 10).to(args.device),
         common.images(args, args.examples),
     )
     model[1].weight.data *= 3
-    noise, size = ln.LabelNoise(flip=0.18), 16
+    noise = ln.LabelNoise(flip=0.18)
 
     def fitted(iterations: int) -> Tensor:
         """The weights at a minimiser near the model's."""
@@ -131,7 +131,12 @@ def real_size(args: argparse.Namespace) -> dict:
         return nn.utils.parameters_to_vector(twin.parameters()).detach().float()
 
     objective = ln.Objective(model, data, criterion=F.cross_entropy).under(noise)
-    start, times = fitted(args.fitting), torch.linspace(0, args.network_time, 5).tolist()
+    return model, data, objective, noise, fitted
+
+
+def real_size(args: argparse.Namespace) -> dict:
+    model, data, objective, noise, fitted = fitted_network(args)
+    start, size, times = fitted(args.fitting), 16, torch.linspace(0, args.network_time, 5).tolist()
 
     def trace(x: Tensor | None = None) -> float:
         return ln.hessian_trace(objective, x, rtol=0.002, seed=0).value
@@ -146,6 +151,8 @@ def real_size(args: argparse.Namespace) -> dict:
     )
     predicted = path.points[0].tolist()
     results = {"times": times, "gigabytes": peak, "runs": {"limit": (seconds, predicted)}}
+    starting = common.timed(partial(diffusion.simulate, [0], start, rtol=0.01))[1]
+    print(f"\nOf the limit's time, {starting:.2g} s go on its checks and on finding its start.")
     for lr in args.rates:
         objective.load(start)
         run = sgd(model, data, F.cross_entropy, noise, lr, size, times)

@@ -13,6 +13,7 @@ COMMANDS = [
     "trace",
     "distance",
     "limit",
+    "adam_limit",
     "overhead",
     "monitors",
     "sparse_recovery",

@@ -1,7 +1,5 @@
 """Frames for small problems: explicit matrices, and all paths at once."""
 
-from collections.abc import Hashable
-from functools import cached_property
 from typing import Self
 
 import torch
@@ -10,13 +8,9 @@ from torch.func import grad, vjp, vmap
 
 from ..support.randomness import generator_for, normal
 from .derivatives import Derivatives, each_row
-from .errors import AssumptionError, NoGapError, saddle
-from .explicit import Explicit, ExplicitJacobians
-from .frame import Frame, ResidualFrame, require_gap
+from .errors import AssumptionError, saddle
+from .frame import Frame, require_gap
 from .precision import (
-    BARELY_RESOLVED,
-    DISPENSABLE,
-    GRAM_CONDITION,
     HALF_THE_DIGITS,
     MINIMUM_GAP,
     SETTLED_ROUNDINGS,
@@ -29,10 +23,9 @@ from .precision import (
 _BLUR = 100
 # Against the size of the point: far enough to feel a quartic wall, near enough to stay in a chart.
 _WALK = 0.01
-_STRAY = 1e-3  # of the size of the outputs: more than the longest steps leave by their bend
 
 
-class _ExplicitFrame(Frame):
+class ExplicitFrame(Frame):
     _basis: Tensor  # Uᵀ
 
     def coordinates(self, vectors: Tensor) -> Tensor:
@@ -46,7 +39,7 @@ class _ExplicitFrame(Frame):
         return rows if self.scales is None else rows * self.scales.sqrt()
 
 
-class HessianFrame(_ExplicitFrame):
+class HessianFrame(ExplicitFrame):
     """From the eigenvectors of the Hessian, for a loss of unknown form."""
 
     holds_off_manifold = False
@@ -124,137 +117,3 @@ class HessianFrame(_ExplicitFrame):
                 f"direction(s), yet a step of {length:.2g} along them meets a gradient of "
                 f"{slope:.2g}. The minimum is flat to second order, and is no manifold."
             )
-
-
-def _singular_triples(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Left vectors, values and right vectors, as rows. The Gram matrix is quicker, where the
-    digits that it loses can be spared."""
-    if matrix.shape[1] <= matrix.shape[2]:
-        squares, left = torch.linalg.eigh(matrix @ matrix.mT)
-        if (squares[:, 0] > epsilon(matrix, GRAM_CONDITION) * squares[:, -1]).all():
-            left, values = left.flip(2).mT, squares.flip(1).sqrt()
-            return left, values, left / values[..., None] @ matrix
-    right, values, left = torch.linalg.svd(matrix.mT, full_matrices=False)
-    return left, values, right.mT
-
-
-class JacobianFrame(_ExplicitFrame, ResidualFrame):
-    """From the singular vectors of ``A √S``, which needs first derivatives only."""
-
-    def __init__(
-        self,
-        derivatives: Derivatives,
-        x: Tensor,
-        scales: Tensor | None,
-        source: ExplicitJacobians,
-        rank: int | None = None,
-        jacobian: Explicit | None = None,
-    ) -> None:
-        super().__init__(derivatives, x, scales)
-        self._source, self._jacobian = source, jacobian or source.at(x)
-        self._rank, matrix = rank, self._jacobian.matrix
-        self._is_finite = matrix.sum((1, 2)).isfinite()
-        self._matrix = self._stretched(
-            matrix if self._is_finite.all() else matrix.nan_to_num(0, 0, 0)
-        )
-
-    @cached_property
-    def _triples(self) -> tuple[Tensor, Tensor, Tensor]:
-        return _singular_triples(self._matrix)
-
-    @cached_property
-    def rank(self) -> int:
-        if self._rank is not None:
-            return self._rank
-        return numerical_rank(self._triples[1][0], epsilon(self.x, SPECTRUM_NOISE))[0]
-
-    @cached_property
-    def _basis(self) -> Tensor:  # type: ignore[override]
-        return self._triples[2][:, : self.rank]
-
-    @cached_property
-    def _values(self) -> Tensor:
-        return self._triples[1][:, : self.rank]
-
-    def moved(self, points: Tensor) -> Self:
-        return type(self)(self.derivatives, points, self.scales, self._source, self.rank)
-
-    def afresh(self, points: Tensor) -> Self:
-        return type(self)(self.derivatives, points, self.scales, self._source)
-
-    def scaled(self, scales: Tensor) -> Self:
-        other = type(self)(
-            self.derivatives, self.x, scales, self._source, self.rank, self._jacobian
-        )
-        other.linearisation = self.linearisation
-        return other
-
-    @cached_property
-    def eigenvalues(self) -> Tensor:
-        return self._values**2
-
-    @property
-    def output_axes(self) -> Tensor:
-        return self._triples[0][:, : self.rank]
-
-    def check(self) -> None:
-        super().check()
-        rank, gap = numerical_rank(self._triples[1][0], epsilon(self.x, SPECTRUM_NOISE))
-        if not (rank and gap**2 >= MINIMUM_GAP):
-            raise NoGapError
-
-    def residual(self, points: Tensor) -> Tensor:
-        if points is self.x:
-            return self._jacobian.residual
-        return self.derivatives.residuals(points).detach()
-
-    def image(self, v: Tensor) -> Tensor:
-        return self._jacobian.matrix[0] @ v
-
-    def _least_norms(self, outputs: Tensor, shift: float) -> Tensor:
-        coordinates, values = outputs[:, None] @ self.output_axes.mT, self._values
-        # At the edge of the manifold some directions lose their grip, and only bring rounding.
-        grips = values**2 + shift > (epsilon(values, BARELY_RESOLVED) * values[:, :1]) ** 2
-        gains = torch.where(grips, values / (values**2 + shift), 0)
-        return self.normal(coordinates * gains[:, None])[:, 0]
-
-    def least_norm(
-        self, outputs: Tensor, goal: float, shift: float = 0.0, like: Hashable = None
-    ) -> Tensor:
-        matrix = self._matrix[0]
-        # A shift that hides the rounding of the Gram matrix saves finding the singular vectors.
-        is_wide = len(matrix) <= matrix.shape[1] and "_triples" not in vars(self)
-        if is_wide and shift > epsilon(matrix, DISPENSABLE) * matrix.norm() ** 2:
-            gram = matrix @ matrix.T
-            gram.diagonal().add_(shift)
-            return self._stretched(torch.linalg.solve(gram, outputs) @ matrix)
-        return self._least_norms(outputs[None], shift)[0]
-
-    def correction(self, points: Tensor, tolerance: float = 0.0) -> Tensor:
-        return self._least_norms(self.residual(points), 0.0)
-
-    @property
-    def spectrum(self) -> Tensor:
-        return self._triples[1][0] ** 2
-
-    @property
-    def _spectrum_noise(self) -> float:
-        return epsilon(self.x, 2 * SPECTRUM_NOISE)
-
-    def unranked(self) -> Self:
-        values = self._triples[1][0]
-        rank = int((values > epsilon(values, SPECTRUM_NOISE) * values[0]).sum())
-        return type(self)(self.derivatives, self.x, self.scales, self._source, rank, self._jacobian)
-
-    def has_gained_rank(self) -> bool:
-        if self.rank == self.derivatives.outputs:
-            return False
-        residual, axes = self._jacobian.residual[0], self.output_axes[0]
-        rest = (residual - axes @ residual @ axes).norm()
-        return bool(rest > _STRAY * self.derivatives.residual.scale)
-
-    def is_regular(self) -> Tensor:
-        return self._is_finite
-
-    def trace_slope(self) -> Tensor:
-        return self.tangent(self.push(self._jacobian.trace_gradient())[:, None])[:, 0]

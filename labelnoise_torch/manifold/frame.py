@@ -179,7 +179,7 @@ class ResidualFrame(Frame):
 
     @abstractmethod
     def scaled(self, scales: Tensor) -> Self:
-        """The frame at the same points under other scales. It has no ``trace_slope``."""
+        """The frame at the same point under other scales."""
 
     @abstractmethod
     def image(self, v: Tensor) -> Tensor:

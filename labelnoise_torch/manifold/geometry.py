@@ -15,14 +15,15 @@ from ..objective.objective import Objective
 from ..support.memory import require
 from ..support.randomness import generator_for
 from .approach import approach, leap
-from .dense import HessianFrame, JacobianFrame
+from .dense import HessianFrame
+from .dense_jacobian import JacobianFrame
 from .derivatives import Derivatives
 from .errors import NO_MINIMISER, AssumptionError, NoGapError, saddle
-from .explicit import ExplicitJacobians
 from .flow import gradient_flow, has_faded_out
 from .frame import Frame, ResidualFrame
 from .network import NetworkFrame, has_room_for_gram
 from .precision import EDGE_GAP, HALF_THE_DIGITS, NEWTON_ROUNDINGS, epsilon
+from .replay import Replays
 from .solver import Solver
 
 DENSE_JACOBIAN = 2**21  # numbers, up to which A is formed
@@ -72,8 +73,8 @@ class Geometry:
                 self._rtol, has_room_for_gram(derivatives.outputs, self.start), self._asked
             )
             return lambda x: NetworkFrame(derivatives, x[None], self.scales, solver)
-        source = ExplicitJacobians(derivatives, self.scales)
-        return lambda x: JacobianFrame(derivatives, x[None], self.scales, source)
+        replays = Replays(derivatives, self.scales)
+        return lambda x: JacobianFrame(derivatives, x[None], self.scales, replays)
 
     def _frame(self, x: Tensor) -> Frame:
         self.derivatives.require_differentiable()

@@ -38,7 +38,7 @@ def rough_gram(jacobian: Linearisation, scales: Tensor | None, dtype: torch.dtyp
     """For a preconditioner. Scales that vary within a weight matrix are only approximated."""
     try:
         with differentiable_kernels(jacobian.x.device, False):
-            return _from_factors(jacobian, scales, dtype)
+            return factored_gram(jacobian, scales, dtype)
     except _NoRulesError:
         return _by_columns(jacobian, scales)
 
@@ -62,7 +62,7 @@ def _by_columns(jacobian: Linearisation, scales: Tensor | None) -> Gram:
     return Gram(matrix, torch.inf)
 
 
-def _from_factors(jacobian: Linearisation, scales: Tensor | None, dtype: torch.dtype) -> Gram:
+def factored_gram(jacobian: Linearisation, scales: Tensor | None, dtype: torch.dtype) -> Gram:
     """Each round holds the factors of as many batches as fit, and passes the later ones by them."""
     derivatives, flops, orders = jacobian.derivatives, 0, list[Tensor]()
     split = derivatives.objective._state.split

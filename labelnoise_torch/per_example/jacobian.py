@@ -1,4 +1,4 @@
-"""The rows of one batch's ``A = Sᵀ J``, from a backward pass for each output of an example."""
+"""One batch's ``A = Sᵀ J`` in factors, from a backward pass for each output of an example."""
 
 from collections.abc import Iterator, Sequence
 
@@ -39,15 +39,7 @@ class ExampleJacobian(ExamplePasses[Deltas]):
         if not rows:
             size = sum(self._leaves[place].numel() for place in places)
             return self._leaves[0].new_zeros(self.layout.examples, size)
-        return _joined(rows)
-
-    def matrix(self) -> Tensor:
-        """``A`` itself, with its graph, in the order of the roots."""
-        places = range(len(self._leaves))
-        rows = [self._gradients(deltas, places) for deltas in self.enumerated(create_graph=True)]
-        matrix = rows[0] if len(rows) == 1 else torch.stack(rows, 1).flatten(0, 1)
-        order = self.order
-        return matrix if torch.equal(order, order.sort().values) else matrix[order.argsort()]
+        return torch.cat(rows)
 
     def factors(self, scales: Sequence[Tensor] | None, dtype: torch.dtype) -> dict[int, Factor]:
         """Those of ``A diag(scales) Aᵀ``: one for each weight matrix, by its place, and one for all
@@ -101,7 +93,3 @@ class ExampleJacobian(ExamplePasses[Deltas]):
             handle = values.new_zeros(operand.shape).requires_grad_()
             placed = backward([source], [self._leaves[place]], [handle], create_graph=True)
             return backward(placed, [handle], [values])[0]  # type: ignore[return-value]
-
-
-def _joined(pieces: list[Tensor]) -> Tensor:
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)

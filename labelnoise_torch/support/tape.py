@@ -5,7 +5,10 @@ replay has neither. Like a CUDA graph, it writes every result to where it was in
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,29 +21,63 @@ class OtherPathError(Exception):
     """At this input the function would have run other operations."""
 
 
+_is_guarded: ContextVar[bool] = ContextVar("is_guarded", default=True)
+
+
+@contextmanager
+def unguarded() -> Iterator[None]:
+    """For code whose branches do not need to be checked in a replay."""
+    token = _is_guarded.set(False)
+    try:
+        yield
+    finally:
+        _is_guarded.reset(token)
+
+
 @dataclass(frozen=True)
 class _Step:
-    operation: Any
-    args: tuple
-    kwargs: dict
+    compute: partial[Any]
     result: Any
     reads: set[int]
     writes: set[int]  # empty for one that hands a number to Python
     is_in_place: bool
 
-    def run(self) -> None:
-        found = self.operation(*self.args, **self.kwargs)
-        if not self.writes:
-            if found != self.result:
+    def _writing_directly(self) -> Callable[[], Any] | None:
+        """torch's function of the same name with ``out=``, if that gives the same. It is several
+        times quicker than the general way to call an operation."""
+        operation, result = self.compute.func, self.result
+        function = getattr(torch, operation.overloadpacket.__name__, None)  # type: ignore[attr-defined]
+        if function is None or torch.Tag.dynamic_output_shape in operation.tags:  # type: ignore[attr-defined]
+            return None
+        direct = partial(function, *self.compute.args, **self.compute.keywords)
+        try:
+            is_same = torch.equal(direct(out=result.new_empty(0)), self.compute())
+        except (TypeError, RuntimeError):
+            return None
+        return partial(direct, out=result) if is_same else None
+
+    def replay(self) -> Callable[[], Any]:
+        compute, result = self.compute, self.result
+
+        def guard() -> None:
+            if compute() != result:
                 raise OtherPathError
-        elif not self.is_in_place:
-            is_one = isinstance(found, Tensor)
-            pairs = [(self.result, found)] if is_one else zip(self.result, found, strict=True)
-            for place, value in pairs:
-                if place is not None:
-                    if place.shape != value.shape:
-                        raise OtherPathError
-                    place.copy_(value)
+
+        def store(place: Tensor | None = result, found: Tensor | None = None) -> None:
+            found = compute() if found is None else found
+            if place is not None:
+                if place.shape != found.shape:
+                    raise OtherPathError
+                place.copy_(found)
+
+        def store_each() -> None:
+            for place, found in zip(result, compute(), strict=True):
+                if found is not None:
+                    store(place, found)
+
+        if self.is_in_place or not self.writes:
+            return compute if self.writes else guard
+        return (self._writing_directly() or store) if isinstance(result, Tensor) else store_each
 
 
 def _detached(value: Any) -> Any:
@@ -68,7 +105,8 @@ class Tape:
         self._input, self._steps = x.clone(), list[_Step]()
         with OperationWatcher(self._record):
             self._outputs = [each.detach() for each in function(self._input)]
-        self._steps = self._needed(self._varying(self._steps))
+        self._replays = [step.replay() for step in self._needed(self._varying(self._steps))]
+        del self._steps
 
     def _record(self, operation: Any, args: tuple, kwargs: dict, result: Any) -> None:
         if operation.is_view or torch.Tag.inplace_view in operation.tags:
@@ -77,10 +115,13 @@ class Tape:
         changed = set(_storages(written_by(operation, args, kwargs)))
         if made and made <= reads and not changed:  # a view in all but name
             return
+        if not (made or changed or _is_guarded.get()):
+            return
+        name = operation.overloadpacket.__name__
+        reads = set() if name.endswith("_like") or name.startswith("new_") else reads
         options = {name: _detached(value) for name, value in kwargs.items()}
-        is_in_place = bool(changed) and made <= changed
-        recorded = tuple(_detached(args)), options, _detached(result)
-        self._steps.append(_Step(operation, *recorded, reads, made | changed, is_in_place))
+        compute, is_in_place = partial(operation, *_detached(args), **options), made <= changed
+        self._steps.append(_Step(compute, _detached(result), reads, made | changed, is_in_place))
 
     def _varying(self, steps: list[_Step]) -> list[_Step]:
         """What is changed in place has to be made anew too."""
@@ -100,9 +141,9 @@ class Tape:
                 kept.append(step)
         return kept[::-1]
 
-    @torch.no_grad()
     def __call__(self, x: Tensor) -> list[Tensor]:
-        self._input.copy_(x)
-        for step in self._steps:
-            step.run()
+        with torch.inference_mode():
+            self._input.copy_(x)
+            for replay in self._replays:
+                replay()
         return [each.clone() for each in self._outputs]

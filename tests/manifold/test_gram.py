@@ -10,7 +10,7 @@ from torch import nn
 
 import labelnoise_torch as ln
 from labelnoise_torch.linalg.conjugate_gradients import ConjugateGradients
-from labelnoise_torch.manifold import explicit, geometry, gram, solver
+from labelnoise_torch.manifold import geometry, gram, replay, solver
 from labelnoise_torch.manifold.derivatives import Derivatives
 from labelnoise_torch.manifold.linearisation import Linearisation
 from labelnoise_torch.objective import merging
@@ -150,34 +150,36 @@ def test_conjugate_gradients_wait_for_the_device_once_in_a_round():
     assert len(steps) == 30 and sum(reads) == 1
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_replay_is_the_model(name):
-    objective = problem(name, [4, 4] if name != "batch norm" else [4])[2]
-    derivatives = Derivatives(objective, x := objective.point())
-    scales = 1 + torch.rand(len(x))
-    source = explicit.ExplicitJacobians(derivatives, scales)
-    for _ in range(6):
-        point = x[None] + 0.1 * torch.randn(len(x))
-        found = source.at(point)
-    assert source._tape is not None
-    truth = explicit.ExplicitJacobians(derivatives, scales).at(point)
-    torch.testing.assert_close(explicit._filled(found), explicit._filled(truth))
+def path_and_replays(objective, monkeypatch, **options):
+    """The path with replays, and without, and how many there were."""
+    limit, calls, call = ln.LimitingDiffusion(objective, UNIT, **options), [], Tape.__call__
+    monkeypatch.setattr(Tape, "__call__", lambda *a: calls.append(1) or call(*a))
+    found = limit.simulate([0.02], rtol=1e-4).points
+    monkeypatch.setattr(replay, "_CALLS_BEFORE_TAPE", -1)
+    return found, limit.simulate([0.02], rtol=1e-4).points, len(calls)
+
+
+@pytest.mark.parametrize("name", ["mlp", "positions", "convolutions", "reused"])
+def test_a_replayed_path_is_that_of_the_model(name, monkeypatch):
+    torch.manual_seed(1)
+    model, _, objective = problem(name, [2])
+    first, *others = model.parameters()
+    sgd = torch.optim.SGD([{"params": first, "lr": 1e-4}, {"params": others}], weight_decay=1e-3)
+    found, expected, replays = path_and_replays(objective, monkeypatch, optimizer=sgd)
+    assert (found - expected).norm() < 1e-4 * (expected - objective.point()).norm()
+    assert replays > 10
 
 
 @pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.tolist])
-def test_a_model_that_reads_its_weights_is_not_replayed_wrongly(read):
+def test_a_model_that_reads_its_weights_is_not_replayed(read, monkeypatch):
     class Reading(nn.Linear):
         def forward(self, x):
-            return (super().forward(x) * read(self.weight.detach().norm())).tanh()
+            return (super().forward(x) * (1 + 1e-3 * read(self.weight.detach().norm()))).tanh()
 
     model, x = Reading(3, 2), vectors(2)
     objective = ln.Objective(model, (x, model(x).detach()), criterion=F.mse_loss)
-    source = explicit.ExplicitJacobians(Derivatives(objective, start := objective.point()), None)
-    for size in range(1, 7):
-        found = source.at(size * start[None]).residual
-        objective.load(size * start)
-        expected = (model(x) - objective._batches[0][1]).flatten() / 2**0.5
-        torch.testing.assert_close(found[0], expected.detach())
+    found, expected, replays = path_and_replays(objective, monkeypatch)
+    assert torch.equal(found, expected) and replays == 1
 
 
 def test_a_tape_renews_what_is_changed_in_place_and_notices_another_branch():
