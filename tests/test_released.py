@@ -16,6 +16,7 @@ import labelnoise_torch as ln
 from labelnoise_torch.__main__ import _parser
 
 from . import released
+from .diffusion.networks import half_squared_error, reference_problem
 from .loops import parts, tracked
 from .training import FLIP, Classifier, loader, trainer
 from .watching import watched
@@ -23,6 +24,7 @@ from .watching import watched
 FIXTURES = Path(__file__).parent / "fixtures"
 INTERFACE = json.loads((FIXTURES / "interface_v1.json").read_text("utf-8"))
 DIGESTS = {
+    "adam_tracker_v2.pt": "d3bea3160502becf",
     "checkpoint_v1.ckpt": "207b777a343ea693",
     "hyperparameters_v1.ckpt": "e3ac78088253c9fd",
     "interface_v1.json": "11ca531d0639d1d6",
@@ -31,6 +33,7 @@ DIGESTS = {
     "penalty_v2.pt": "b87de80e29dad72d",
     "tracker_v1.pt": "b0f0b179fea227bd",
     "trajectory_v1.pt": "62c9c25b421cb270",
+    "trajectory_v2.pt": "9715dff5b5d18e44",
 }
 
 
@@ -150,6 +153,22 @@ def test_the_state_of_a_tracker_loads():
     tracker = tracked(*parts(), ln.HessianTraceMonitor(), ln.LimitMonitor())
     tracker.load_state_dict(state)
     assert repr(tracker.state_dict()) == repr(state)
+
+
+@pytest.mark.usefixtures("float64")
+def test_a_state_of_format_2_goes_on_with_its_prediction_of_adam():
+    model, data, _ = reference_problem()
+    adamw = torch.optim.AdamW(model.parameters(), 0.01, (0.9, 0.99))
+    options = {"data": data, "criterion": half_squared_error}
+    optimizer = ln.NoisyOptimizer(adamw, ln.LabelNoise(std=1))
+    tracker = tracked(model, optimizer, ln.LimitMonitor(20), **options)
+    tracker.load_state_dict(torch.load(FIXTURES / "adam_tracker_v2.pt", weights_only=True))
+    # The run that stored it measured this next. Its last value had been 4.4827.
+    assert tracker.measure()["limit/root_diagonal"] == pytest.approx(4.48036, abs=2e-4)
+
+
+def test_a_trajectory_of_format_2_has_its_error():
+    assert ln.Trajectory.load(FIXTURES / "trajectory_v2.pt").stderr.tolist() == [0, 0.25]
 
 
 def test_a_noise_among_the_hyperparameters_loads():

@@ -29,11 +29,6 @@ _GROUPS = 4  # of probes, whose scatter gives the error
 _OUTPUTS_PER_PROBE, _EXACT_NUMBERS = 8, 2**26
 _OUTCOMES_PER_PROBE = 2
 _RATE_PROBES = 8
-# A parameter is slowed once its rate is the usual one times the first of these over the root of
-# rtol, or that of v times the second. But it has to be the usual one times the third.
-_AGAINST_ACCURACY, _AGAINST_MOMENTS, _SLOWEST = 100, 100, 1000
-# Beyond that, its rate falls as this power of the true one. The other power rounds off the corner.
-_FALL, _SHARPNESS = 0.25, 4
 
 
 class AdaptiveModel(NoiseModel):
@@ -56,23 +51,12 @@ class AdaptiveModel(NoiseModel):
         self.moments, self._scales = moments, cast(Tensor, self.rule.scales(moments))
         return cast(ResidualFrame, frame).scaled(self._scales * slowing)
 
-    def slowing(self, frame: Frame, moments: Tensor, variances: Tensor, rtol: float) -> Tensor:
-        """A factor for each parameter, which is 1 unless that parameter is dying.
-
-        Adam switches whole units off within a finite time. Their ``v`` then goes to zero, and the
-        rate at which they are held there grows without bound. Such a parameter ends in the same
-        place however fast it moves, so it is slowed to what an explicit step can follow.
-        """
-        scales = cast(Tensor, self.rule.scales(moments))
+    def rates(self, frame: Frame) -> Tensor:
+        """Roughly how fast each parameter, on its own, returns to where its drift is zero."""
         generator = generator_for(frame.x.device, "rates")
-        bends = frame.linearisation.bends(scales, _RATE_PROBES, generator)
-        rates = self._constant / 2 * scales * bends
-        # A mean of roots, weighted by the noise, in which the dying have no say.
-        usual = (rates**0.25 @ variances / variances.sum()) ** 4
-        outrun = (_SLOWEST * usual).clamp_min(_AGAINST_MOMENTS * self._shifts[-1] / self.rule.rate)
-        fastest = outrun.minimum(max(_AGAINST_ACCURACY / math.sqrt(rtol), _SLOWEST) * usual)
-        excess = (rates / fastest).nan_to_num(0, 0)
-        return (1 + excess**_SHARPNESS) ** (-(1 + _FALL) / _SHARPNESS)
+        bends = frame.linearisation.bends(self._scales, _RATE_PROBES, generator)
+        decay = self.rule.decay(torch.ones_like(bends), self._scales)
+        return self._constant / 2 * self._scales * bends - decay
 
     def _is_exact(self, frame: Frame) -> bool:
         size, probes = max(frame.derivatives.outputs, len(self._skew) // 2), _GROUPS * self._each

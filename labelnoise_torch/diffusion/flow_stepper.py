@@ -1,19 +1,15 @@
 """Steps along the manifold for a limit that is deterministic: adaptive Runge-Kutta."""
 
 import math
-from typing import cast
 
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from ..linalg.polynomials import combine
-from ..linalg.relaxation import relaxation_weights
 from ..linalg.step_control import step_factor
 from ..manifold.errors import AssumptionError
 from ..manifold.flow import ESCAPE
 from ..manifold.frame import Frame
-from .adaptive import AdaptiveModel
 from .dynamics import Dynamics, NotFiniteError
 from .stepper import ESCAPED, LOST_RANK, Stepper
 from .tableaux import BOGACKI_SHAMPINE, DORMAND_PRINCE, Tableau
@@ -29,10 +25,6 @@ _NEAR_ENOUGH = 0.5  # of the error allowed in a step, for the last correction af
 _STUCK, _EARLIEST = 1e-7, 1e-6
 _FAR_OUT = 100  # a stuck path this many times further out than its start was running away
 _WATCHFUL_STEP = 1 / 16  # of the whole time, where noise along the manifold may set in anywhere
-_FADED = 1e-4  # of the noise at the start
-_MOST_SHORT_STEPS = 2000  # that are shorter than one step of the optimizer itself
-
-_TOO_FAST = "the drift changed within single steps of the optimizer, so its rate is too large"
 
 
 class _TurnedRandomError(Exception):
@@ -47,18 +39,22 @@ class FlowStepper(Stepper):
 
     moments: Tensor | None = None  # Adam's v, where the path stands
     faded = 0  # the parameters whose v has all but gone
+    _emphasis: Tensor | float = 1.0  # on the error of each parameter
 
     def __init__(
         self, dynamics: Dynamics, frame: Frame, end: float, rtol: float, bar: tqdm
     ) -> None:
         super().__init__(dynamics, frame, 0.0, bar)
         self._start, self._end, self._rtol = frame.x, end, rtol
-        speed = self.velocity.norm().item()
-        self._step = _FIRST_MOVE * self._scale / speed if speed else end
+        self._step = self._first_step()
         self._longest = end * (_WATCHFUL_STEP if dynamics.noise.may_turn_random else 1)
         self._last: tuple[Tensor, float, list[Tensor]] | None = None
         self._is_random = dynamics.noise.is_random(frame)
         self._stderr, self._drift_stderr, self._mean_stderr = 0.0, dynamics.noise.stderr, 0.0
+
+    def _first_step(self) -> float:
+        speed = self.velocity.norm().item()
+        return _FIRST_MOVE * self._scale / speed if speed else self._end
 
     @property
     def _tableau(self) -> Tableau:
@@ -83,13 +79,18 @@ class FlowStepper(Stepper):
             )
         return self.frame.retract(point, max(self._closeness, rounding))[0]
 
+    def _tolerance(self, length: float) -> float:
+        """The error allowed in a step of this length from here."""
+        moved = max((self.frame.x - self._start).norm().item(), length)
+        return self._rtol * min(moved, self._scale) + self._closeness * self._scale
+
     def _try_step(self, step: float) -> None:
         x, error, failure = self.frame.x, math.inf, None
         try:
             frame, slopes = self._stages(step)
-            moved = max((x - self._start).norm().item(), (frame.x - x).norm().item())
-            tolerance = self._rtol * min(moved, self._scale) + self._closeness * self._scale
-            error = step * combine(self._tableau.error, slopes).norm().item() / tolerance
+            tolerance = self._tolerance((frame.x - x).norm().item())
+            errors = self._emphasis * combine(self._tableau.error, slopes)
+            error = step * errors.norm().item() / tolerance
         except _TurnedRandomError:
             self._is_random = True
             return
@@ -139,48 +140,3 @@ class FlowStepper(Stepper):
             if self.dynamics.noise.is_random(frame):
                 raise _TurnedRandomError
         return frame, slopes
-
-
-class AdaptiveStepper(FlowStepper):
-    """For Adam, whose ``v`` follows a stiff equation. That is linear, and its target depends on the
-    point alone, so it is integrated exactly through the targets at the stages so far.
-    """
-
-    moments: Tensor
-    _tableau = BOGACKI_SHAMPINE  # type: ignore[assignment]
-
-    def __init__(
-        self, dynamics: Dynamics, frame: Frame, end: float, rtol: float, bar: tqdm
-    ) -> None:
-        self._model, self._rtol = cast(AdaptiveModel, dynamics.noise), rtol
-        self.moments = self._model.moments
-        self._first_targets = self._model.variances(frame.linearisation)
-        self._targets, self._short_steps = [self._first_targets], 0
-        super().__init__(dynamics, self._with(frame, self.moments), end, rtol, bar)
-
-    def _with(self, frame: Frame, moments: Tensor) -> Frame:
-        slowing = self._model.slowing(frame, moments, self._targets[-1], self._rtol)
-        return self._model.at(frame, moments, slowing)
-
-    def _at_stage(self, frame: Frame, stage: int, step: float) -> Frame:
-        rule, tableau = self._model.rule, self._tableau
-        self._targets[stage:] = [self._model.variances(frame.linearisation)]
-        weights = {
-            forgetting: relaxation_weights(
-                step * forgetting / rule.rate**2, tableau.nodes[: stage + 1], tableau.stage_errors
-            )
-            for forgetting in {group.forgetting for group in rule.groups}
-        }
-        values, moments = [self.moments, *self._targets], torch.zeros_like(self.moments)
-        for place, value in enumerate(values):
-            moments += value * rule.flat(lambda g, place=place: weights[g.forgetting][place])  # type: ignore[misc]
-        # A parabola through positive targets can dip below zero, which the true v never does.
-        return self._with(frame, moments.maximum(torch.stack(values).amin(0) / 2))
-
-    def _accept(self, frame: Frame, slopes: list[Tensor], step: float) -> None:
-        self.moments, self._targets = self._model.moments, self._targets[-1:]
-        super()._accept(frame, slopes, step)
-        self.faded = int((self.moments < _FADED * self._first_targets).sum())
-        self._short_steps += step < self._model.rule.rate**2
-        if self._short_steps > _MOST_SHORT_STEPS:
-            self._exit(0, _TOO_FAST)

@@ -64,12 +64,20 @@ class LimitingDiffusion:
         if optimizer is not None:
             self._optimizer = stepping_optimizer(optimizer)
             read_groups(self._optimizer)
-            places_in(self._optimizer, self._objective._state.parameters)
+            places_in(self._optimizer, self._parameters())
+
+    def _parameters(self) -> Sequence[Tensor]:
+        """A plain function has a copy of its point, for which the optimizer's one tensor stands."""
+        own = self._objective._state.parameters
+        if self._optimizer is None or not self._objective._is_opaque:
+            return own
+        given = [p for group in self._optimizer.param_groups for p in group["params"]]
+        return given if [p.shape for p in given] == [own[0].shape] else own
 
     def _training(self, x: Tensor) -> Training:
         if reason := own_noise(self._objective, x):
             warnings.warn(reason, stacklevel=3)
-        parameters, optimizer = self._objective._state.parameters, self._optimizer
+        parameters, optimizer = self._parameters(), self._optimizer
         groups, moments = [Group(rate=1.0)] * len(parameters), None
         if optimizer is not None:
             settings = read_groups(optimizer)
@@ -78,6 +86,7 @@ class LimitingDiffusion:
         noise, size = self._noise, self._batch_size
         return Training(noise, size, groups, moments, self._extra_drift, self._probes)
 
+    @torch.inference_mode(False)
     def drift(self, x: Tensor | None = None, *, seed: int | None = None) -> Drift:
         """The drift, term by term.
 
@@ -90,6 +99,7 @@ class LimitingDiffusion:
         problem = Problem(self._objective, self._training(x), x, SOLVE_RTOL, seed)
         return problem.dynamics.drift(problem.frame_at_the_point(), x.dtype)
 
+    @torch.inference_mode(False)
     def simulate(
         self,
         times: Sequence[float] | Tensor,

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,8 +15,9 @@ from ..manifold.linearisation import Linearisation
 from ..noise import LabelNoise, Noise
 from ..objective.objective import Objective
 from .adaptive import AdaptiveModel
+from .adaptive_stepper import AdaptiveStepper
 from .dynamics import Dynamics
-from .flow_stepper import AdaptiveStepper, FlowStepper
+from .flow_stepper import FlowStepper
 from .label_covariance import LabelCovariance
 from .label_skew import LabelSkew
 from .noise_models import NoiseModel, UserFunction, model_of
@@ -50,7 +51,12 @@ class Problem:
         self.geometry = geometry = Geometry(objective, x, rtol)
         derivatives, start = geometry.derivatives, geometry.start
         derivatives.require_smooth()
-        self._rule = rule = StepRule(training.groups, objective._state.sizes, start)
+        # An optimizer skips a parameter without a gradient, and with it its decay.
+        pairs = enumerate(training.groups)
+        groups = [
+            own if place in derivatives.used else replace(own, decay=0) for place, own in pairs
+        ]
+        self._rule = rule = StepRule(groups, objective._state.sizes, start)
         self._adaptive = self._adaptive_model(seed) if rule.is_adaptive else None
         noise: NoiseModel = self._adaptive or model_of(
             training.noise, derivatives, start, training.batch_size, x.dtype

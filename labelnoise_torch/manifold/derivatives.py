@@ -48,6 +48,7 @@ class Derivatives:
         self.irregularity: str | None = None
         self.is_differentiable = self._has_residual = True
         self._kinds: set[str] = set()
+        self.used: set[int] = set()  # the places of the parameters that get a gradient
         with objective._at(x, higher_order=True) as loss:
             self.objective = objective._in_memory(loss)
             loss, cost, weights = loss.over(self.objective._batches), Cost(), dict[int, float]()
@@ -67,6 +68,7 @@ class Derivatives:
     def _inspect(self, loss: PointLoss, must_be_primary: bool, batch: BatchLoss) -> None:
         self.is_differentiable = self.is_differentiable and has_second_derivative(loss, batch)
         self._kinds |= batch.graph.kinds
+        self.used.update(batch.graph.parameter_at.values())
         self._has_residual &= batch.is_plain_sum
         for call in batch.convex_calls if batch.is_plain_sum else ():
             self.irregularity = self.irregularity or call.irregularity

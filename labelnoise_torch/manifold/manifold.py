@@ -84,6 +84,7 @@ class Manifold:
             )
         return end.point.to(x.dtype)
 
+    @torch.inference_mode(False)
     def project(
         self, x: Tensor | None = None, *, rtol: float = 1e-7, max_steps: int = 2000
     ) -> Tensor:
@@ -128,6 +129,7 @@ class Manifold:
             geometry.derivatives.require_smooth()
         return geometry.frame_on_manifold(geometry.start, on_manifold_slack(x))
 
+    @torch.inference_mode(False)
     def tangent(self, v: Tensor, x: Tensor | None = None) -> Tensor:
         """``∂Φ(x) v``: the part of a vector that lies along the manifold.
 
@@ -139,6 +141,7 @@ class Manifold:
         frame = self._frame(x, must_be_smooth=False)
         return frame.tangent(v.to(frame.x)[None, None])[0, 0].to(x.dtype)
 
+    @torch.inference_mode(False)
     def second_derivative(self, covariance: Tensor, x: Tensor | None = None) -> Tensor:
         """``∂²Φ(x)[Σ]``: twice the mean shift of ``Φ`` under small noise of covariance ``Σ``.
 
@@ -171,6 +174,7 @@ class Manifold:
                 total += sign * sum(mixed_and_regularization(frame, rows), normal)
         return 2 * total[0].to(x.dtype)
 
+    @torch.inference_mode(False)
     def diagnose(self, x: Tensor | None = None) -> Diagnosis:
         """Whether the assumptions of the theory hold. Nothing is raised if they do not.
 

@@ -131,7 +131,11 @@ class LimitMonitor(Monitor):
                 "This run is outside the theory: the limit of Adam and RMSprop is known only under "
                 "LabelNoise. Use that, or SGD."
             )
-        return groups
+        # A group that trains nothing must not set the clock, so it stands in for one that does.
+        own = runs[0].inner.param_groups
+        trains = [any(p.requires_grad for p in group["params"]) for group in own]
+        stand_in = groups[trains.index(True) if any(trains) else 0]
+        return [group if used else stand_in for group, used in zip(groups, trains, strict=True)]
 
     def _before_step(self, run: Run) -> None:
         self._step_settings = None

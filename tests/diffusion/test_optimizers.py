@@ -139,7 +139,6 @@ def test_a_unit_that_is_switched_off_does_not_stop_the_path():
     optimizer = Adam(model.parameters(), 0.005, (0.9, 0.99))
     with pytest.warns(UserWarning, match="switches units off"):
         path = ln.LimitingDiffusion(objective, UNIT, optimizer=optimizer).simulate([2], rtol=1e-3)
-    # One unit is left, at the least of |a| / cosh² w + tanh w on the manifold, or on its way there.
     assert path.exit_time.isinf() and path.points[0, 0, [1, 3]].abs().max() < 1e-3
     assert objective.loss(path.points[0, 0]) < 1e-12 and path.points[0, 0, 0] > 1.1
 
@@ -223,6 +222,46 @@ def test_several_rates_are_plain_sgd_in_other_variables(name):
     close(x, root * plain.simulate([0], start / root, rtol=1e-5).points[0, 0], 1e-4)
     for term in ("compensation", "mixed", "regularization", "extra"):
         close(getattr(limit.drift(x), term), root * getattr(plain.drift(x / root), term), 1e-6)
+
+
+def test_a_path_leaves_at_the_speed_of_the_drift_where_a_bias_has_most_of_the_noise():
+    model, x = mlp(3, 4, 4, 1), torch.randn(3, 3)
+    for parameter in model.parameters():
+        parameter.data *= 0.3
+    objective = ln.Objective(model, (x, model(x).detach()), criterion=F.mse_loss)
+    limit = ln.LimitingDiffusion(objective, UNIT, optimizer=Adam(model.parameters(), 1e-4))
+    drift = limit.drift().total
+    time = 1e-5 / drift.norm().item()
+    moved = limit.simulate([time], rtol=1e-2).points[0, 0] - objective.point()
+    assert (moved / time - drift).norm() < 0.01 * drift.norm()
+
+
+def test_decay_takes_a_weight_without_noise_to_zero_and_spares_one_without_a_gradient():
+    model, x = mlp(3, 8, 1), torch.randn(3, 3) * torch.tensor([0, 1, 1])
+    model.unused = torch.nn.Parameter(torch.ones(1))
+    objective = ln.Objective(model, (x, model(x).detach()), criterion=F.mse_loss)
+    adam = Adam(model.parameters(), weight_decay=1e-4)
+    with pytest.warns(UserWarning, match="switches units off"):
+        path = ln.LimitingDiffusion(objective, UNIT, optimizer=adam).simulate([0.002], rtol=1e-3)
+    objective.load(path.points[0, 0])
+    assert path.exit_time.isinf() and model[0].weight[:, 0].abs().max() < 1e-3 and model.unused == 1
+
+
+def test_a_plain_function_takes_the_optimizer_of_its_point():
+    x = torch.tensor([1.0, 0.0], requires_grad=True)
+    objective = ln.Objective.from_function(lambda x: x[1] ** 2, x)
+    limit = ln.LimitingDiffusion(objective, None, optimizer=SGD([x], 0.1, weight_decay=0.2))
+    close(limit.simulate([1]).points[0, 0], [math.exp(-2), 0], 1e-4)
+
+
+def test_inference_mode_changes_nothing():
+    model, _, objective = reference_problem()
+    limit = ln.LimitingDiffusion(objective, UNIT, optimizer=Adam(model.parameters()))
+    with torch.inference_mode():
+        drift, path = limit.drift().total, limit.simulate([0.001], seed=0).points
+        assert ln.Manifold(objective).diagnose()
+    assert torch.equal(drift, limit.drift().total)
+    assert torch.equal(path, limit.simulate([0.001], seed=0).points)
 
 
 def test_settings_outside_its_range_are_warned_of():

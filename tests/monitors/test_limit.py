@@ -107,6 +107,9 @@ def test_a_covariance_needs_the_parameters_in_order():
     assert "limit/trace" not in runner.callback_metrics
 
 
+FROZEN = {"params": [torch.zeros(1)], "lr": 0.5}
+
+
 def follow(make, steps, interval, state=None, quiet_steps=0):
     """A loop of full batches on a small network. Returns what the monitors have logged."""
     model, data, objective = reference_problem()
@@ -137,7 +140,7 @@ def follow(make, steps, interval, state=None, quiet_steps=0):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda groups: torch.optim.SGD(groups, 0.01, weight_decay=0.001),
+        lambda groups: torch.optim.SGD([*groups, FROZEN], 0.01, weight_decay=0.001),
         lambda groups: torch.optim.AdamW(groups, 0.01, (0.9, 0.99), weight_decay=0.002),
         lambda groups: torch.optim.RMSprop(groups, 0.01),
     ],
@@ -148,7 +151,7 @@ def test_the_prediction_follows_other_optimizers(make, tmp_path):
     assert series["limit/trace"][1500] == pytest.approx(trace, rel=2e-3)
     assert series["curvature/trace"][1500] == pytest.approx(trace, rel=0.2)
     is_adaptive = "limit/root_diagonal" in series
-    assert is_adaptive != isinstance(make([torch.zeros(1)]), torch.optim.SGD)
+    assert is_adaptive != isinstance(make([{"params": [torch.zeros(1)]}]), torch.optim.SGD)
     assert series["limit/gap"][1500] < (0.6 if is_adaptive else 1.5) * (end - start).norm()
     if is_adaptive:
         roots = ln.hessian_diagonal(objective, end, matrix="gauss_newton").value.sqrt().sum().item()
