@@ -34,7 +34,7 @@ class LimitingDiffusion:
             stepped. Its rates, weight decay and ``v`` count, and ``η`` is its largest rate. By
             default, SGD with one rate.
         probes: How many random vectors estimate the part of Adam's drift that is sampled on a
-            problem with many outputs. Its error falls as their root.
+            problem with many outputs. Four times as many halve its error.
 
     >>> import labelnoise_torch as ln
     >>> motor = ln.problems.Motor(k=4)

@@ -35,9 +35,11 @@ SOLVE_RTOL = 1e-8
 _SLACK = 1e-5
 # Up to this share of the outputs' size, the gradient is Aᵀρ to the same share.
 _NEAR = 0.01
-_FITTED = 1e-3  # the end of Gauss-Newton is accepted with this share of the residual left
-# Its error is of second order, so it is tried once the flow's steps are within this many times the
-# root of the accuracy.
+# The end of Gauss-Newton is accepted with this share of the residual left, and a start at an edge
+# with at most this share of the outputs' size.
+_FITTED = 1e-3
+# Gauss-Newton's error is of second order, so it is tried once the flow's steps are within this many
+# times the root of the accuracy.
 _WORTH_A_TRY = 10
 _REACH = 0.1  # a path is taken to move by this share of the size of its start
 # A rough spectrum tells a saddle: a negative eigenvalue that is this share of the top one.

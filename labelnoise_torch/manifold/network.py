@@ -98,10 +98,8 @@ class NetworkFrame(ResidualFrame):
         return self._decomposition[1][None]
 
     def top_eigenvalue(self) -> float:
-        like, generator = (
-            self.x.new_empty(self.derivatives.outputs),
-            generator_for(self.x.device, "top"),
-        )
+        like = self.x.new_empty(self.derivatives.outputs)
+        generator = generator_for(self.x.device, "top")
         product = self.linearisation.gram_operator(self.scales)
         found = largest_eigenpairs(product, like, 1, _TOP_RTOL, _TOP_BUDGET, generator)
         return found.values.item()

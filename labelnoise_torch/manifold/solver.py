@@ -138,10 +138,8 @@ def shifted_cholesky(matrix: Tensor, shift: float) -> Tensor | None:
 
 def _cholesky_inverse(gram: Tensor, shift: float) -> Product | None:
     """``None`` where a pivot is only rounding."""
-    factor, floor = (
-        shifted_cholesky(gram, shift),
-        epsilon(gram, DISPENSABLE) * gram.diagonal().max(),
-    )
+    factor = shifted_cholesky(gram, shift)
+    floor = epsilon(gram, DISPENSABLE) * gram.diagonal().max()
     if factor is None or not factor.diagonal().min() ** 2 > floor:
         return None
 

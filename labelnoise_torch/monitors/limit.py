@@ -51,7 +51,7 @@ class LimitMonitor(Monitor):
     """
 
     keys = ("limit/trace", "limit/gap", *_ADAPTIVE_KEYS)
-    _follows_steps = True
+    _follows_steps, _newest_format = True, 2
     _sealed: Stretch | None = None  # a point is due at its end, so no step is added to it
     _moments: Tensor | None = None  # these three also for a monitor that an earlier release pickled
     _stderr = 0.0

@@ -29,9 +29,6 @@ T = TypeVar("T")
 NoiseChoice = LabelNoise | IsotropicNoise | CovarianceNoise | Literal["auto"] | None
 LossFunction = Callable[[Any, Any], Tensor]
 
-# A monitor writes the oldest format that holds its state, so that older releases can read it.
-_NEWEST_FORMAT = 2
-
 _SHARED_ARGUMENTS = """
     every_n_steps: The interval in optimizer steps. By default it adapts, so that all monitors
         together take about a tenth of the run. It also measures at the start and the end.
@@ -75,6 +72,8 @@ class Monitor:
     _planned_points: ClassVar[int] = 3  # that the default budgets are sized to fit in that share
     _fewest_points: ClassVar[int] = 2  # for which it may exceed that share
     _follows_steps: ClassVar[bool] = False
+    # It writes the oldest format that holds its state, so that older releases can read that.
+    _newest_format: ClassVar[int] = 1
     _batch_statistics = True  # for a monitor that the first release pickled
 
     def __init__(
@@ -174,10 +173,10 @@ class Monitor:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         name = type(self).__name__
-        if state_dict.get("version", 0) > _NEWEST_FORMAT:
+        if state_dict.get("version", 0) > self._newest_format:
             raise ValueError(
                 f"The state of {name} in this checkpoint has format {state_dict['version']}, and "
-                f"this release reads up to format {_NEWEST_FORMAT}. Upgrade labelnoise_torch."
+                f"this release reads up to format {self._newest_format}. Upgrade labelnoise_torch."
             )
         if missing := self.state_dict().keys() - state_dict.keys():
             raise ValueError(
