@@ -24,6 +24,7 @@ _NEWTON_STEPS = 4
 _SOLVE_SHARE = 0.1  # of the tolerance
 _RETRY_RESIDUAL = 0.3  # the leap is tried again once the residual has shrunk by this
 _HANDOVER = 0.1  # the share of the residual that a leap may leave
+_WELL_BELOW = 0.01
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,9 @@ def approach(
         firm = frame.firm_rank(edge_misfit) if is_chasing and edge_misfit is not None else None
         if firm is None or frame.spectrum is None:
             return False
-        # The way that is left has to lie in the soft directions.
-        return bool(
-            frame.residual(frame.x).square().sum() < frame.spectrum[firm - 1] * way.length**2
-        )
+        # The curvature along the way that is left has to be well below the firm eigenvalues.
+        curvature = (frame.residual(frame.x).norm() / way.length) ** 2
+        return bool(curvature < _WELL_BELOW * frame.spectrum[firm - 1])
 
     first = leap(frame, tolerance)
     if (is_edge := is_at_edge(frame, first)) or first.error <= tolerance:
