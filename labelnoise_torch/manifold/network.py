@@ -9,6 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ..linalg.cholesky import shifted_cholesky
 from ..linalg.conjugate_gradients import ConjugateGradients
 from ..linalg.lanczos import largest_eigenpairs
 from ..support.memory import require, usable_bytes
@@ -19,7 +20,7 @@ from .frame import ResidualFrame, require_gap
 from .gram import exact_gram
 from .linearisation import Linearisation
 from .precision import MINIMUM_GAP, SPECTRUM_NOISE, epsilon, numerical_rank
-from .solver import MOST_ITERATIONS, Solver, shifted_cholesky
+from .solver import MOST_ITERATIONS, Solver
 
 # Outputs. Beyond the first the eigenvectors of the Gram matrix take minutes, and beyond the second
 # its Cholesky factor does.

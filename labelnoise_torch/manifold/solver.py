@@ -7,6 +7,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from ..linalg.cholesky import shifted_cholesky
 from ..linalg.conjugate_gradients import ConjugateGradients
 from ..linalg.vectors import Product
 from .gram import rough_gram
@@ -124,16 +125,6 @@ def _iterate(
         if len(steps) >= window and sum(steps[-window:]) <= allowed:
             break
     return solver.solution, len(steps)
-
-
-def shifted_cholesky(matrix: Tensor, shift: float) -> Tensor | None:
-    """The lower factor of ``matrix + shift``, if that is positive definite."""
-    if shift:
-        matrix = matrix.clone()
-        matrix.diagonal().add_(shift)
-    # The transpose is the same matrix, in the order that LAPACK takes without rearranging.
-    factor, failure = torch.linalg.cholesky_ex(matrix.T)
-    return None if failure else factor
 
 
 def _cholesky_inverse(gram: Tensor, shift: float) -> Product | None:
