@@ -141,7 +141,7 @@ def main() -> None:
     options.add_argument("--hidden", type=int, default=128, help="width of the large network")
     options.add_argument("--examples", type=int, default=256, help="images for the large network")
     options.add_argument("--fitting", type=int, default=1000, help="its LBFGS iterations")
-    options.add_argument("--network-time", type=float, default=0.001, help="its slow time")
+    options.add_argument("--network-time", type=float, default=2e-4, help="its slow time")
     options.add_argument("--rate", type=float, default=1e-4, help="of its AdamW")
     quick = {"time": 0.001, "runs": 4, "networks": 1, "stride": 4, "network_time": 1e-6}
     args = common.parse(options, generated=True, hidden=10, examples=3, fitting=300, **quick)
