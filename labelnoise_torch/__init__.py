@@ -3,10 +3,13 @@
 The names in ``__all__`` and the ``problems`` module are the public interface. All else is private.
 """
 
+import sys
 from importlib import import_module
+from itertools import pairwise
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from . import problems
@@ -113,3 +116,11 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+# A checkpoint with a noise among its hyperparameters loads only once torch knows these classes.
+# The command has no such checkpoint, and starts sooner without torch.
+_is_run_as_module = ("-m", __name__) in pairwise(sys.orig_argv)
+if not _is_run_as_module and Path(*sys.argv[:1]).stem != "labelnoise":
+    import_module(".noise", __name__)
+    import_module(".optim.penalty", __name__)

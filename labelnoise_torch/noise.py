@@ -88,6 +88,8 @@ class CovarianceNoise(_Description):
 
 
 Noise = LabelNoise | IsotropicNoise | CovarianceNoise
+# They may be among a module's hyperparameters, and so in a checkpoint that loads weights only.
+torch.serialization.add_safe_globals([LabelNoise, IsotropicNoise])
 
 
 def check_noise(noise: object) -> Noise | None:

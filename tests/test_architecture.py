@@ -110,5 +110,17 @@ def test_private_fields_of_autograd_are_read_in_one_file():
 
 
 def test_the_command_starts_without_torch():
-    code = "import sys, labelnoise_torch.__main__; print('torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+    command = [sys.executable, "-X", "importtime", "-m", "labelnoise_torch", "--help"]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
+    assert "argparse" in imported and "torch" not in imported
+
+
+def test_every_tensor_that_is_made_names_its_device():
+    """Or it would follow torch.set_default_device. The demo and its problems are meant to."""
+    factories = "tensor as_tensor zeros ones empty full arange eye linspace rand randn randperm"
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            name = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+            if name.removeprefix("torch.") in factories.split() and name.startswith("torch."):
+                is_named = any(keyword.arg == "device" for keyword in node.keywords)
+                assert is_named or path.parent.name in ("demo", "problems"), (path, node.lineno)

@@ -13,6 +13,7 @@ import labelnoise_torch as ln
 from labelnoise_torch.demo.training import History
 
 from .reference import dense_hessian
+from .spy import Spy
 from .training import blobs, loader, trainer
 
 TRACE = "curvature/trace"
@@ -72,16 +73,16 @@ def watched(module, *callbacks, data=None, start=None, **options):
 
 def rows_seen(module, data, given=None, length=None, **options):
     """The distinct inputs on which a monitor evaluates its loss at the last step."""
-    seen = []
+    seen = Spy()
 
     def loss_fn(module, batch):
-        seen.append((module.global_step, batch[0]))
+        seen((module.global_step, batch[0]))
         return F.cross_entropy(module.net(batch[0]), batch[1])
 
     monitor = ln.HessianTraceMonitor(10**6, loss_fn=loss_fn, data=given, **options)
     runner = watched(module, monitor, data=data, **(length or {}))
     assert not runner.said
-    return torch.cat([x for step, x in seen if step == runner.global_step]).unique(dim=0)
+    return torch.cat([x for step, x in seen.items if step == runner.global_step]).unique(dim=0)
 
 
 def charts_of(events):

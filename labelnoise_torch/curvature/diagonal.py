@@ -14,7 +14,7 @@ from ..objective.objective import Objective, require_objective
 from ..objective.outcomes import GROUPS
 from ..objective.pieces import within_memory
 from ..objective.point_loss import PointLoss
-from ..support.checks import count, non_negative, one_of
+from ..support.checks import one_of, tolerance, work_limit
 from ..support.memory import require
 from ..support.progress import progress
 from ..support.randomness import generator_for, mix
@@ -89,8 +89,11 @@ def hessian_diagonal(
     tensor([2., 6.])
     """
     x = require_objective(objective)._point(x)
-    matrix, rtol = one_of("matrix", matrix, MATRICES), non_negative("rtol", rtol)
-    budget, seed = _BUDGET if probes is None else count("probes", probes), objective._seed(seed)
+    matrix, rtol = one_of("matrix", matrix, MATRICES), tolerance("rtol", rtol, allows_zero=True)
+    budget, seed = (
+        _BUDGET if probes is None else work_limit("probes", probes),
+        objective._seed(seed),
+    )
     fix = "Freeze the parameters that you do not need, with requires_grad_(False)."
     require(_VECTORS * len(x), x, f"The diagonal for {len(x):,} parameters", fix)
     is_tiny = len(x) <= min(_TINY, budget)

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from ..linalg.error_bars import widened_variance
 from ..objective.batch_loss import BatchLoss
 from ..objective.batches import batch_size
-from ..objective.hessian import NOT_FINITE
+from ..objective.hessian import NotFiniteDerivativeError
 from ..objective.loaders import EMPTY
 from ..objective.point_loss import PointLoss
 from ..objective.ranks import Ranks
@@ -130,7 +130,7 @@ class DiagonalSampler:
             sums.append(variance.sum())
         self._squared_norm, *totals = torch.stack([self.value.square().sum(), *sums]).tolist()
         if not math.isfinite(self._squared_norm + sum(totals)):
-            raise FloatingPointError(NOT_FINITE)
+            raise NotFiniteDerivativeError
         pairs = zip(self._tallies, totals, strict=True)
         self._variances = {part: total for part, total in pairs if part in sampled}
         for part in self._variances:

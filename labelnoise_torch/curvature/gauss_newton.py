@@ -12,7 +12,7 @@ from ..losses.family import LossCall, Root
 from ..losses.registry import KNOWN_LOSSES
 from ..objective.batch_loss import AveragedLoss, BatchLoss
 from ..objective.graph import backward, filled, flattened
-from ..objective.hessian import LEFT_OUT, batch_hessian, has_second_derivative, operator
+from ..objective.hessian import LEFT_OUT, batch_hessian, is_twice_differentiable, operator
 from ..objective.point_loss import PointLoss
 
 MATRICES = ("hessian", "gauss_newton")
@@ -53,7 +53,7 @@ def checked_roots(loss: PointLoss, batch: BatchLoss, needs_products: bool) -> li
     if reason := _flaw_of_the_loss(loss, batch):
         raise NoGaussNewtonError(reason)
     needs_trial = needs_products or batch.graph.has_custom_backward
-    if needs_trial and not has_second_derivative(loss, batch):
+    if needs_trial and not is_twice_differentiable(loss, batch):
         raise NoGaussNewtonError(
             f"One of {sorted(batch.graph.unvouched_kinds)} has no usable second derivative. Write "
             "that operation in plain torch operations, and checkpoint with use_reentrant=False."

@@ -18,7 +18,7 @@ from ..objective.hessian import SURROGATE, caveats
 from ..objective.objective import Objective, require_objective
 from ..objective.pieces import within_memory
 from ..objective.point_loss import PointLoss
-from ..support.checks import count, one_of, positive
+from ..support.checks import count, one_of, tolerance, work_limit
 from ..support.memory import require
 from ..support.randomness import generator_for
 from .gauss_newton import MATRICES, product_with
@@ -27,6 +27,7 @@ from .label_error import label_variance
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_BUDGET = 300
 _GRID_POINTS = 512
 # The blur, as a share of the spectrum's span: five points of the grid.
 _WIDTH = 0.01
@@ -47,7 +48,7 @@ def _has_a_spectrum(loss: PointLoss) -> bool:
 
 def _root(objective: Objective, preconditioner: Tensor) -> Tensor:
     scales = objective._vector("preconditioner", preconditioner)
-    if not ((scales > 0) & scales.isfinite()).all():
+    if not (scales > 0).all():
         raise ValueError(
             "preconditioner must be positive and finite in every entry. For Adam, pass "
             "1 / (v.sqrt() + eps)."
@@ -61,7 +62,7 @@ def top_eigenvalues(
     *,
     k: int = 1,
     rtol: float = 1e-3,
-    max_iterations: int = 300,
+    max_iterations: int = _BUDGET,
     seed: int | None = None,
     preconditioner: Tensor | None = None,
     matrix: str = "hessian",
@@ -86,18 +87,35 @@ def top_eigenvalues(
     tensor([6., 2.])
     """
     x = require_objective(objective)._point(x)
-    rtol, budget = positive("rtol", rtol), count("max_iterations", max_iterations)
+    rtol, budget = tolerance("rtol", rtol), work_limit("max_iterations", max_iterations)
     one_of("matrix", matrix, MATRICES)
     if count("k", k) > len(x):
         raise ValueError(f"k={k} is more than the {len(x)} trainable parameters. Lower k.")
     require_room_for_eigenpairs(k, x)
     root = None if preconditioner is None else _root(objective, preconditioner).to(x)
-    seed = objective._seed(seed)
+    return top_eigenpairs(objective, x, rtol, objective._seed(seed), root, 0.0, k, budget, matrix)
+
+
+def top_eigenpairs(
+    objective: Objective,
+    x: Tensor,
+    rtol: float,
+    seed: int,
+    root: Tensor | None,
+    decay: Tensor | float,
+    k: int = 1,
+    budget: int = _BUDGET,
+    matrix: str = "hessian",
+) -> Eigenpairs:
+    """Those of ``root (H + decay) root``, where both are diagonal; without a root, of ``H``."""
 
     def measure(fitting: Objective) -> Eigenpairs:
         with fitting._at(x) as loss:
             plain, generator = product_with(loss, matrix), generator_for(x.device, seed)
-            product = plain if root is None else lambda v: root * plain(root * v)
+
+            def product(v: Tensor) -> Tensor:
+                return plain(v) if root is None else root * (plain(root * v) + decay * root * v)
+
             pairs = largest_eigenpairs(product, loss.x, k, rtol, budget, generator)
             pairs = pairs if _has_a_spectrum(loss) else replace(pairs, converged=False)
             if not loss.draws():
@@ -184,7 +202,7 @@ def spectral_density(
             of the outputs and ``∇²ℓ`` the Hessian of the known losses in them.
     """
     x = require_objective(objective)._point(x)
-    probes, steps = count("probes", probes), count("steps", steps)
+    probes, steps = work_limit("probes", probes), count("steps", steps)
     one_of("matrix", matrix, MATRICES)
     if steps > max(len(x), _HARMLESS_STEPS):
         raise ValueError(f"steps={steps} is more than the {len(x)} parameters. Lower steps.")
@@ -204,7 +222,9 @@ def spectral_density(
     nodes, weights = within_memory(objective, measure, x)
     low, high = nodes.min().item(), nodes.max().item()
     width = _WIDTH * (max(high - low, _WIDTH * abs(high)) or 1.0)
-    grid = torch.linspace(low - 5 * width, high + 5 * width, _GRID_POINTS, dtype=torch.float64)
+    grid = torch.linspace(
+        low - 5 * width, high + 5 * width, _GRID_POINTS, dtype=torch.float64, device="cpu"
+    )
     bumps = (-0.5 * ((grid - nodes[..., None]) / width) ** 2).exp() / (width * math.tau**0.5)
     curves = (weights[..., None] * bumps).sum(1)
     stderr = curves.std(0) / probes**0.5 if probes > 1 else torch.full_like(grid, math.inf)

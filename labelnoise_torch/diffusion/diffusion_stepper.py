@@ -12,6 +12,7 @@ from .dynamics import Dynamics
 from .stepper import ESCAPED, LOST_RANK, Stepper
 
 DIFFUSION_RTOL = 0.02
+_FINEST_RTOL = 1e-5  # the number of steps grows as its inverse
 
 # A diffusion's roughness is itself random, so the step moves only part of the way to what it asks
 # for (in the logarithm), and each wish is clipped.
@@ -37,6 +38,11 @@ class DiffusionStepper(Stepper):
         generator: torch.Generator,
         bar: tqdm,
     ) -> None:
+        if rtol < _FINEST_RTOL:
+            raise ValueError(
+                f"Under this noise the path is random, and takes about 1 / rtol steps. Pass an "
+                f"rtol of {_FINEST_RTOL:g} or more, and not {rtol:g}."
+            )
         super().__init__(dynamics, frame, time, bar)
         self._rtol, self._generator = rtol, generator
         self._is_live = torch.ones(len(frame.x), dtype=torch.bool, device=frame.x.device)

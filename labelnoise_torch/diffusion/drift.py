@@ -58,7 +58,7 @@ def isotropic_drifts(frame: Frame) -> tuple[Tensor, Tensor]:
     """The mixed and the regularization term for ``Σ = I``: none, and ``−¼ P ∇ ln pdet H``, unless
     the frame has scales, under which the noise is no longer the same in all directions."""
     paths, rank = frame.eigenvalues.shape
-    axes = torch.eye(rank).to(frame.x).expand(paths, -1, -1)
+    axes = torch.eye(rank, device="cpu").to(frame.x).expand(paths, -1, -1)
     if frame.scales is None:
         slope = weighted_third(frame, axes, 1 / frame.eigenvalues)
         return torch.zeros_like(slope), -0.25 * frame.tangent(slope[:, None])[:, 0]
@@ -75,7 +75,9 @@ def isotropic_compensation(frame: Frame) -> tuple[Tensor, float]:
     """``−½ H⁺ T[P]``, and its standard error."""
     x, size = frame.x, frame.x.shape[1]
     if size <= _EXACT_TANGENTS:
-        return compensation(frame, frame.tangent(frame.push(torch.eye(size).to(x)[None]))), 0.0
+        return compensation(
+            frame, frame.tangent(frame.push(torch.eye(size, device="cpu").to(x)[None]))
+        ), 0.0
     generator = generator_for(x.device, "compensation")
     groups = (frame.push(signs((1, _PROBES_IN_GROUP, size), x, generator)) for _ in range(_GROUPS))
     samples = torch.stack([compensation(frame, frame.tangent(group)) for group in groups])

@@ -11,7 +11,7 @@ from ..manifold.geometry import SOLVE_RTOL
 from ..noise import Noise, active, check_noise
 from ..objective.objective import Objective, require_objective
 from ..objective.own_noise import own_noise
-from ..support.checks import count, positive
+from ..support.checks import MOST_PATHS, positive, tolerance, work_limit
 from ..support.memory import require
 from .drift import Drift
 from .problem import PROBES, Problem, Training
@@ -60,7 +60,7 @@ class LimitingDiffusion:
             raise TypeError("extra_drift must be a function of x, such as lambda x: -0.1 * x.")
         self._noise, self._extra_drift = active(check_noise(noise)), extra_drift
         self._batch_size = positive("batch_size", batch_size)
-        self._probes = count("probes", probes)
+        self._probes = work_limit("probes", probes)
         if optimizer is not None:
             self._optimizer = stepping_optimizer(optimizer)
             read_groups(self._optimizer)
@@ -124,12 +124,12 @@ class LimitingDiffusion:
                 ``AssumptionError``.
         """
         x, seed = self._objective._point(x), self._objective._seed(seed)
-        moments, paths = _checked_times(times), count("paths", paths)
-        rtol = None if rtol is None else positive("rtol", rtol)
+        moments, paths = _checked_times(times), work_limit("paths", paths, MOST_PATHS)
+        rtol = None if rtol is None else tolerance("rtol", rtol)
         if observe is None:
             what = f"{paths} path(s) at {len(moments)} times"
             require(2 * paths * len(moments) * len(x), x, what, "Pass observe= to record less.")
-        options = paths, rtol, seed, observe, count("max_steps", max_steps)
+        options = paths, rtol, seed, observe, work_limit("max_steps", max_steps)
         trajectory, _ = simulate(self._objective, self._training(x), moments, x, *options)
         if reasons := [reason for reason in trajectory.exit_reason if reason]:
             warnings.warn(

@@ -95,7 +95,7 @@ class Problem:
     def _ready(self, frame: Frame) -> Frame:
         if self._adaptive is not None:
             frame = self._adaptive.at(frame, self._moments(frame.linearisation))
-        for doubt in self._rule.doubts(frame.top_eigenvalue):
+        for doubt in self._rule.doubts(frame.top_eigenvalue, frame.scales):
             self._training.warn(doubt)
         return frame
 

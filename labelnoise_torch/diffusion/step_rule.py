@@ -9,9 +9,16 @@ import torch
 from torch import Tensor
 
 from ..manifold.errors import AssumptionError
-from ..optim.clock import is_sgd, momentum_rate
 from ..optim.nesting import run_in
-from ..optim.stability import group_limit, second_moment
+from ..optim.settings import (
+    group_limit,
+    is_adaptive,
+    is_sgd,
+    momentum_of,
+    momentum_rate,
+    options_of,
+    second_moment,
+)
 
 _SAME_RTOL = 1e-9
 # 1 − β₂, against 1 − β₁ and on its own. At 0.5 of the first the prediction was 14% off, and it has
@@ -51,19 +58,19 @@ def stepping_optimizer(optimizer: Any) -> torch.optim.Optimizer:
 
 def read_groups(optimizer: torch.optim.Optimizer) -> list[Group]:
     """One for each parameter group. Raises for an optimizer that the theory does not cover."""
-    if not (is_sgd(optimizer) or isinstance(optimizer, torch.optim.Adam | torch.optim.RMSprop)):
+    if not (is_sgd(optimizer) or is_adaptive(optimizer)):
         raise AssumptionError(
             f"The limit is known for SGD, Adam, AdamW and RMSprop, and not for "
             f"{type(optimizer).__name__}."
         )
-    return [_read_group(optimizer, group) for group in optimizer.param_groups]
+    return [_read_group(optimizer, group) for group in options_of(optimizer)]
 
 
 def _read_group(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Group:
     if option := next((name for name in ("amsgrad", "maximize") if group.get(name)), None):
         raise AssumptionError(f"The limit does not cover {option}=True. Turn it off.")
     is_adam = isinstance(optimizer, torch.optim.Adam)
-    momentum = float(group["betas"][0] if is_adam else group["momentum"])
+    momentum = momentum_of(group)
     memory = float(group["betas"][1] if is_adam else group.get("alpha", 1))
     if momentum >= 1 or (memory >= 1 and not is_sgd(optimizer)):
         raise AssumptionError("The limit needs momentum and alpha to be below 1.")
@@ -166,7 +173,7 @@ class StepRule:
         coupled, decoupled = self._decays
         return -x * (decoupled + (coupled if scales is None else coupled * scales))
 
-    def doubts(self, top_eigenvalue: Callable[[], float]) -> list[str]:
+    def doubts(self, top_eigenvalue: Callable[[], float], scales: Tensor | None) -> list[str]:
         """Why the limit may not describe these settings. The eigenvalue is that of ``√S H √S``."""
         found = []
         for group in dict.fromkeys(self.groups):
@@ -178,7 +185,8 @@ class StepRule:
                     f"10% or more. It holds for a β₂ of {1 - most:g} and above."
                 )
         limit = max(group.stable_below for group in self.groups) / self.rate
-        if limit < float("inf") and (top := top_eigenvalue()) > limit:
+        decays = self._decays[0] * self.rate * (1 if scales is None else scales)
+        if limit < float("inf") and (top := top_eigenvalue() + decays.min().item()) > limit:
             found.append(
                 f"The optimizer is unstable here, so it will not follow the limit: the top "
                 f"eigenvalue that it meets is {top:.3g}, and it allows {limit:.3g}. Lower the "

@@ -17,9 +17,10 @@ from ..monitors.collection import load_states, states_of
 from ..monitors.monitor import Monitor
 from ..monitors.run import Length, Run
 from ..monitors.watch import Watch
+from ..objective.isolation import Sink
 from ..objective.ranks import Ranks
-from ..objective.snapshot import Sink
 from ..support.checks import base_named
+from ..support.patching import patch
 from .unwrapping import bare_model, bare_optimizer
 
 _STATE_FILE = "labelnoise_monitors.pt"
@@ -35,6 +36,7 @@ class _TrainerRun(Run):
         self._trainer, self._noisy, self.model = trainer, noisy, bare_model(trainer.model)
         self.ranks = Ranks(trainer.args.device if trainer.args.world_size > 1 else None)
         self.items_in_step: Any = None  # the count that the real step's loss is divided by
+        self.replicas = 1  # under DataParallel, the real step's loss is the mean of theirs
 
     @property
     def step(self) -> int:
@@ -62,10 +64,13 @@ class _TrainerRun(Run):
 
     def real_loss(self, batch: Any, index: int, clock: dict[str, Any]) -> Any:
         trainer, items = self._trainer, clock["items"]
+        if clock["gpus"] > 1 and torch.is_tensor(items):
+            items = items.flatten()[0]  # it is repeated for each replica
         loss = self._computed(batch, items)
         is_counted = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
-        if items is not None and is_counted and clock["spans_ranks"]:
-            loss = loss * self.ranks.size
+        if items is not None and is_counted:
+            loss = loss * (max(self.ranks.size, clock["gpus"]) if clock["spans_ranks"] else 1)
+            loss = loss / self.replicas
         is_scaled = getattr(trainer, "loss_is_scaled_for_ga", None)
         if is_scaled is None:
             is_scaled = (items is not None and is_counted) or trainer.compute_loss_func is not None
@@ -75,12 +80,15 @@ class _TrainerRun(Run):
         return [self._trainer]
 
     def clock(self) -> dict[str, Any]:
-        spans_ranks = self._trainer.args.average_tokens_across_devices
-        return {"items": self.items_in_step, "spans_ranks": spans_ranks}
+        args = self._trainer.args
+        spans_ranks = args.average_tokens_across_devices
+        return {"items": self.items_in_step, "spans_ranks": spans_ranks, "gpus": args.n_gpu}
 
     def quieten(self, clock: dict[str, Any], is_checked: bool, undo: ExitStack) -> None:
-        self._trainer.log = Sink()
-        self._trainer.args.average_tokens_across_devices = False
+        args = self._trainer.args
+        patch(self._trainer, "log", Sink(), undo)
+        patch(args, "average_tokens_across_devices", False, undo)
+        patch(args, "_n_gpu", min(args.n_gpu, 1), undo)  # a replay runs without DataParallel
 
     def noisy(self) -> AbstractContextManager[None]:
         return self._noisy()
@@ -134,6 +142,7 @@ class Driver(TrainerCallback):
             trainer.add_callback(TensorBoardCallback())
         callbacks.insert(1, self)
         trainer.training_step = partial(self._training_step, trainer.training_step)
+        trainer.evaluate = partial(self._evaluate, trainer.evaluate)
         # Callbacks are not told the folder of a checkpoint. Our state goes with the optimizer's.
         trainer._save_optimizer_and_scheduler = partial(
             self._save, trainer._save_optimizer_and_scheduler
@@ -176,6 +185,8 @@ class Driver(TrainerCallback):
         self._watch.count_examples(inputs)
         self._index += 1
         loss = step(model, inputs, *args, **kwargs)
+        if isinstance(model, torch.nn.DataParallel):
+            self._run.replicas = len(model.device_ids) or 1
         self._watch.after_batch(loss)
         return loss
 
@@ -189,11 +200,20 @@ class Driver(TrainerCallback):
         if self._watch is not None and self._index != self._epoch_length:
             self._watch.after_step(ends_epoch=not control.should_training_stop)
 
+    def _best_metric(self) -> tuple[str, dict[str, float] | None]:
+        """The key of ``metric_for_best_model`` and, if it is ours, this step's values."""
+        key = (self._trainer.args.metric_for_best_model or "").removeprefix("eval_")
+        monitors = [monitor for monitor in self._monitors if monitor._logs(key)]
+        return key, self._watch.measure(monitors) if self._watch and monitors else None
+
+    def _evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._best_metric()  # now, as evaluation gives a schedule-free run other weights
+        return evaluate(*args, **kwargs)
+
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Serve ``metric_for_best_model``. NaN is never the best, and here costs no patience."""
-        key = (args.metric_for_best_model or "").removeprefix("eval_")
-        if self._watch is not None and (monitors := [m for m in self._monitors if m._logs(key)]):
-            found = self._watch.measure(monitors)
+        key, found = self._best_metric()
+        if found is not None:
             kwargs["metrics"][f"eval_{key}"] = found.get(key, math.nan)
             for callback in self._trainer.callback_handler.callbacks:
                 if key not in found and hasattr(callback, "early_stopping_patience_counter"):

@@ -44,8 +44,14 @@ class Readers:
         self.publish()
 
     def refresh_all(self) -> None:
-        """At the end of an epoch and before validation, where most readers decide."""
+        """At the end of an epoch, where most readers decide."""
         self._refresh(each for each in self._all() if not hasattr(each, "_monitor_candidates"))
+
+    def before_validation(self) -> None:
+        """A checkpoint that is due after it would find the weights as validation has them."""
+        savers, epoch = self._trainer.checkpoint_callbacks, self._trainer.current_epoch + 1
+        self._refresh(s for s in savers if (n := getattr(s, "every_n_epochs", 0)) and not epoch % n)
+        self.refresh_all()
 
     def after_batch(self, index: int) -> None:
         self._refresh(
@@ -62,7 +68,13 @@ class Readers:
         shared, self._published = self._trainer.callback_metrics, latest
         for key in [key for key in shared if self._is_ours(key)]:
             del shared[key]
-        shared.update({key: torch.tensor(value) for each in latest for key, value in each.items()})
+        shared.update(
+            {
+                key: torch.tensor(value, device="cpu")
+                for each in latest
+                for key, value in each.items()
+            }
+        )
         self._excuses.close()
         for reader in self._all():
             key = getattr(reader, "monitor", None)

@@ -1,7 +1,7 @@
 """The monitors in a Lightning Trainer."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import cache
 from typing import Any
@@ -9,17 +9,18 @@ from typing import Any
 import lightning.pytorch
 import pytorch_lightning
 import torch
+from lightning.pytorch.trainer.states import RunningStage
 
 from ..monitors.census import Census, census_of
 from ..monitors.monitor import Monitor
 from ..monitors.run import Length, Run
 from ..monitors.watch import Watch
+from ..objective.isolation import Isolation, Reach
 from ..objective.ranks import Ranks
-from ..objective.snapshot import protected
 from ..objective.training_step import call_training_step, loss_in, silence, transfer_hook
 from ..optim.trainer import noisy_context
 from ..support.checks import base_named
-from ..support.patching import surround
+from ..support.patching import patch, surround
 from .lightning_readers import Readers
 
 
@@ -76,8 +77,13 @@ class LightningRun(Run):
         @cache
         def protect_data() -> None:
             loaders = self.trainer.fit_loop._combined_loader.flattened
-            undo.enter_context(protected([[getattr(each, "dataset", None) for each in loaders]]))
+            datasets = [getattr(each, "dataset", None) for each in loaders]
+            undo.enter_context(Isolation(Reach(lambda: datasets)))
 
+        # A point may be taken around validation, and the step may ask which of the two is running.
+        patch(self.trainer.state, "stage", RunningStage.TRAINING, undo)
+        if self.trainer.precision == "64-true":
+            undo.enter_context(self.trainer.precision_plugin.train_step_context())
         # Few steps look at their data set, and protecting it may mean copying it.
         silence(self.model, is_checked, {"train_dataloader": protect_data}, **clock)
 
@@ -112,6 +118,21 @@ Callback: Any = type(
 )
 
 
+class _Tapped(Iterator):
+    """The iterator of a ``training_step(dataloader_iter)``, which reports each batch it gives."""
+
+    def __init__(self, batches: Any, report: Callable[[Any, int], None]) -> None:
+        self._batches, self._report = batches, report
+
+    def __next__(self) -> Any:
+        drawn = next(self._batches)
+        self._report(*drawn[:2])
+        return drawn
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._batches, name)
+
+
 class Driver(Callback):
     """For the length of a fit, this is the Trainer's first callback. So the others find fresh
     values whatever their order, and the last point is taken before any of them averages weights.
@@ -130,6 +151,8 @@ class Driver(Callback):
         trainer.callbacks = [self, *trainer.callbacks]
         # No hook sees the batch as training_step does: the module's own hook comes after ours.
         surround(trainer.strategy, "training_step", self._training_step, self._undo)
+        # Before any hook of validation, which may swap the weights for their average.
+        surround(trainer.fit_loop.epoch_loop.val_loop, "run", self._validate, self._undo)
         self._readers.install(self._undo)
 
     def __reduce__(self) -> Any:
@@ -141,16 +164,25 @@ class Driver(Callback):
 
     def _training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         index, self._index = self._index, None
-        # A line search comes here again, and a step may be handed the loader in place of a batch.
-        if index is None or base_named(args[0], "_DataFetcherWrapper"):
-            self._index = index
+        if index is None:  # a line search comes here again
             return training_step(*args, **kwargs)
-        self._watch.before_batch(args[0], index)
+        if base_named(args[0], "_DataFetcherWrapper"):
+            self._watch.begin()
+            args = (_Tapped(args[0], self._on_batch), *args[1:])
+        else:
+            self._on_batch(args[0], index)
         self._watch.before_step()
-        self._watch.count_examples(args[0])
         output = training_step(*args, **kwargs)
         self._watch.after_batch(loss_in(output))
         return output
+
+    def _on_batch(self, batch: Any, index: int) -> None:
+        self._watch.before_batch(batch, index)
+        self._watch.count_examples(batch)
+
+    def _validate(self, validate: Callable[[], Any]) -> Any:
+        self._readers.before_validation()
+        return validate()
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.fit_loop._combined_loader is not self._loader:
@@ -178,9 +210,6 @@ class Driver(Callback):
         if ends_epoch or step != trainer.global_step:
             self._watch.preview(ends_epoch)
             self._readers.publish()
-
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._readers.refresh_all()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._readers.refresh_all()

@@ -1,7 +1,9 @@
 """The monitors in a plain loop, in Fabric or in Accelerate."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from ..objective.batches import batch_size
 from ..objective.objective import loss_of_a_batch
 from ..objective.ranks import Ranks
 from ..optim.streams import is_distributed
-from ..support.checks import base_named, count
+from ..support.checks import base_named, count, flag
 from .unwrapping import bare_model, bare_optimizer
 
 
@@ -29,12 +31,11 @@ class _Loop(Run):
     batch_size: int | None = None
 
     def __init__(
-        self, model: nn.Module, ranks: Ranks, optimizer: Any, writer: Any, steps: int | None
+        self, model: nn.Module, ranks: Ranks, optimizers: list, writer: Any, steps: int | None
     ) -> None:
         self.model, self.ranks, self._writer, self._steps = model, ranks, writer, steps
-        self._optimizers = [] if optimizer is None else [bare_optimizer(optimizer)]
+        self._optimizers = [bare_optimizer(each) for each in optimizers]
         self.loss_of: Callable[[Any], Tensor] | None = None
-        self.loss_modules: list[nn.Module] = []
 
     @property
     def step(self) -> int:
@@ -48,9 +49,6 @@ class _Loop(Run):
 
     def census(self) -> Census:
         return Census(batch_size=self.batch_size)
-
-    def criteria(self) -> list[nn.Module]:
-        return self.loss_modules
 
     def loss(self, batch: Any, index: int) -> Any:
         assert self.loss_of is not None
@@ -79,7 +77,8 @@ class Tracker:
             copies of the first batches that are given to ``step``.
         criterion: ``criterion(model(input), target)``, for ``(input, target)`` batches.
         loss_fn: ``loss_fn(model, batch)``, for anything else. Give the loss that you train on.
-        optimizer: The optimizer, which is only read: for its noise, and for the stability limits.
+        optimizer: The optimizer, or a list if there are several. It is only read: for the weights
+            to measure, for its noise, and for the stability limits.
         writer: A TensorBoard ``SummaryWriter``, which gets the dashboard too, or any function of
             ``(metrics, step)``.
         steps: The planned number of steps, to which the default budgets are sized.
@@ -101,7 +100,7 @@ class Tracker:
         data: Any = None,
         criterion: Callable[[Any, Any], Tensor] | None = None,
         loss_fn: Callable[[Any, Any], Tensor] | None = None,
-        optimizer: torch.optim.Optimizer | None = None,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
         writer: Any = None,
         steps: int | None = None,
         distributed: bool | None = None,
@@ -114,19 +113,23 @@ class Tracker:
                 "writer must be a SummaryWriter or a function of (metrics, step), got "
                 f"{type(writer).__name__}. For a Lightning logger, pass its log_metrics."
             )
-        is_together = is_distributed() if distributed is None else distributed
+        is_together = is_distributed() if distributed is None else flag("distributed", distributed)
         ranks = Ranks(next(model.parameters()).device if is_together else None)
         steps = None if steps is None else count("steps", steps)
-        self._loop = loop = _Loop(model, ranks, optimizer, writer, steps)
+        given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        optimizers = [each for each in given if each is not None]
+        self._loop = loop = _Loop(model, ranks, optimizers, writer, steps)
         wanted = max((monitor._examples or 0 for monitor in self._monitors), default=0)
         loop.data, loop.has_criterion = checked_data(data, wanted or None), criterion is not None
-        loop.loss_modules = [f for f in (criterion, loss_fn) if isinstance(f, nn.Module)]
+        loop.losses = [each for each in (criterion, loss_fn) if each is not None]
         if any(monitor._loss_fn is None for monitor in self._monitors):
             loop.loss_of = loss_of_a_batch(model, criterion, loss_fn)
-        self._accelerated = optimizer if base_named(optimizer, "AcceleratedOptimizer") else None
+        self._accelerated: Any = next(
+            (o for o in optimizers if base_named(o, "AcceleratedOptimizer")), None
+        )
         self._follows_steps = any(monitor._follows_steps for monitor in self._monitors)
         self._needs_batches = data is None and any(m._data is None for m in self._monitors)
-        self._backward_passes = self._batches = 0
+        self._backward_passes, self._batches = Counter[int](), 0
         for monitor in self._monitors:
             monitor._reset()
         self._begin()
@@ -146,13 +149,15 @@ class Tracker:
             if hasattr(optimizer, "_optimizer_step_pre_hooks")
         ]
         if self._follows_steps:
-            first = next(p for p in loop.model.parameters() if p.requires_grad)
-            handles.append(first.register_post_accumulate_grad_hook(lambda _: own._count_pass()))
+            for place, weight in enumerate(loop.weights()):
+                count_pass = partial(Tracker._count_pass, own, place)
+                handles.append(weight.register_post_accumulate_grad_hook(count_pass))
         for handle in handles:
             weakref.finalize(self, handle.remove)
 
-    def _count_pass(self) -> None:
-        self._backward_passes += 1
+    def _count_pass(self, place: int, _: Tensor) -> None:
+        """For each weight, as a pass need not reach them all."""
+        self._backward_passes[place] += 1
 
     def _before_step(self) -> None:
         if not self._has_stepped:
@@ -178,9 +183,9 @@ class Tracker:
             self._loop.batch_size = self._loop.batch_size or batch_size(batch)
         watch.after_batch()
         if self._follows_steps:
-            watch.count_examples(batch, self._backward_passes)
-            self._backward_passes = 0
-        if self._accelerated is not None and not self._accelerated.gradient_state.sync_gradients:  # type: ignore[attr-defined]
+            watch.count_examples(batch, max(self._backward_passes.values(), default=0))
+            self._backward_passes.clear()
+        if self._accelerated is not None and not self._accelerated.gradient_state.sync_gradients:
             return {}  # Accelerate is accumulating, and has taken no step
         self._loop.taken += 1
         return watch.after_step()

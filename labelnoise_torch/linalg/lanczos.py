@@ -36,7 +36,9 @@ class Lanczos:
         self._vectors = start.new_empty(rows, len(start))
         if outside is not None:
             self._vectors[: self._skipped] = outside
-        self._matrix = torch.zeros(self.capacity + 1, self.capacity + 1, dtype=torch.float64)
+        self._matrix = torch.zeros(
+            self.capacity + 1, self.capacity + 1, dtype=torch.float64, device="cpu"
+        )
         self.size = 0
         self._next = self._orthogonalised(start)
         self.residual = self._next.norm().item()
@@ -148,7 +150,7 @@ def quadrature(
     product: Product, like: Tensor, probes: int, steps: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
     """Nodes and weights that integrate over the eigenvalues, with a row for each random probe."""
-    nodes, weights = torch.zeros(2, probes, steps, dtype=torch.float64)
+    nodes, weights = torch.zeros(2, probes, steps, dtype=torch.float64, device="cpu")
     with progress("spectral density", probes * steps) as bar:
         for probe in range(probes):
             krylov = Lanczos(product, signs(like.shape, like, generator), steps)

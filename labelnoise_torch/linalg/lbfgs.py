@@ -20,7 +20,7 @@ class Lbfgs:
         size = memory_size(len(like))
         self._steps, self._changes = like.new_empty(2, size, len(like))
         # The inner products of each step with later changes, and with later steps.
-        self._products = torch.zeros(2, size, size, dtype=torch.float64)
+        self._products = torch.zeros(2, size, size, dtype=torch.float64, device="cpu")
         self._count, self._stiffness = 0, 0.0
 
     def __bool__(self) -> bool:
@@ -42,7 +42,9 @@ class Lbfgs:
     def solve(self, vector: Tensor, shift: float) -> Tensor:
         """About ``(H + shift)⁻¹ vector``. The two usual loops are two triangular solves here."""
         steps, changes = self._steps[: self._count], self._changes[: self._count]
-        by_age = torch.arange(self._count - len(steps), self._count) % len(self._steps)
+        by_age = torch.arange(self._count - len(steps), self._count, device="cpu") % len(
+            self._steps
+        )
         by_place = by_age.argsort()
         products = self._products[:, by_age][:, :, by_age]
         matrix, curvature = (products[0] + shift * products[1]).triu(), products[0, -1, -1].item()

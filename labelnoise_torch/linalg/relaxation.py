@@ -14,7 +14,7 @@ def phi(order: int, z: Tensor) -> Tensor:
     value = z.exp()
     for k in range(order):
         value = (value - 1 / math.factorial(k)) / z
-    powers = torch.arange(_SERIES_TERMS, dtype=z.dtype)
+    powers = torch.arange(_SERIES_TERMS, dtype=z.dtype, device="cpu")
     series = (z[:, None].clamp(-1, 1) ** powers / (powers + order + 1).lgamma().exp()).sum(1)
     return torch.where(z.abs() < 1, series, value)
 

@@ -47,7 +47,7 @@ def _leave_one_out(
     back = rest_images @ basis.T
     back = back - own * (own * back).sum(1, keepdim=True)
     diagonal = (probes * (rest_images - back @ basis)).mean(0)
-    mean_projector = torch.eye(count).to(probes) - own.T @ own / count
+    mean_projector = torch.eye(count, device="cpu").to(probes) - own.T @ own / count
     cross = own.T @ own @ inner
     squeezed = inner + (own.T @ (captured[:, None] * own) - cross - cross.T) / count
     diagonal += (basis * (2 * mean_projector @ basis_images - squeezed @ basis)).sum(0)

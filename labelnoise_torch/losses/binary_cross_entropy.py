@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .family import DiagonalRoot, LossCall, Root
 from .laws import Bits, Law, Levels
+from .masks import is_certain
 
 
 class BinaryCrossEntropy(LossCall):
@@ -34,7 +35,11 @@ class BinaryCrossEntropy(LossCall):
 
     @cached_property
     def _expected_target(self) -> Tensor:
-        return Bits(self.target.detach().to(self.input.dtype), self.level).mean()
+        return self._bits(self.target.detach().to(self.input.dtype), self.level).mean()
+
+    def _bits(self, target: Tensor, flip: float) -> Bits:
+        takes_logits = self.function is not F.binary_cross_entropy
+        return Bits(target, flip, is_certain(self.input) if takes_logits else None)
 
     def _option(self, name: str) -> Tensor | float:
         value = self.options.get(name)
@@ -47,13 +52,15 @@ class BinaryCrossEntropy(LossCall):
         return weight * self._option("pos_weight") * target, weight * (1 - target)
 
     def law(self, noise: Levels) -> Law:
-        return Bits(self.target, noise.flip or 0.0)
+        return self._bits(self.target, noise.flip or 0.0)
 
     def check(self, noise: Levels) -> None:
         """A target outside [0, 1] marks a term that the caller masks."""
 
     def expected(self) -> Tensor:
-        return self.with_target(Bits(self.target, self.level).mean() if self.level else self.target)
+        return self.with_target(
+            self._bits(self.target, self.level).mean() if self.level else self.target
+        )
 
     def gradient(self, scale: Tensor) -> Tensor:
         (ones, zeros), logits = self._masses, self.outputs.detach()

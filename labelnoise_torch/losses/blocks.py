@@ -69,13 +69,18 @@ class BlockRoot:
         self._axes, self.shape = axes, values.shape
         self._factor = self._factor @ axes.mT if is_symmetric else self._factor
         self.weights = self._factor.square().sum(-2)
-        self._is_convex = not (values < 0).any()
-        rounding = _ROUNDINGS * torch.finfo(values.dtype).eps * matrices.abs().sum()
-        self.is_whole = bool((matrices - matrices.mT).abs().sum() <= rounding)
+        self._values = values
+
+    # These two wait for the device, and a training step asks for neither.
+    @cached_property
+    def is_whole(self) -> bool:
+        matrices = self._matrices
+        rounding = _ROUNDINGS * torch.finfo(matrices.dtype).eps * matrices.abs().sum()
+        return bool((matrices - matrices.mT).abs().sum() <= rounding)
 
     @cached_property
     def concave(self) -> Root | None:
-        return None if self._is_convex else BlockRoot(self._blocks, -self._matrices)
+        return BlockRoot(self._blocks, -self._matrices) if (self._values < 0).any() else None
 
     def concentrated(self) -> Root:
         return BlockRoot(self._blocks, self._matrices, is_symmetric=False)

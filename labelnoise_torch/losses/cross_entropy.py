@@ -7,8 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..support.randomness import signs
+from .class_weights import inverse_divisors
 from .family import LossCall, Root
 from .laws import Classes, Law, Levels, Rows, widened
+from .masks import RULED_OUT
 from .softmax_root import SoftmaxRoot
 
 _HALF_ROUNDING = 0.05  # log-probabilities from half precision are normalised within this
@@ -86,15 +88,47 @@ class CrossEntropy(LossCall):
         rows = torch.zeros(self.outputs.shape, dtype=self.input.dtype, device=self.input.device)
         return rows.scatter_(-1, self._labels, self._counted[..., None].to(rows.dtype))
 
+    @cached_property
+    def _possible(self) -> Tensor | None:
+        return self.possible_classes(self.outputs)
+
+    @property
+    def depends_on_batching(self) -> bool:  # type: ignore[override]
+        """Whether the noise moves the divisor of its mean, as it does under class weights."""
+        is_weighted = self.options.get("weight") is not None and not self._is_soft
+        return is_weighted and bool(self.level) and self.reduction == "mean"
+
+    @cached_property
+    def _class_weights(self) -> tuple[Tensor, Tensor] | None:
+        """Those of the labels, and those of the smoothing. Where the divisor moves, they hold its
+        mean inverse, times the count that stands for it as the ``denominator``."""
+        if (weight := self.options.get("weight")) is None or not self.depends_on_batching:
+            return None if weight is None else (weight.detach(), weight.detach())
+        weight, labels, counts = weight.detach(), self._labels[..., 0], self._counted.flatten()
+        if self._possible is None and self._classes < len(counts):  # equal labels are one group
+            rows = torch.eye(self._classes, dtype=widened(self.input).dtype, device=labels.device)
+            counts = labels.new_zeros(self._classes).index_add_(0, labels.flatten(), counts.long())
+            own, shared = inverse_divisors(Rows(rows, self.level, -1).mean(), counts, weight)
+            own = own[labels]
+        else:
+            rows = widened(self._expected_rows())
+            own, shared = inverse_divisors(rows.flatten(0, -2), counts, weight)
+            own = own.view(rows.shape)
+        return own * (weight * counts.sum()), shared * (weight * counts.sum())
+
     def _weigh(self, rows: Tensor) -> Tensor:
-        if self._smoothing:
-            uniform = self._counted[..., None].to(rows.dtype) / self._classes
-            rows = rows * (1 - self._smoothing) + self._smoothing * uniform
-        weight = self.options.get("weight")
-        return rows if weight is None else rows * weight.detach()
+        own, shared = self._class_weights or (None, 1.0)
+        rows = rows if own is None else rows * own
+        if not self._smoothing:
+            return rows
+        uniform = self._counted[..., None].to(rows.dtype) / self._classes
+        return rows * (1 - self._smoothing) + self._smoothing * shared * uniform
+
+    def _noisy_rows(self) -> Rows:
+        return Rows(self._rows(), self.level, -1, self._possible)
 
     def _expected_rows(self) -> Tensor:
-        return Rows(self._rows(), self.level, -1).mean() if self.level else self._rows()
+        return self._noisy_rows().mean() if self.level else self._rows()
 
     @cached_property
     def _masses(self) -> Tensor:
@@ -103,14 +137,15 @@ class CrossEntropy(LossCall):
     @property
     def denominator(self) -> Tensor | int:
         weight = self.options.get("weight")
-        if weight is None or self._is_soft:
+        if weight is None or self._is_soft or self.depends_on_batching:
             return self._counted.sum()
         return (self._expected_rows() * weight.detach()).sum()
 
     def law(self, noise: Levels) -> Law:
-        if self.target.is_floating_point():
-            return Rows(self.target, noise.flip or 0.0, min(1, self.target.dim() - 1))
-        return Classes(self.target, noise.flip or 0.0, self._classes, self._ignore_index)
+        target, flip = self.target, noise.flip or 0.0
+        if self._is_soft:
+            return Rows(target, flip, min(1, target.dim() - 1), self._possible)
+        return Classes(target, flip, self._classes, self._ignore_index, self._possible)
 
     def check(self, noise: Levels) -> None:
         """torch itself tells rows from indices, by their shape."""
@@ -128,9 +163,11 @@ class CrossEntropy(LossCall):
             return self.with_target(self.target)
         if self._is_soft:
             axis = min(1, self.target.dim() - 1)
-            return self.with_target(Rows(self.target, self.level, axis).mean())
+            return self.with_target(Rows(self.target, self.level, axis, self._possible).mean())
         is_logits = self.function is F.cross_entropy
         log_probabilities = self.outputs.log_softmax(-1) if is_logits else self.outputs
+        if self._possible is not None:  # 0 · ∞ would be NaN
+            log_probabilities = torch.where(self._masses > 0, log_probabilities, 0.0)
         return self.reduce(-(self._masses * log_probabilities).sum(-1))
 
     @property
@@ -157,8 +194,10 @@ class CrossEntropy(LossCall):
 
     @property
     def lack_of_root(self) -> str | None:
-        outputs, takes_logits = self.outputs.detach(), self.function is F.cross_entropy
-        if not takes_logits and (widened(outputs).logsumexp(-1).abs() > _HALF_ROUNDING).any():
+        def are_normalised() -> bool:
+            return not (widened(self.outputs.detach()).logsumexp(-1).abs() > _HALF_ROUNDING).any()
+
+        if self.function is not F.cross_entropy and not self.remembered("logs", are_normalised):
             return f"The input of {self.name} is not log-probabilities. Use log_softmax."
         return super().lack_of_root
 
@@ -174,7 +213,11 @@ class CrossEntropy(LossCall):
 
     def ideal(self) -> Tensor:
         total = self._masses.sum(-1, keepdim=True)
-        return torch.where(total > 0, (self._masses / total).log(), 0.0)
+        ideal = torch.where(total > 0, (self._masses / total).log(), 0.0)
+        if self._possible is None:
+            return ideal
+        # A class that is ruled out has got as low as it needs to.
+        return torch.where(self._possible | ideal.isfinite(), ideal, -2 * RULED_OUT)
 
     def excess(self) -> Tensor:
         gap = self.ideal() - self.outputs.detach().log_softmax(-1)
@@ -193,15 +236,14 @@ class CrossEntropy(LossCall):
 
     def _noise_columns(self, moment: int) -> Tensor:
         """One for each rotation of the label, weighted by that root of its probability."""
-        rows, ideal = self._rows(), self.ideal()
+        law, ideal = self._noisy_rows(), self.ideal()
         probabilities, total = ideal.softmax(-1), self._masses.sum(-1, keepdim=True)
         root = self.root(total.new_ones(()), ideal)
         columns = []
-        for shift in range(self._classes):
-            masses = self._weigh(rows.roll(shift, -1))
+        for outcome, chance in enumerate(law.chances.tolist()):
+            masses = self._weigh(law.together(outcome))
             gradient = probabilities * masses.sum(-1, keepdim=True) - masses
-            chance = self.level / (self._classes - 1) if shift else 1 - self.level
             # The gradient sums to zero, so dividing by the masses inverts S Sᵀ on it.
-            solved = torch.where(total > 0, gradient / self._masses, 0.0)
+            solved = torch.where(self._masses > 0, gradient / self._masses, 0.0)
             columns.append(chance ** (1 / moment) * root.transpose(solved))
         return torch.stack(columns, -1)

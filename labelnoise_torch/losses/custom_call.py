@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any
@@ -15,9 +14,11 @@ from ..support.randomness import generator_for, normal, signs
 from .autodiff import AutodiffCall, Outcomes, slope
 from .blocks import Blocks, times
 from .custom import LEVEL_NAMES, CustomLoss, custom_loss, losses_by_example
-from .laws import Bits, Classes, Gaussian, Law, Levels, Rows, real_law, widened
+from .laws import PADDING, Bits, Classes, Gaussian, Law, Levels, Rows, real_law, widened
+from .masks import is_certain
 from .minimiser import minimiser
-from .targets import ONE_HOT, check_values, class_axis
+from .padding import Stretch, padding_of, within
+from .targets import ONE_HOT, axis_of_classes, class_axis
 from .trials import is_additive, is_rounding, smoothness
 
 _MOST_COMBINATIONS = 256  # of the outcomes of one example's labels, where those interact
@@ -54,24 +55,45 @@ class CustomCall(AutodiffCall):
             return self.target.numel() // self.target.shape[class_axis(self.target)]
         return int((self.target >= 0).sum())
 
+    @property
+    def _code(self) -> Any:
+        return getattr(self._loss.fn, "__code__", type(self._loss.fn))
+
+    def _padding(self, classes: int | None = None) -> list[Stretch]:
+        find = partial(padding_of, self.terms, widened(self.input.detach()), self.target, classes)
+        return self.remembered(("padding", self._code, classes), find)
+
     def law(self, noise: Levels) -> Law:
         output, target, flip = self.input.shape, self.target, noise.flip or 0.0
         if self._loss.labels != "classes":
-            return real_law(target, noise) if self.level_name == "std" else Bits(target, flip)
+            held = within([(PADDING, PADDING), *self._padding()], target)
+            if self.level_name == "std":
+                return real_law(target, noise, held)
+            return Bits(target, flip, held | (target.shape == output and is_certain(self.input)))
         if target.shape == output and len(output) > 1 and output[1:].numel() > 1:
             if not target.is_floating_point():
                 raise ValueError(ONE_HOT)
-            return Rows(target, flip, class_axis(target))
-        if not target.is_floating_point():
-            for axis in (1, len(output) - 1) if len(output) > 1 else ():
-                before, after = output[:axis], output[axis + 1 :]
-                if output[axis] > 1 and target.shape in (before + after, (*before, 1, *after)):
-                    return Classes(target, flip, output[axis])
+            axis = self.remembered(("axis", len(output)), partial(class_axis, target))
+            return Rows(target, flip, axis, self.possible_classes(self.input.movedim(axis, -1)))
+        found = None if target.is_floating_point() else axis_of_classes(output, target.shape)
+        # One output is one class only in the last batch of a contrastive loss.
+        if found is not None and (output[found] > 1 or len(target) == 1):
+            return self._indices(self.input.movedim(found, -1), flip)
         raise ValueError(
             f'labels="classes" needs an output of shape (N, K, ...), with integer labels of shape '
             f"(N, ...) or probabilities of its own shape. Got {tuple(output)}, and {target.dtype} "
             f'of shape {tuple(target.shape)}. For zeros and ones use labels="binary".'
         )
+
+    def _indices(self, logits: Tensor, flip: float) -> Classes:
+        """A class that the function ignores is padding: no label leaves it, or lands on it."""
+        classes, possible = logits.shape[-1], self.possible_classes(logits)
+        if not (padding := self._padding(classes)):
+            return Classes(self.target, flip, classes, possible=possible)
+        counted = ~within(padding, torch.arange(classes, device=logits.device))
+        possible = counted.expand(logits.shape) if possible is None else possible & counted
+        held = within(padding, self.target)
+        return Classes(self.target, flip, classes, possible=possible, held=held)
 
     def terms(self, outputs: Tensor, target: Tensor) -> Tensor:
         with self.context():
@@ -81,26 +103,10 @@ class CustomCall(AutodiffCall):
         is_real = self.level_name == "std"
         return self.terms(widened(self.input) if is_real else self.input, target).mean()
 
-    def check(self, noise: Levels) -> None:
-        check_values(law := self.law(noise))
-        if not isinstance(law, Classes) or not law.can_move:
-            return
-        # Padding is the first class or the commonest, if it is a class at all.
-        valid = self.target[(self.target >= 0) & (self.target < law.classes)]
-        point = torch.full_like(self.input, 1 / law.classes).detach().requires_grad_()
-        for label in {0, int(valid.mode().values)}:
-            if not slope(self.terms(point, torch.full_like(self.target, label)), point).any():
-                warnings.warn(
-                    f"This CustomLoss ignores class {label}, but the noise flips labels from and "
-                    f"to that class. Mark them with -100: target.masked_fill(target == {label}, "
-                    "-100).",
-                    stacklevel=1,
-                )
-
     def can_average(self, noise: Levels) -> bool:
         law = self.law(noise)
-        code: Any = getattr(self._loss.fn, "__code__", type(self._loss.fn))
-        key = "outcomes", code, self.input.shape[1:], self.target.shape[1:], len(self.input) > 1
+        shapes = self.input.shape[1:], self.target.shape[1:], len(self.input) > 1
+        key = "outcomes", self._code, *shapes, len(law.chances)
         if key not in self.memory and law.can_move:
             counts = [self._count_outcomes(law, point) for point in self._trial_points()]
             self.memory[key] = max(counts) if all(counts) else 0
@@ -147,7 +153,7 @@ class CustomCall(AutodiffCall):
         every = itertools.product(range(len(law.chances)), repeat=law.shape[1:].numel())
         return ((law.chances[list(each)].prod().item(), self._with(each)) for each in every)
 
-    @property
+    @cached_property
     def _law(self) -> Law:
         assert self.noise is not None
         return self.law(self.noise)
@@ -162,7 +168,7 @@ class CustomCall(AutodiffCall):
             yield self.outcomes()
             return
         chances = self._law.chances.tolist()
-        for unit in torch.eye(self._law.shape[1:].numel(), dtype=torch.long):
+        for unit in torch.eye(self._law.shape[1:].numel(), dtype=torch.long, device="cpu"):
             yield [(chance, self._with(j * unit)) for j, chance in enumerate(chances)]
 
     def grouped(self, whitened: Tensor) -> Tensor:
@@ -184,6 +190,13 @@ class CustomCall(AutodiffCall):
 
     @cached_property
     def _blocks(self) -> Blocks | None:
+        if not self.is_training_step:
+            return self._smallest_blocks()
+        # The trial waits for the device, so training repeats it only now and then.
+        found = self.remembered(("blocks", self._code, self.input.shape[1:]), self._smallest_blocks)
+        return found and Blocks(self.input.shape, found.axis)
+
+    def _smallest_blocks(self) -> Blocks | None:
         """The smallest blocks that give the Hessian's product with a random vector."""
         shape, generator = self.input.shape, generator_for(self.input.device, "blocks")
         outputs = widened(self.input.detach())

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,9 +12,12 @@ from torch.autograd.graph import GradientEdge
 
 from ..support.internals import version
 from ..support.randomness import signs
+from ..support.tape import unguarded
 from .laws import Law, Levels, widened
+from .masks import may_rule_out, possible_classes
 from .targets import check_values
 
+T = TypeVar("T")
 STAYS_CLEAN = (
     "{} is taken for an auxiliary term, and gets no label noise, as the loss also has an mse_loss, "
     "a cross-entropy or a CustomLoss that does. To choose, use optimizer.perturb(target)."
@@ -27,7 +30,9 @@ class Root(Protocol):
     Where that has negative eigenvalues, ``concave`` is the root of what has to be subtracted.
     """
 
-    is_whole: bool  # false if even that leaves something out, as under a stop-gradient
+    @property
+    def is_whole(self) -> bool:
+        """False if even that leaves something out, as under a stop-gradient."""
 
     @property
     def concave(self) -> "Root | None": ...
@@ -79,9 +84,10 @@ class LossCall(ABC):
     # Set in a measurement: where the result lies in the graph, and the total's weight on each term.
     result: GradientEdge
     scale: Tensor
-    # Likewise: what earlier batches have shown, and the context in which a user's function runs.
-    memory: dict[Hashable, Any]
+    # Likewise: the context in which a user's function runs.
     batch_index = 0
+    is_training_step = False  # so it must not wait for an accelerator
+    depends_on_batching = False  # under its noise, no weights make it the loss of one large batch
     shares_labels = False  # an earlier call has had the same draw
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
 
@@ -92,6 +98,7 @@ class LossCall(ABC):
         self.function = function
         self.options: dict[str, Any] = kwargs
         self.noise: Levels | None = None
+        self.memory: dict[Hashable, Any] = {}  # what this call has shown on earlier batches
 
     @property
     def name(self) -> str:
@@ -111,6 +118,22 @@ class LossCall(ABC):
         """Whether something is trained that is not among the ``outputs``."""
         others = self.target, *self.options.values()
         return any(isinstance(value, Tensor) and value.requires_grad for value in others)
+
+    def remembered(self, key: Hashable, find: Callable[[], T]) -> T:
+        if key not in self.memory:
+            self.memory[key] = find()
+        return self.memory[key]
+
+    def possible_classes(self, logits: Tensor) -> Tensor | None:
+        """A mask like these logits, whose classes are last, or ``None`` if none is ruled out."""
+        if not logits.numel():
+            return None
+        if self.is_training_step:
+            return possible_classes(logits) if not logits.is_cpu or may_rule_out(logits) else None
+        key = "is_masked", self.batch_index
+        with suppress(RuntimeError), unguarded():  # under vmap, it is as it was without
+            self.memory[key] = may_rule_out(logits)
+        return possible_classes(logits) if self.memory.get(key) else None
 
     def record(self, result: Tensor) -> None:
         """The result is known by its place in the graph, which outlasts ``loss += penalty``."""

@@ -16,7 +16,7 @@ from .reuse import TargetUses
 
 # Set while a loss is being measured: `NoisyOptimizer.perturb` then hands its arguments to this
 # function, and draws nothing.
-perturb_stand_in: ContextVar[Callable[[Tensor, int | None], Tensor] | None] = ContextVar(
+perturb_stand_in: ContextVar[Callable[..., Tensor] | None] = ContextVar(
     "perturb_stand_in", default=None
 )
 

@@ -25,7 +25,8 @@ class KlDivergence(CrossEntropy):
     def _axis(self) -> int:
         """The last axis, unless the target adds up to one along the second alone."""
         rows = self._probabilities
-        return 1 if rows.dim() > 2 and not sums_to_one(rows, -1) else -1
+        is_last = rows.dim() <= 2 or self.remembered("is_last", lambda: sums_to_one(rows, -1))
+        return -1 if is_last else 1
 
     @cached_property
     def outputs(self) -> Tensor:
@@ -52,10 +53,16 @@ class KlDivergence(CrossEntropy):
         rows = self._probabilities.detach().movedim(self._axis, -1)
         return rows.reshape(self.outputs.shape).to(self.input.dtype)
 
+    @cached_property
+    def _possible(self) -> Tensor | None:
+        """The target may be logarithms, which would not show the classes that it has."""
+        possible = self.possible_classes(self.outputs)
+        return None if possible is None else possible | (self._rows() > 0)
+
     def set_scale(self, sensitivity: Tensor) -> None:
         if self.reduction == "none":
             rows = torch.atleast_1d(sensitivity).movedim(self._axis, -1)
-            self._is_even = bool((rows == rows[..., :1]).all())
+            self._is_even = rows.stride(-1) == 0 or bool((rows == rows[..., :1]).all())
             sensitivity = rows.mean(-1)
         super().set_scale(sensitivity)
 
@@ -81,7 +88,7 @@ class KlDivergence(CrossEntropy):
         if not self.target.is_floating_point():
             raise ValueError(ONE_HOT)
         target = torch.atleast_1d(self.target.expand(self.term_shape))
-        return Rows(target, noise.flip or 0.0, self._axis)
+        return Rows(target, noise.flip or 0.0, self._axis, self._possible)
 
     def expected(self) -> Tensor:
         if not self.level:
@@ -89,6 +96,7 @@ class KlDivergence(CrossEntropy):
         options = {"reduction": "none", "log_target": self.options["log_target"]}
         own = F.kl_div(torch.zeros_like(self._probabilities), self.target, **options)
         own, mean = (
-            Rows(rows, self.level, self._axis).mean() for rows in (own, self._probabilities)
+            Rows(rows, self.level, self._axis, self._possible).mean()
+            for rows in (own, self._probabilities)
         )
         return self.reduce(own - mean * self.input)

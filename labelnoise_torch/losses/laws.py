@@ -4,21 +4,25 @@ import operator
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Hashable
+from functools import cached_property
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from ..support.checks import flip_below_chance
 from ..support.randomness import generator_for, normal, signs
+from .masks import Choices, capped
 
 # For so few labels, a Python loop is quicker than starting eight tensor operations.
 _FEW_LABELS = 128
+# A mask is worked through in parts of so many entries: it is as large as the logits.
+_MASK_AT_ONCE = 2**24
+PADDING = -100  # the mark that torch's own losses ignore
 _WIDE = torch.float32, torch.float64
 # Equal steps, as they suit a loss with poles near the real line, such as log-cosh, far better than
 # Gauss-Hermite nodes do. Beyond seven deviations lies less than 1e-11 of the law.
 GAUSSIAN_STEP = 0.25
-_GAUSSIAN_NODES = (torch.arange(-28, 28, dtype=torch.float64) + 0.5) * GAUSSIAN_STEP
+_GAUSSIAN_NODES = (torch.arange(-28, 28, dtype=torch.float64, device="cpu") + 0.5) * GAUSSIAN_STEP
 
 
 class Levels(Protocol):
@@ -39,15 +43,18 @@ def widened(tensor: Tensor) -> Tensor:
     )
 
 
+def widest(like: Tensor) -> torch.dtype:
+    return torch.float32 if like.is_mps else torch.float64
+
+
 def _blank(like: Tensor) -> Tensor:
-    """float32 is too coarse to spread a small flip evenly over a vocabulary. MPS has no float64."""
-    return like.new_empty(like.shape, dtype=torch.float32 if like.is_mps else torch.float64)
+    """float32 is too coarse to spread a small flip evenly over a vocabulary."""
+    return like.new_empty(like.shape, dtype=widest(like))
 
 
 def _shifts(blank: Tensor, flip: float, classes: int, generator: torch.Generator) -> Tensor:
     """Draws that round down to each of ``1 … K − 1`` with probability ``flip / (K − 1)``."""
-    flip_below_chance(flip, classes)
-    return blank.uniform_(1, 1 + (classes - 1) / flip, generator=generator)
+    return blank.uniform_(1, 1 + (classes - 1) / flip if flip else 1, generator=generator)
 
 
 def _shifted(target: Tensor, shifts: Tensor, classes: int) -> Tensor:
@@ -73,13 +80,20 @@ def flip_classes(target: Tensor, flip: float, classes: int, generator: torch.Gen
 class Law(ABC):
     """The labels of ``target`` are independent, and each takes outcome ``j`` with ``chances[j]``.
 
-    Two laws with one ``kind`` treat a label alike.
+    Those that are ``held``, such as padding, stay as they are. Two laws with one ``kind`` treat a
+    label alike.
     """
 
     kind: Hashable
 
-    def __init__(self, target: Tensor, level: float) -> None:
-        self.target, self.level = target, level
+    def __init__(self, target: Tensor, level: float, held: Tensor | None = None) -> None:
+        self.target, self.level, self.held = target, level, held
+
+    def _unless_held(self, moved: Tensor) -> Tensor:
+        return moved if self.held is None else torch.where(self.held, self.target.to(moved), moved)
+
+    def require_signal(self) -> None:  # noqa: B027
+        """Raise if the noisy labels would say nothing of the true ones."""
 
     @property
     def shape(self) -> torch.Size:
@@ -136,15 +150,53 @@ class Law(ABC):
 
 
 class _Flips(Law):
-    """Outcome ``j`` moves a label on by ``j`` classes."""
+    """Outcome ``j`` moves a label on by ``j`` classes. With a mask of ``possible`` classes, which
+    lie along its last axis, it moves each as far as one stretch of the quantiles does."""
 
     classes: int
+    possible: Tensor | None = None
+
+    @property
+    def flip(self) -> float:
+        """The last batch of a contrastive loss may have very few classes."""
+        return capped(self.level, self.classes)
+
+    def require_signal(self) -> None:
+        is_batch_of_one = self.classes == self.shape.numel() == 1
+        if self.level and self.flip == (self.classes - 1) / self.classes and not is_batch_of_one:
+            raise ValueError(
+                f"flip={self.level} leaves no trace of the true label among {self.classes} "
+                f"classes. Pass a flip below (K - 1) / K = {self.flip:.4g}."
+            )
+
+    def _own_classes(self) -> Tensor:
+        """A label is possible, however sure the model is of another."""
+        raise NotImplementedError
+
+    @cached_property
+    def _mask(self) -> Tensor:
+        assert self.possible is not None
+        own = self._own_classes()
+        return self.possible.reshape(own.shape) | own
+
+    @cached_property
+    def _choices(self) -> Choices:
+        return Choices(self._mask, self.level)
+
+    @cached_property
+    def _edges(self) -> Tensor:
+        return self._choices.edges()
+
+    def _quantiles(self, index: Tensor) -> Tensor:
+        middles = (self._edges[1:] + self._edges[:-1]) / 2
+        return middles.to(index.device, widest(index))[index]
 
     @property
     def chances(self) -> Tensor:
-        flip_below_chance(self.level, self.classes)
-        others = [self.level / max(self.classes - 1, 1)] * (self.classes - 1)
-        return torch.tensor([1 - self.level, *others], dtype=torch.float64, device="cpu")
+        if self.possible is not None:
+            return self._edges.diff()
+        others = [self.flip / max(self.classes - 1, 1)] * (self.classes - 1)
+        return torch.tensor([1 - self.flip, *others], dtype=torch.float64, device="cpu")
 
     def keeps(self, comparison: str, value: float) -> bool:
         edges = ("ge", 0), ("lt", 0), ("le", 1), ("gt", 1)
@@ -154,23 +206,60 @@ class _Flips(Law):
 class Classes(_Flips):
     """Class indices. Those that are ``ignored`` come out as −100, as a flip may land on theirs."""
 
-    def __init__(self, target: Tensor, flip: float, classes: int, ignored: int = -100) -> None:
+    def __init__(
+        self,
+        target: Tensor,
+        flip: float,
+        classes: int,
+        ignored: int = PADDING,
+        possible: Tensor | None = None,
+        held: Tensor | None = None,
+    ) -> None:
         self.ignored = ignored if 0 <= ignored < classes else None
         if self.ignored is not None:
-            target = target.long().masked_fill(target == ignored, -100)
-        self.target, self.level, self.classes = target, flip, classes
+            target = target.long().masked_fill(target == ignored, PADDING)
+        super().__init__(target, flip, held)
+        self.classes, self.possible = classes, possible
         self.kind = "classes", classes, self.ignored
 
+    def _own_classes(self) -> Tensor:
+        return self._valid[..., None] == torch.arange(self.classes, device=self.target.device)
+
+    @cached_property
+    def _valid(self) -> Tensor:
+        return self.target.long().clamp(0, self.classes - 1)
+
     def drawn(self, generator: torch.Generator) -> Tensor:
-        return flip_classes(self.target, self.level, self.classes, generator)
+        drawn = flip_classes(self.target, self.flip, self.classes, generator)
+        if self.possible is None or not drawn.numel():
+            return drawn
+        quantiles = _blank(self.target).uniform_(generator=generator)
+        columns = (
+            each.reshape(drawn.numel(), -1) for each in (self._mask, self._valid, quantiles, drawn)
+        )
+        size, parts = _MASK_AT_ONCE // self.classes + 1, []
+        for mask, labels, chosen, plain in zip(*(c.split(size) for c in columns), strict=True):
+            choices = Choices(mask, self.level)
+            moved = choices.moved(labels, choices.shifts(chosen))
+            parts.append(torch.where(choices.counts == self.classes, plain, moved))
+        return self._where_valid(torch.cat(parts).view(drawn.shape))
+
+    def _where_valid(self, moved: Tensor) -> Tensor:
+        moved = torch.where(self._valid == self.target, moved.to(self.target.dtype), self.target)
+        return self._unless_held(moved)
 
     def outcome(self, index: Tensor) -> Tensor:
-        return _shifted(self.target, index, self.classes)
+        if self.possible is None:
+            return _shifted(self.target, index, self.classes)
+        shifts = self._choices.shifts(self._quantiles(index)[..., None])
+        return self._where_valid(self._choices.moved(self._valid[..., None], shifts)[..., 0])
 
     def mean(self) -> None:
         return None
 
     def extreme(self, reach: float = 1.0) -> Tensor:
+        if self.possible is not None:
+            return self.together(len(self.chances) - 1)
         return self.outcome(self.classes - 1 - self.target.long())
 
     def keeps(self, comparison: str, value: float) -> bool:
@@ -182,57 +271,86 @@ class Classes(_Flips):
 class Rows(_Flips):
     """Rows of class probabilities along ``axis``. Rotating a one-hot row is flipping its class."""
 
-    def __init__(self, target: Tensor, flip: float, axis: int) -> None:
+    def __init__(
+        self, target: Tensor, flip: float, axis: int, possible: Tensor | None = None
+    ) -> None:
         super().__init__(target, flip)
         self.classes, self.axis = target.shape[axis], axis % target.dim() - target.dim()
-        self.kind = "rows", self.classes
+        self.kind, self.possible = ("rows", self.classes), possible
 
     @property
     def shape(self) -> torch.Size:
         return self.target.narrow(self.axis, 0, 1).shape
 
+    def _own_classes(self) -> Tensor:
+        return self.target.movedim(self.axis, -1) > 0
+
     def drawn(self, generator: torch.Generator) -> Tensor:
         firsts = self.target.movedim(self.axis, -1)[..., :1]
-        shifts = _shifts(_blank(firsts), self.level, self.classes, generator)
-        return self.outcome(shifts.clamp_max_(self.classes).long().movedim(-1, self.axis))
+        shifts = _shifts(_blank(firsts), self.flip, self.classes, generator)
+        shifts = shifts.clamp_max_(self.classes).long()
+        if self.possible is not None:
+            among = self._choices.shifts(_blank(firsts).uniform_(generator=generator))
+            shifts = torch.where(self._choices.counts == self.classes, shifts, among)
+        return self._rotated(shifts)
 
     def outcome(self, index: Tensor) -> Tensor:
+        index = index.movedim(self.axis, -1)
+        is_plain = self.possible is None
+        return self._rotated(index if is_plain else self._choices.shifts(self._quantiles(index)))
+
+    def _rotated(self, shifts: Tensor) -> Tensor:
         places = torch.arange(self.classes, device=self.target.device)
-        source = (places - index.movedim(self.axis, -1)) % self.classes
+        if self.possible is None:
+            source = (places - shifts) % self.classes
+        else:
+            moved = self._choices.moved(places.expand(self._mask.shape), -shifts)
+            source = torch.where(self._mask, moved, places)
         rows = self.target.movedim(self.axis, -1).expand(source.shape)
         return rows.gather(-1, source).movedim(-1, self.axis)
 
     def mean(self) -> Tensor:
-        flip_below_chance(self.level, self.classes)
-        share = self.level / max(self.classes - 1, 1)
         rows = self.target if self.target.is_floating_point() else widened(self.target)
-        return rows * (1 - self.level - share) + share * rows.sum(self.axis, keepdim=True)
+        if self.possible is None:
+            share = self.flip / max(self.classes - 1, 1)
+            return rows * (1 - self.flip - share) + share * rows.sum(self.axis, keepdim=True)
+        rows = rows.movedim(self.axis, -1)
+        flips = self._choices.flips(widened(rows))
+        shares = flips / (self._choices.counts - 1).clamp_min(1)
+        mean = rows * (1 - flips - shares) + shares * (rows * self._mask).sum(-1, keepdim=True)
+        return torch.where(self._mask, mean, rows).movedim(-1, self.axis)
 
     def extreme(self, reach: float = 1.0) -> Tensor:
+        if self.possible is not None:
+            return self.together(len(self.chances) - 1)
         return self.outcome(self.classes - 1 - widened(self.target).argmax(self.axis, True))
 
 
 class Bits(_Flips):
-    """Binary labels, of which each ``y`` may become ``1 − y``."""
+    """Binary labels, of which each ``y`` may become ``1 − y``. One outside [0, 1] is padding."""
 
     kind, classes = "bits", 2
+
+    def __init__(self, target: Tensor, flip: float, held: Tensor | None = None) -> None:
+        if target.dtype != torch.bool:
+            is_padding = target.clamp(0, 1) != target
+            held = is_padding if held is None else held | is_padding
+        super().__init__(target, flip, held)
 
     def _flipped(self, where: Tensor) -> Tensor:
         target = self.target
         other = ~target if target.dtype == torch.bool else torch.rsub(target, 1)
-        return torch.where(where, other, target)
+        return self._unless_held(torch.where(where, other, target))
 
     def drawn(self, generator: torch.Generator) -> Tensor:
-        flip_below_chance(self.level, 2)
         draws = torch.rand(self.target.shape, generator=generator, device=self.target.device)
-        return self._flipped(draws < self.level)
+        return self._flipped(draws < self.flip)
 
     def outcome(self, index: Tensor) -> Tensor:
         return self._flipped(index.bool())
 
     def mean(self) -> Tensor:
-        flip_below_chance(self.level, 2)
-        return widened(self.target) * (1 - 2 * self.level) + self.level
+        return self._unless_held(widened(self.target) * (1 - 2 * self.flip) + self.flip)
 
     def extreme(self, reach: float = 1.0) -> Tensor:
         return self._flipped(self.target < 0.5)
@@ -251,11 +369,11 @@ class Signs(Law):
 
     def _moved(self, deviations: Tensor) -> Tensor:
         target = widened(self.target)
-        return target.add(deviations.to(target), alpha=self.level)
+        return self._unless_held(target.add(deviations.to(target), alpha=self.level))
 
     def drawn(self, generator: torch.Generator) -> Tensor:
         target = widened(self.target)
-        return target.add(self._draw(target.shape, target, generator), alpha=self.level)
+        return self._moved(self._draw(target.shape, target, generator))
 
     def outcome(self, index: Tensor) -> Tensor:
         return self._moved(self.nodes.to(widened(self.target))[index])
@@ -264,7 +382,7 @@ class Signs(Law):
         return self.target
 
     def extreme(self, reach: float = 1.0) -> Tensor:
-        return widened(self.target) + 3 * reach * self.level + reach - 1
+        return self._unless_held(widened(self.target) + 3 * reach * self.level + reach - 1)
 
     def keeps(self, comparison: str, value: float) -> bool:
         return True
@@ -283,5 +401,5 @@ class Gaussian(Signs):
         return self.at(self._uniform())
 
 
-def real_law(target: Tensor, noise: Levels) -> Signs:
-    return (Gaussian if noise.distribution == "gaussian" else Signs)(target, noise.std or 0.0)
+def real_law(target: Tensor, noise: Levels, held: Tensor | None = None) -> Signs:
+    return (Gaussian if noise.distribution == "gaussian" else Signs)(target, noise.std or 0.0, held)

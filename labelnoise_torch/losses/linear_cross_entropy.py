@@ -22,7 +22,7 @@ class LinearCrossEntropy(CrossEntropy):
     def __init__(self, function: Callable[..., Tensor], args: tuple, kwargs: dict) -> None:
         self._fused, (self._hidden, self._head, self.target) = function, args
         self._fused_options: dict[str, Any] = kwargs
-        self.function, self.noise = F.cross_entropy, None
+        self.function, self.noise, self.memory = F.cross_entropy, None, {}
         self.options = {key: kwargs[key] for key in _SHARED if kwargs.get(key) is not None}
 
     @property
@@ -47,6 +47,13 @@ class LinearCrossEntropy(CrossEntropy):
     @property
     def _classes(self) -> int:
         return len(self._head)
+
+    @cached_property
+    def _possible(self) -> Tensor | None:
+        """Only the bias can rule a class out."""
+        bias = self._fused_options.get("linear_bias")
+        possible = None if bias is None or bias.dim() > 1 else self.possible_classes(bias)
+        return None if possible is None else possible.expand(*self._hidden.shape[:-1], -1)
 
     def on_noisy(self, target: Tensor) -> Tensor:
         return self._fused(self._hidden, self._head, target, **self._noisy(self._fused_options))

@@ -41,8 +41,9 @@ _CARRYING_SOME = {
 }
 _MULTIPLYING = frozenset(["mul", "rmul", "imul", "div", "truediv", "pow", "matmul", "dot"])
 _SHIFTING = _MULTIPLYING | {"add", "radd", "iadd", "sub", "isub", "where", "scatter", "setitem"}
+_MEETING = frozenset(["sub", "rsub", "dist", "pairwise_distance", "gather", "mul", "rmul"])
 _LEAVING_OUT = frozenset(["masked_fill", "invert", "logical_not"])
-_COMPARISONS = frozenset(["eq", "ne", "gt", "ge", "lt", "le"])
+COMPARISONS = frozenset(["eq", "ne", "gt", "ge", "lt", "le"])
 _VALIDITY = frozenset(["isnan", "isinf", "isfinite", "isin"])
 # A target that goes through a layer is a model's input, as for a teacher or an autoencoder.
 _LAYERS = ("embedding", "linear", "conv")
@@ -55,6 +56,7 @@ class _Operation:
     results: list[Region]
     nodes: list[Node]
     constant: float | None  # that a comparison is made with
+    has_data: bool = False  # among its sources
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +116,8 @@ class TargetUses:
         storages = {region.storage for region in before}
         is_view = len(before) == 1 and all(region.storage in storages for region in after)
         if before and after and not is_view:
-            self._operations.append(_Operation(name, before, after, nodes, constant))
+            has_data = any(not each.requires_grad and each.numel() > 1 for each in sources)
+            self._operations.append(_Operation(name, before, after, nodes, constant, has_data))
 
     def outside(self) -> list[Node]:
         """The nodes that have read a clean target, or have multiplied two draws of it."""
@@ -138,6 +141,18 @@ class TargetUses:
             if operation.nodes or not marked.among(operation.results):
                 marked.add(operation.results, (marks[0][0], role))
             found += operation.nodes
+        return found
+
+    def other_terms(self) -> list[Node]:
+        """The nodes at which outputs meet data, as in a loss that is written by hand, and that
+        neither lead into a perturbed call nor follow from one."""
+        upstream, following, found = self._upstream(), Marked[bool](), []
+        perturbed = {id(call.operation) for call in self._calls}
+        for operation in self._operations:
+            if id(operation) in perturbed or following.among(operation.sources):
+                following.add(operation.results, True)
+            elif operation.has_data and operation.name in _MEETING:
+                found += [node for node in operation.nodes if node not in upstream]
         return found
 
     def _is_margin(self, operation: _Operation, marks: list[_Mark]) -> bool:
@@ -168,7 +183,7 @@ class TargetUses:
 
 
 def _constant(name: str, args: tuple) -> float | None:
-    other = args[1] if name in _COMPARISONS and len(args) > 1 else None
+    other = args[1] if name in COMPARISONS and len(args) > 1 else None
     is_number = isinstance(other, Tensor) and not other.dim() and not other.is_floating_point()
     return other if isinstance(other, int | float) else int(other) if is_number else None  # type: ignore[arg-type]
 
@@ -189,7 +204,7 @@ def _role_of_result(operation: _Operation, marks: list[_Mark], is_on_outputs: bo
     are_classes = roles == {"labels"} and all(isinstance(law, Classes) for law, _ in marks)
     if are_classes and name in ("bool", "count_nonzero"):
         name, constant = "ne", 0
-    if name in _COMPARISONS and constant is not None:
+    if name in COMPARISONS and constant is not None:
         is_known = roles == {"labels"} or all(isinstance(law, Signs) for law, _ in marks)
         if is_known and all(law.keeps(name, constant) for law, _ in marks):
             return None

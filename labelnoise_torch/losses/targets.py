@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .laws import Bits, Classes, Law, Levels, Rows, real_law, widened
+from .laws import PADDING, Bits, Classes, Law, Levels, Rows, real_law, widened
+from .masks import is_certain, possible_classes
 
 _SUM_TOLERANCE = 0.02  # probabilities in half precision add up to one within this
 
@@ -13,11 +14,11 @@ ONE_HOT = (
 )
 
 
-def law_of(target: Tensor, classes: int | None, noise: Levels) -> Law:
-    """For ``perturb(target, classes)``."""
+def law_of(target: Tensor, classes: int | None, logits: Tensor | None, noise: Levels) -> Law:
+    """For ``perturb(target, classes, logits=logits)``."""
     is_index = not target.is_floating_point() and target.dtype != torch.bool
     if classes is None and noise.std is not None and (noise.flip is None or not is_index):
-        return real_law(target, noise)
+        return real_law(target, noise, held=target == PADDING)
     if noise.flip is None:
         raise ValueError("std= is for regression. For class labels, use LabelNoise(flip=...).")
     if is_index:
@@ -26,17 +27,41 @@ def law_of(target: Tensor, classes: int | None, noise: Levels) -> Law:
                 "To flip class indices, call perturb(target, num_classes=K). One-hot rows and "
                 "binary labels have to be floats."
             )
-        return Classes(target, noise.flip, classes)
+        return Classes(target, noise.flip, classes, possible=_possible(logits, target, classes))
     if classes is not None and target.dim() > 1:
         is_last = classes != 2 and target.shape[-1] == classes
         if target.shape[1] == classes or is_last:
-            return Rows(target, noise.flip, class_axis(target, classes))
+            axis = class_axis(target, classes)
+            possible = _possible(logits, target.select(axis, 0), classes)
+            return Rows(target, noise.flip, axis, possible)
     if classes not in (None, 2):
         raise ValueError(
             f"num_classes={classes} needs integer labels, or probabilities of shape "
             f"(N, {classes}, ...), but the target is {target.dtype} of shape {tuple(target.shape)}."
         )
-    return Bits(target, noise.flip)
+    return Bits(target, noise.flip, None if logits is None else is_certain(logits.view_as(target)))
+
+
+def axis_of_classes(
+    shape: torch.Size, labels: torch.Size, classes: int | None = None
+) -> int | None:
+    """Along which axis outputs of this shape have their classes: the second, or else the last."""
+    for axis in (1, len(shape) - 1) if len(shape) > 1 else ():
+        before, after = shape[:axis], shape[axis + 1 :]
+        if classes in (None, shape[axis]) and labels in (before + after, (*before, 1, *after)):
+            return axis
+    return None
+
+
+def _possible(logits: Tensor | None, labels: Tensor, classes: int) -> Tensor | None:
+    if logits is None:
+        return None
+    if (axis := axis_of_classes(logits.shape, labels.shape, classes)) is None:
+        raise ValueError(
+            f"logits must have {classes} classes along their second or last axis, beside the "
+            f"shape {tuple(labels.shape)} of the labels, and have the shape {tuple(logits.shape)}."
+        )
+    return possible_classes(logits.movedim(axis, -1))
 
 
 def sums_to_one(rows: Tensor, axis: int) -> bool:

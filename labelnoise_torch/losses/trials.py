@@ -89,7 +89,8 @@ def smoothness(losses: Losses, laws: Sequence[Law], at_once: int) -> Smoothness:
     first, generator = laws[gaussians[0]], generator_for(torch.device("cpu"), "smoothness")
     # Each label starts elsewhere, or at a minimiser a norm would pass through its kink at zero.
     starts = [
-        law.at(torch.rand(law.shape, generator=generator).double() / 2 + 0.25) for law in laws
+        law.at(torch.rand(law.shape, generator=generator, device="cpu").double() / 2 + 0.25)
+        for law in laws
     ]
     slopes, bends = [], []
     for nodes in Gaussian.nodes.split(at_once):

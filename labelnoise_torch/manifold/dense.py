@@ -48,7 +48,7 @@ class HessianFrame(ExplicitFrame):
         self, derivatives: Derivatives, x: Tensor, scales: Tensor | None, rank: int | None = None
     ) -> None:
         super().__init__(derivatives, x, scales)
-        identity, chunk = torch.eye(x.shape[1]).to(x), derivatives.chunk(len(x))
+        identity, chunk = torch.eye(x.shape[1], device="cpu").to(x), derivatives.chunk(len(x))
 
         def two_derivatives(x: Tensor) -> tuple[Tensor, Tensor]:
             gradient, products = vjp(grad(derivatives.value), x)  # type: ignore[misc]

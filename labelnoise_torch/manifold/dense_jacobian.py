@@ -38,7 +38,7 @@ class _Jacobian:
             cotangent = row.expand_as(residual)
             return torch.autograd.grad(residual, leaf, cotangent, create_graph=True)[0]
 
-        parts = torch.eye(derivatives.outputs).to(x).split(derivatives.chunk(len(x)))
+        parts = torch.eye(derivatives.outputs, device="cpu").to(x).split(derivatives.chunk(len(x)))
         rows = [vmap(pull_back, out_dims=1)(part) for part in parts]
         # The graph stays, so that ∇ tr H costs one more backward pass.
         self._graph = torch.cat(rows, 1) if len(rows) > 1 else rows[0]

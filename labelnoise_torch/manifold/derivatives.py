@@ -118,6 +118,8 @@ class Derivatives:
 
     def _over_batches(self, x: Tensor, use: Callable[[BatchLoss], T]) -> list[T]:
         leaves = self.objective._state.split(x)
+        if self.objective._findings.writes_weights:
+            leaves = [leaf.clone() for leaf in leaves]
         with torch.enable_grad(), self.objective._holding(x, leaves, higher_order=True) as loss:
             return [use(batch) for batch in self._batch_losses(loss, self.shares)]
 

@@ -41,6 +41,8 @@ _FITTED = 1e-3
 # Gauss-Newton's error is of second order, so it is tried once the flow's steps are within this many
 # times the root of the accuracy.
 _WORTH_A_TRY = 10
+PROJECTION_RTOL = 1e-7
+_TRIAL_STEPS = 100  # from nearby, a regular manifold is reached in a few
 _REACH = 0.1  # a path is taken to move by this share of the size of its start
 # A rough spectrum tells a saddle: a negative eigenvalue that is this share of the top one.
 _SADDLE, _ROUGH_RTOL, _ROUGH_BUDGET = 1e-4, 1e-2, 60
@@ -189,7 +191,7 @@ class Geometry:
             failure = error
         if allows_edge and self.derivatives.outputs and (edge := self._frames(x)).firm_rank(0):
             return self._at_the_edge(edge, 0)
-        raise failure or self._why_unsettled(x)
+        raise failure or self._why_unsettled(x, slack)
 
     def _at_the_edge(self, frame: ResidualFrame, misfit: float) -> ResidualFrame:
         """At a matrix of low rank, or where units saturate, some eigenvalues are on their way to
@@ -212,15 +214,24 @@ class Geometry:
         del self._frames  # what they have recorded has the old targets
         return self._frames(x[0]).unranked()
 
-    def _why_unsettled(self, x: Tensor) -> AssumptionError:
+    def _why_unsettled(self, x: Tensor, slack: float) -> AssumptionError:
+        """Near the manifold, a small gradient cannot tell a point that is a little off it from a
+        minimum without a gap. So the advice to project is tried before it is given."""
         slope, size = self.objective.gradient(x).norm().item(), 1 + x.norm().item()
-        if slope <= epsilon(x, HALF_THE_DIGITS) * size * self._frame(x).top_eigenvalue():
+        is_near = slope <= _FITTED * size * self._frame(x).top_eigenvalue()
+        if is_near and not self._settles_when_projected(x, slack):
             return NoGapError(
                 f"‖∇L‖ is only {slope:.3g}, but the Hessian has no clear rank here: the minimum "
                 "has no spectral gap, as at a matrix of low rank. Start from a minimiser of full "
                 "rank, or use fewer examples."
             )
         return AssumptionError(
-            f"The point is off the manifold, or the minimum has no spectral gap: ‖∇L‖ is "
-            f"{slope:.3g}. Pass x=Manifold(objective.under(noise)).project()."
+            f"The point is off the manifold: ‖∇L‖ is {slope:.3g}. "
+            "Pass x=Manifold(objective.under(noise)).project()."
         )
+
+    def _settles_when_projected(self, x: Tensor, slack: float) -> bool:
+        other = Geometry(self.objective, x, self._rtol)
+        with suppress(AssumptionError):
+            return other.settle(other.limit(PROJECTION_RTOL, _TRIAL_STEPS), slack) is not None
+        return False

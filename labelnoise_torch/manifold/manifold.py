@@ -10,12 +10,12 @@ from ..curvature.spectrum import top_eigenvalues
 from ..objective.merging import merged
 from ..objective.objective import Objective, require_objective
 from ..objective.own_noise import own_noise
-from ..support.checks import count, non_negative, one_of, positive
+from ..support.checks import non_negative, one_of, tolerance, work_limit
 from .distance import DISTANCES, Distance
 from .errors import AssumptionError
 from .flow import gradient_flow
 from .frame import Frame
-from .geometry import Geometry, on_manifold_slack
+from .geometry import PROJECTION_RTOL, Geometry, on_manifold_slack
 from .second_derivative import compensation, mixed_and_regularization
 
 _ASYMMETRY = 1e-5  # what rounding leaves in a product σ σᵀ that was formed in float32
@@ -73,7 +73,7 @@ class Manifold:
             max_steps: The most steps of the integrator. Running out raises ``AssumptionError``.
         """
         x, duration = self._objective._point(x), non_negative("duration", duration)
-        rtol, max_steps = positive("rtol", rtol), count("max_steps", max_steps)
+        rtol, max_steps = tolerance("rtol", rtol), work_limit("max_steps", max_steps)
         objective = self._objective._gathered()
         wide = objective._widest(x)
         end = gradient_flow(merged(objective, wide), wide, duration, rtol, max_steps)
@@ -86,7 +86,7 @@ class Manifold:
 
     @torch.inference_mode(False)
     def project(
-        self, x: Tensor | None = None, *, rtol: float = 1e-7, max_steps: int = 2000
+        self, x: Tensor | None = None, *, rtol: float = PROJECTION_RTOL, max_steps: int = 2000
     ) -> Tensor:
         """``Φ(x)``: where gradient flow ends, which need not be the nearest minimiser.
 
@@ -96,7 +96,7 @@ class Manifold:
             max_steps: The most steps of the integrator. Running out raises ``AssumptionError``.
         """
         x = self._objective._point(x)
-        rtol, max_steps = positive("rtol", rtol), count("max_steps", max_steps)
+        rtol, max_steps = tolerance("rtol", rtol), work_limit("max_steps", max_steps)
         return Geometry(self._objective, x).limit(rtol, max_steps).to(x.dtype)
 
     def distance(
@@ -119,7 +119,7 @@ class Manifold:
                 near the manifold. In mid-run it can be many times too large.
         """
         x, measure = self._objective._point(x), DISTANCES[one_of("method", method, DISTANCES)]
-        rtol, budget = positive("rtol", rtol), count("max_iterations", max_iterations)
+        rtol, budget = tolerance("rtol", rtol), work_limit("max_iterations", max_iterations)
         with self._objective._ranks.together():
             return measure(self._objective, x, rtol, budget)
 

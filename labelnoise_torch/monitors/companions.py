@@ -1,10 +1,12 @@
-"""Attributes that a hook sets on the model for each batch, such as mixup's second targets.
+"""Attributes that a hook sets on a module for each batch, such as mixup's weight.
 
 They belong to that batch, and are kept with it. A schedule is set in the same way, and belongs to
-the present. The two are told apart by their values: a schedule is one number that moves one way.
+the present. The run shows which is which: a batch's own number keeps going up and down, or comes
+back with its batch in the next epoch. A schedule does neither.
 """
 
-from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any
 
@@ -14,49 +16,102 @@ from torch import Tensor, nn
 
 from .rows import kept
 
+Place = tuple[int, str]  # the number of a module, and the name of an attribute
+# Points wait for so many batches. A random number then passes for a schedule once in 10⁸ runs.
+_BATCHES_TO_DECIDE = 16
+# After so many, nothing more is read: reading a number may wait for the device.
+_BATCHES_WATCHED = 1000
+# A random number turns round at two of three moves, and a cyclic schedule at far fewer than this.
+_TURNING = 1 / 6
 
-def rebound(model: nn.Module, before: dict[str, Any]) -> dict[str, Any]:
-    """The plain values among the model's attributes that are not those of ``before``."""
+
+def attributes_of(modules: Sequence[nn.Module]) -> list[dict[str, Any]]:
+    return [dict(vars(module)) for module in modules]
+
+
+def rebound(modules: Sequence[nn.Module], before: list[dict[str, Any]]) -> dict[Place, Any]:
+    """The plain values among the modules' attributes that are not those of ``before``."""
     return {
-        name: value
-        for name, value in vars(model).items()
-        if value is not before.get(name) and name != "training"
+        (place, name): value
+        for place, (module, old) in enumerate(zip(modules, before, strict=True))
+        for name, value in vars(module).items()
+        if value is not old.get(name) and name != "training"
         if isinstance(value, Tensor | np.ndarray | Number | list | tuple)
         if not getattr(value, "requires_grad", False)
     }
 
 
-class Companions:
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self._after_step = model, dict(vars(model))
-        self._changes: Counter[str] = Counter()
-        self._seen: list[dict[str, Any]] = []
+@dataclass
+class _Course:
+    """The values that one attribute has taken."""
 
-    def before_batch(self) -> dict[str, Any]:
-        """The candidates, of which ``names`` later tells those that count."""
-        self._changes.update(rebound(self._model, self._after_step).keys())
-        present = rebound(self._model, {})
-        self._seen.append({name: kept(present[name]) for name in self._changes if name in present})
-        return self._seen[-1]
+    last: Tensor | None = None
+    direction: Tensor | int = 0
+    seen: int = 0
+    moves: int = 0
+    turns: int = 0
+    by_index: dict[int, Tensor] = field(default_factory=dict)  # at the start of the first epoch
+    returns: int = 0  # how often the same batch has had the same value, less the times it has not
+    is_irregular: bool = False  # it is no numbers of one shape
+
+    def add(self, value: Any, index: int) -> None:
+        try:
+            now = torch.as_tensor(value, device="cpu").to(torch.float64, copy=True)
+        except (TypeError, ValueError, RuntimeError):
+            now = None
+        if now is None or (self.last is not None and now.shape != self.last.shape):
+            self.is_irregular = True
+            return
+        if self.last is not None and (move := (now - self.last).sign()).any():
+            self.moves += 1
+            self.turns += bool((move * self.direction < 0).any())
+            self.direction = torch.where(move != 0, move, self.direction)
+            if index in self.by_index:
+                self.returns += 1 if now.equal(self.by_index[index]) else -1
+        if len(self.by_index) < _BATCHES_TO_DECIDE:
+            self.by_index.setdefault(index, now)
+        self.last, self.seen = now, self.seen + 1
+
+    @property
+    def belongs_to_batch(self) -> bool:
+        keeps_turning = self.turns >= max(2, _TURNING * self.moves)
+        # In a run too short to show turns, many numbers that change with each batch are labels.
+        are_many = self.last is not None and self.last.numel() > 1
+        are_labels = are_many and 0 < self.moves == self.seen - 1 < 3
+        return self.is_irregular or keeps_turning or self.returns > 0 or are_labels
+
+
+class Companions:
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._modules, self._after_step = modules, attributes_of(modules)
+        self._courses: dict[Place, _Course] = {}
+        self._batches = 0
+
+    def before_batch(self, index: int) -> None:
+        self._batches += 1
+        if self._batches <= _BATCHES_TO_DECIDE:
+            for place in rebound(self._modules, self._after_step):
+                self._courses.setdefault(place, _Course())
+        for place, value in self._values().items() if self._batches <= _BATCHES_WATCHED else ():
+            if not self._courses[place].is_irregular:
+                self._courses[place].add(value, index)
 
     def after_batch(self) -> None:
-        self._after_step = dict(vars(self._model))
+        if self._batches < _BATCHES_TO_DECIDE:
+            self._after_step = attributes_of(self._modules)
 
-    def names(self) -> set[str]:
-        return {
-            name
-            for name, changes in self._changes.items()
-            if 2 * changes > len(self._seen)
-            if not _is_schedule([seen[name] for seen in self._seen if name in seen])
-        }
+    def _values(self) -> dict[Place, Any]:
+        owners = ((place, vars(self._modules[place[0]])) for place in self._courses)
+        return {place: own[place[1]] for place, own in owners if place[1] in own}
 
+    def present(self) -> dict[Place, Any]:
+        """The candidates, of which ``names`` later tells those that count."""
+        return kept(self._values())
 
-def _is_schedule(values: list[Any]) -> bool:
-    try:
-        series = torch.stack([torch.as_tensor(value).double().flatten() for value in values])
-    except (TypeError, ValueError, RuntimeError):
-        return False
-    moves = series.diff(dim=0)
-    return (
-        bool((moves >= 0).all() or (moves <= 0).all()) if series.shape[1] == 1 else not moves.any()
-    )
+    @property
+    def is_undecided(self) -> bool:
+        is_open = any(not course.belongs_to_batch for course in self._courses.values())
+        return is_open and self._batches < _BATCHES_TO_DECIDE
+
+    def names(self) -> set[Place]:
+        return {place for place, course in self._courses.items() if course.belongs_to_batch}

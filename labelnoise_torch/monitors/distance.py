@@ -8,7 +8,7 @@ from ..manifold.errors import AssumptionError
 from ..manifold.manifold import Manifold
 from ..objective.batch_loss import BatchLoss
 from ..objective.objective import Objective
-from ..support.checks import count, one_of, positive
+from ..support.checks import one_of, tolerance, work_limit
 from .monitor import LossFunction, Monitor, NoiseChoice, Occasion, with_shared_arguments
 
 # What an iteration of the descent spends on each step that it remembers.
@@ -63,8 +63,10 @@ class ManifoldDistanceMonitor(Monitor):
             examples=examples,
             batch_statistics=batch_statistics,
         )
-        self._rtol, self._method = positive("rtol", rtol), one_of("method", method, DISTANCES)
-        self._budget = None if max_iterations is None else count("max_iterations", max_iterations)
+        self._rtol, self._method = tolerance("rtol", rtol), one_of("method", method, DISTANCES)
+        self._budget = (
+            None if max_iterations is None else work_limit("max_iterations", max_iterations)
+        )
 
     def _measure(self, occasion: Occasion, objective: Objective) -> dict[str, float]:
         metrics = {}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..objective.batches import batch_size
-from ..objective.loaders import as_batches, known_length
+from ..objective.loaders import as_batches, is_one_share, known_length
 from ..support.randomness import borrowed_global_state, rewound_generators
 from .rows import kept
 from .sample import Portion
@@ -25,7 +25,7 @@ def checked_data(data: Any, examples: int | None) -> Any:
         with borrowed_global_state(torch.device("cpu")):
             data = deque(Given(data, examples, examples).batches)  # a list could be one batch
     if data is not None:
-        as_batches(data, has_criterion=False)
+        as_batches(data, has_criterion=False, is_share=is_one_share(data))
     return data
 
 

@@ -15,9 +15,11 @@ from ..manifold.errors import AssumptionError
 from ..noise import LabelNoise, Noise, active
 from ..objective.objective import Objective
 from ..objective.own_noise import own_noise
+from ..objective.selection import named_weights
 from ..optim.record import is_storable
 from ..optim.run import NoisyRun
-from ..support.checks import count, non_negative, positive
+from ..optim.settings import is_adaptive
+from ..support.checks import MOST_PATHS, non_negative, tolerance, work_limit
 from ..support.randomness import mix
 from .moment import gathered
 from .monitor import LossFunction, Monitor, NoiseChoice, Occasion, with_shared_arguments
@@ -81,7 +83,7 @@ class LimitMonitor(Monitor):
             batch_statistics=batch_statistics,
         )
         self._start_step = non_negative("start_step", start_step)
-        self._rtol, self._paths = positive("rtol", rtol), count("paths", paths)
+        self._rtol, self._paths = tolerance("rtol", rtol), work_limit("paths", paths, MOST_PATHS)
 
     def _reset(self) -> None:
         super()._reset()
@@ -111,8 +113,8 @@ class LimitMonitor(Monitor):
             stretch.noise = self._noise(run)
 
     def _charted(self, run: Run) -> set[str]:
-        is_adaptive = isinstance(run.only_optimizer(), torch.optim.Adam | torch.optim.RMSprop)
-        return super()._charted(run) - (set() if is_adaptive else set(_ADAPTIVE_KEYS))
+        unused = () if is_adaptive(run.only_optimizer()) else _ADAPTIVE_KEYS
+        return super()._charted(run).difference(unused)
 
     def _groups(self, run: Run) -> list[Group]:
         """The optimizer's settings. Raises for a run that the theory does not cover."""
@@ -139,14 +141,14 @@ class LimitMonitor(Monitor):
 
     def _before_step(self, run: Run) -> None:
         self._step_settings = None
-        self._training |= {module for module in run.model.modules() if module.training}
+        self._training |= {module for module in run.modules() if module.training}
         try:
             groups = self._groups(run)
         except AssumptionError:
             return  # the next measurement says so
         noisy, noise = run.noisy_runs()[0], active(self._noise(run))
         if self._points is None and noise is not None and run.step >= self._start_step:
-            trainable = [p for p in run.model.parameters() if p.requires_grad]
+            trainable = [*named_weights(run.model, run.criteria(), run.weights()).values()]
             self._points = torch.cat([gathered(p.detach()).reshape(-1) for p in trainable])[None]
             with suppress(AssumptionError):
                 self._moments = read_moments(noisy.inner, trainable, gathered)

@@ -1,16 +1,19 @@
 """A run as it is at one step, to be measured now or later, and left exactly as it was."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..objective.model_state import Recalled, may_follow_training
-from ..objective.snapshot import Sink, Snapshot
+from ..objective.isolation import LARGEST_COPY, Reach, Sink, copied_iterator
+from ..objective.model_state import ModelState, Modes, may_follow_training
+from ..objective.snapshot import Snapshot
 from ..optim.gradients import is_sharded
+from ..optim.nesting import nested
 from ..support.memory import usable_bytes
 from ..support.patching import patch
 from .run import Run
@@ -22,19 +25,18 @@ _SINGLE_BYTES = 4
 
 @dataclass(frozen=True)
 class Stage:
-    """A moment while it is being revisited. ``rewind`` undoes what a replayed step has changed."""
+    """A moment while it is being revisited."""
 
-    recalled: Recalled
-    rewind: Callable[[], None]
-    stale: list[Tensor]  # stand for tensors that were computed from the weights before the step
+    run: Run
+    weights: list[Tensor]
+    training: Modes
+    reach: Reach
+    values: dict[int, Any]  # as they were then, by the ``id`` of the user's own
     shapes: frozenset[torch.Size]  # of the tensors that the step keeps, such as a carried state
 
-
-def _slots(model: nn.Module) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
-    for module in model.modules():
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None:
-                yield (module, name), tensor
+    def state(self) -> ModelState:
+        run = self.run
+        return ModelState(run.model, run.criteria(), self.weights, self.reach, self.values)
 
 
 def _reshard(model: nn.Module) -> None:
@@ -69,80 +71,69 @@ def require_room_to_gather(model: nn.Module) -> None:
 class Moment:
     """With ``keeps``, it holds copies of the weights, and so stays valid while training goes on."""
 
-    def __init__(self, run: Run, training: frozenset[nn.Module], keeps: bool) -> None:
+    def __init__(self, run: Run, training: Modes, keeps: bool) -> None:
         _reshard(run.model)
         self.step, self.position, self.training = run.step, run.position, training
-        self.clock, self._run = run.clock(), run
+        self.clock, self._run, self._weights = run.clock(), run, run.weights()
         self.slow_time = next((each.slow_time for each in run.noisy_runs()), None)
-        parameters = dict(run.model.named_parameters(remove_duplicate=False))
-        self._trainable = {name for name, p in parameters.items() if p.requires_grad}
-        self._copies = _copies(run.model) if keeps else {}
-        self._earlier = Snapshot(self._roots(), isolating=True) if keeps else None
+        optimizers = [part for each in run.optimizers() for part in nested(each)]
+        self._reach = Reach(self._roots, apart=optimizers)
+        self._earlier = self._reach.snapshot() if keeps else None
+        self._copies = {} if self._earlier is None else _copies(self._earlier, self._weights)
 
     @property
     def bytes(self) -> int:
-        return sum(each.numel() * each.element_size() for each in self._copies.values())
+        return sum(getattr(each, "nbytes", 0) for each in self._copies.values())
 
     def _roots(self) -> list[Any]:
         run = self._run
         noisy = [part for each in run.noisy_runs() for part in (each, each.streams, each.labels)]
         groups = [optimizer.param_groups for optimizer in run.optimizers()]
-        return [run.model, *run.criteria(), *run.reachable(), *noisy, *groups]
-
-    def _recalled(self) -> Recalled:
-        """All ranks call this together, as it gathers what is sharded."""
-        model, values = self._run.model, {}
-        for slot, tensor in _slots(model):
-            if id(tensor) not in values:
-                values[id(tensor)] = gathered(self._copies.get(slot, tensor).detach())
-        named = model.named_parameters(remove_duplicate=False)
-        trainable = frozenset(id(p) for name, p in named if name in self._trainable)
-        return Recalled(values, trainable, self.training)
+        return [run.model, *run.criteria(), *run.reachable(), *run.losses, *noisy, *groups]
 
     @contextmanager
     def revisited(self, is_checked: bool) -> Iterator[Stage]:
-        """Inside, the step can be replayed on the user's own objects. Nothing of it remains."""
+        """Inside, the step can be replayed on the user's own objects. Nothing of it remains.
+
+        All ranks enter this together, as it gathers what is sharded.
+        """
+        run = self._run
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
-            _reshard(self._run.model)
-            stack.callback(Snapshot(self._roots(), beside=self._earlier).restore)
+            _reshard(run.model)
+            stack.callback((snapshot := self._reach.snapshot()).restore)
             if self._earlier is not None:
+                stack.callback((snapshot := self._earlier).as_it_is_now().restore)
                 self._earlier.restore()
-            recalled = self._recalled()
-            self._run.quieten(self.clock, is_checked, stack)
-            _drop_distributed_hooks(self._run.model)
+            values = dict(self._copies)
+            for tensor in filter(is_sharded, [*run.model.parameters(), *run.model.buffers()]):
+                values[id(tensor)] = gathered(values.get(id(tensor), tensor).detach())
+            run.quieten(self.clock, is_checked, stack)
+            _drop_distributed_hooks(run.model)
             # A barrier has no tensor, so no mode would see it.
             patch(torch.distributed, "barrier", Sink(), stack)
-            working = Snapshot(self._roots(), isolating=True)
-            working.restore()
-            yield Stage(recalled, working.restore, working.stale, frozenset(working.shapes))
+            tensors = (each for each in snapshot.values.values() if isinstance(each, Tensor))
+            shapes = frozenset(each.shape for each in tensors if not each.requires_grad)
+            yield Stage(run, self._weights, self.training, self._reach, values, shapes)
 
 
-@contextmanager
-def own_buffers(model: nn.Module, stage: Stage) -> Iterator[None]:
-    """For the user's code outside an evaluation of the loss, which looks after them itself."""
-    with ExitStack() as stack:
-        for module in model.modules():
-            own = {
-                name: stage.recalled.values.get(id(buffer), buffer).to(buffer.device, copy=True)
-                for name, buffer in module._buffers.items()
-                if buffer is not None
-            }
-            patch(module, "_buffers", module._buffers | own, stack)
-        yield
-
-
-def _copies(model: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:
-    parameters = list(model.parameters())
-    frozen = [p for p in parameters if not p.requires_grad]
-    trainable = [p for p in parameters if p.requires_grad]
-    skipped = set() if may_follow_training(frozen, trainable) else set(map(id, frozen))
-    copies = {}
-    for slot, tensor in _slots(model):
-        if id(tensor) not in skipped:
-            skipped.add(id(tensor))
-            device = tensor.device if is_sharded(tensor) else "cpu"
-            copies[slot] = tensor.detach().to(device, copy=True)
+def _copies(snapshot: Snapshot, weights: list[Tensor]) -> dict[int, Any]:
+    """Of all that training may change in place. A large frozen base and the data are left out."""
+    modules, trained = snapshot.modules, set(map(id, weights))
+    parameters = {id(p): p for m in modules for p in m._parameters.values() if p is not None}
+    fixed = [p for key, p in parameters.items() if key not in trained and not p.requires_grad]
+    skipped = set() if may_follow_training(fixed, weights) else set(map(id, fixed))
+    in_modules = {*parameters, *(id(b) for m in modules for b in m._buffers.values()), *trained}
+    copies: dict[int, Any] = {}
+    for key, value in snapshot.values.items():
+        if isinstance(value, Tensor) and key not in skipped:
+            if key in in_modules or value.numel() <= LARGEST_COPY:
+                device = value.device if is_sharded(value) else "cpu"
+                copies[key] = value.detach().to(device, copy=True)
+        elif isinstance(value, np.ndarray) and value.size <= LARGEST_COPY:
+            copies[key] = value.copy("K")
+        elif isinstance(value, Iterator) and (own := copied_iterator(value)) is not None:
+            copies[key] = own
     return copies
 
 

@@ -19,7 +19,7 @@ from ..noise import (
     on_labels,
 )
 from ..objective.objective import Objective
-from ..support.checks import count
+from ..support.checks import count, flag
 from ..support.memory import is_out_of_memory
 from .given import checked_data
 from .run import Run
@@ -91,7 +91,11 @@ class Monitor:
         self._examples = None if examples is None else count("examples", examples)
         self._pinned = noise if noise == "auto" else check_noise(noise)
         self._data, self._loss_fn = checked_data(data, self._examples), loss_fn
-        self._prefix, self._batch_statistics = prefix, batch_statistics
+        if not isinstance(prefix, str):
+            raise TypeError(f'prefix must be a string, such as "train/", got {prefix!r}.')
+        if not (loss_fn is None or callable(loss_fn)):
+            raise TypeError(f"loss_fn must be a function of (model, batch), got {loss_fn!r}.")
+        self._prefix, self._batch_statistics = prefix, flag("batch_statistics", batch_statistics)
         self._reset()
 
     def _reset(self) -> None:

@@ -101,7 +101,7 @@ class Points:
 
 
 def _notice(subject: Subject, prepared: Prepared) -> str:
-    if subject.is_filling:
+    if subject.takes_batches:
         return "A point is measured on the batches so far, as the monitors' sample may still grow."
     which = "a sample of" if subject.sample is not None and subject.sample.spreads else "the first"
     return f"Monitoring {which} {prepared.examples} examples. See examples= and data=."

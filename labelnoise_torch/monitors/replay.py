@@ -12,10 +12,10 @@ from torch.overrides import TorchFunctionMode
 from ..losses.interception import all_options
 from ..objective.batches import prepared
 from ..objective.graph import backward
+from ..objective.isolation import ASK_FOR_LOSS
 from ..objective.kernels import has_refused_autocast
-from ..objective.model_state import ModelState, spans_ranks
+from ..objective.model_state import spans_ranks
 from ..objective.objective import assembled
-from ..objective.snapshot import ASK_FOR_LOSS
 from ..optim.gradients import is_sharded
 from ..support.randomness import borrowed_global_state, generator_for, normal
 from .moment import Moment, Stage
@@ -76,9 +76,9 @@ def check_replay(run: Run, real: RealStep, stage: Stage) -> None:
 
 def _compare(run: Run, real: RealStep, stage: Stage) -> None:
     assert real.loss is not None
-    state = ModelState(run.model, (), True, stage.recalled)
+    state = stage.state().in_modes(stage.training)
     x, expected = state.point(), real.loss.item()
-    if any(map(spans_ranks, stage.recalled.training)):
+    if any(map(spans_ranks, stage.training)):
         return  # the real step's statistics came from all ranks
     objective = assembled(state, [], lambda batch: run.loss(with_own_objects(batch), real.index))
     # A measurement refuses calls that wait for other ranks, which the replays would really make.
@@ -87,14 +87,15 @@ def _compare(run: Run, real: RealStep, stage: Stage) -> None:
 
     def replayed(point: Tensor, seed: int | None = None) -> float:
         with objective._alone_at(point) as held, borrowed_global_state(x.device) as set_seed:
-            stage.rewind()
+            held.isolation.rewind()
+            held.isolation.unshare()
             real.rewind_generators() if seed is None else set_seed(seed)
             batch = with_own_objects(prepared(real.batch, x))
-            with run.noisy(), _Substituting(held._stand_ins):
+            with run.noisy(), _Substituting(held.isolation.stand_ins):
                 value = run.real_loss(batch, real.index, real.moment.clock)
             if not isinstance(value, Tensor):
                 return float("nan")
-            _refuse_stale(value, stage.stale)
+            _refuse_stale(value, [*held.isolation.stale.values()])
             return value.item()
 
     has_refused_autocast.set(False)
@@ -114,7 +115,7 @@ def _compare(run: Run, real: RealStep, stage: Stage) -> None:
             return
     raise ReplayError(
         f"The real step had a loss of {expected:.6g}, and two replays of it gave {first:.6g} and "
-        f"{second:.6g}. So it depends on more than its batch and its module: on a global variable, "
+        f"{second:.6g}. So it depends on more than its batch and its module: on the time, "
         f"a file or the other ranks, say. {ASK_FOR_LOSS}"
     )
 

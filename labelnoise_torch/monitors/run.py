@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..objective.ranks import Ranks
+from ..objective.selection import modules_of
 from ..optim.nesting import run_in
 from ..optim.run import NoisyRun
 from .census import Census
@@ -37,6 +38,7 @@ class Run(ABC):
     has_criterion = False  # so a list of two tensors is one batch
     is_checkable = True  # whether real steps are seen, with their loss
     can_wait = True  # whether a point may be written some steps after it was due
+    losses: Sequence[Any] = ()  # the functions that the monitors were given in place of the step
     _notices = frozenset[str]()
 
     @property
@@ -76,7 +78,23 @@ class Run(ABC):
 
     def criteria(self) -> list[nn.Module]:
         """The modules of the loss that are not part of the model."""
-        return []
+        return [each for each in self.losses if isinstance(each, nn.Module)]
+
+    def modules(self) -> list[nn.Module]:
+        return modules_of(self.model, *self.criteria())
+
+    def weights(self) -> list[Tensor]:
+        """Those that the optimizers train, wherever they lie.
+
+        An optimizer that has none of the loss's own, as one that steps on copies does, tells
+        nothing. Then these are all that require a gradient.
+        """
+        own = [p for module in self.modules() for p in module.parameters(recurse=False)]
+        groups = [group for each in self.optimizers() for group in each.param_groups]
+        trained = [p for group in groups for p in group["params"] if p.requires_grad]
+        if set(map(id, own)).isdisjoint(map(id, trained)):
+            return [p for p in own if p.requires_grad]
+        return trained
 
     def reachable(self) -> list[Any]:
         """What a step may write into, besides the model and the optimizers."""

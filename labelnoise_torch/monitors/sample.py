@@ -8,6 +8,7 @@ from typing import Any
 from ..objective.batches import BatchIndex, batch_size
 from ..objective.ranks import Ranks
 from .census import Census
+from .companions import Place
 from .rows import fingerprints, has_sorted_labels, kept
 
 # A training set that fits in the sample is waited for until this many times the sample has passed.
@@ -20,11 +21,11 @@ class Portion:
 
     batch: Any
     index: BatchIndex
-    companions: dict[str, Any]
+    companions: dict[Place, Any]
     rows: list[int] | None = None
 
     @property
-    def item(self) -> tuple[Any, BatchIndex, dict[str, Any]]:
+    def item(self) -> tuple[Any, BatchIndex, dict[Place, Any]]:
         """What the objective has for a batch."""
         return self.batch, self.index, self.companions
 
@@ -78,7 +79,7 @@ class Sample:
         is_early = share * (self.census.batches or 0) >= self._offered
         return not (is_early and self.spreads and not self._epoch_start)
 
-    def offer(self, batch: Any, index: int, companions: dict[str, Any]) -> None:
+    def offer(self, batch: Any, index: int, companions: dict[Place, Any]) -> None:
         """A batch that a step is about to receive. This waits for no other rank."""
         own, place = kept(batch), len(self._own)
         if not (size := batch_size(own)):

@@ -25,7 +25,9 @@ class Shape:
 
     def of(self, portions: list[Portion]) -> list[Any]:
         items = [
-            take(each.item, torch.tensor(each.rows)) if self.cuts and each.rows else each.item
+            take(each.item, torch.tensor(each.rows, device="cpu"))
+            if self.cuts and each.rows
+            else each.item
             for each in portions
         ]
         if self.at_once == 1:
@@ -59,7 +61,7 @@ def _may_cut(objective: Objective, portion: Portion) -> bool:
         with objective._alone_at(objective.point()) as loss:
             x = loss.nearby_point()
         whole = objective._on([portion.item]).loss(x).item()
-        pieces = [take(portion.item, torch.tensor(part)) for part in parts]
+        pieces = [take(portion.item, torch.tensor(part, device="cpu")) for part in parts]
         return math.isclose(objective._on(pieces).loss(x).item(), whole, rel_tol=_PARTS_RTOL)
     except Exception:
         return False

@@ -9,10 +9,10 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from ..curvature.spectrum import SpectralDensity, spectral_density, top_eigenvalues
+from ..curvature.spectrum import SpectralDensity, spectral_density, top_eigenpairs
 from ..objective.objective import Objective
-from ..optim.stability import Preconditioner, is_preconditioned, preconditioner_of, stability_limit
-from ..support.checks import positive
+from ..optim.settings import Preconditioner, is_preconditioned, preconditioner_of, stability_limit
+from ..support.checks import flag, tolerance
 from .moment import gathered
 from .monitor import LossFunction, Monitor, NoiseChoice, Occasion, with_shared_arguments
 from .run import Run
@@ -63,7 +63,7 @@ class SpectrumMonitor(Monitor):
             examples=examples,
             batch_statistics=batch_statistics,
         )
-        self._rtol, self._density = positive("rtol", rtol), density
+        self._rtol, self._density = tolerance("rtol", rtol), flag("density", density)
 
     def _charted(self, run: Run) -> set[str]:
         optimizer, keys = run.only_optimizer(), super()._charted(run)
@@ -79,12 +79,14 @@ class SpectrumMonitor(Monitor):
     def _measure(self, occasion: Occasion, objective: Objective) -> dict[str, float]:
         limit, preconditioner = occasion.note
         # Gathering comes first, while the ranks are still in step.
-        scales = None if preconditioner is None else _flat(preconditioner, objective)
-        metrics = {"curvature/top_eigenvalue": self._top(occasion, objective, None)}
+        scales = None if preconditioner is None else _flat(preconditioner.scales, objective)
+        metrics = {"curvature/top_eigenvalue": self._top(occasion, objective, None, 0.0)}
         if limit is not None:
             metrics["curvature/stability_limit"] = limit
         if scales is not None:
-            metrics["curvature/preconditioned_eigenvalue"] = self._top(occasion, objective, scales)
+            decays = {key: scales.new_tensor(each) for key, each in preconditioner.decays.items()}
+            top = self._top(occasion, objective, _root(scales), _flat(decays, objective))
+            metrics["curvature/preconditioned_eigenvalue"] = top
         if scales is not None and math.isfinite(preconditioner.limit):
             metrics["curvature/preconditioned_limit"] = preconditioner.limit
         is_affordable = (
@@ -97,25 +99,30 @@ class SpectrumMonitor(Monitor):
                 occasion.images["curvature/density"] = _picture(density, limit)
         return metrics
 
-    def _top(self, occasion: Occasion, objective: Objective, scales: Tensor | None) -> float:
-        top = top_eigenvalues(objective, rtol=self._rtol, seed=occasion.step, preconditioner=scales)
+    def _top(
+        self, occasion: Occasion, objective: Objective, root: Tensor | None, decay: Tensor | float
+    ) -> float:
+        x = objective._point(None)
+        top = top_eigenpairs(objective, x, self._rtol, occasion.step, root, decay)
         if not top.converged:
             message = f"the top eigenvalue at step {occasion.step} has not converged. Raise rtol."
             self._warn_once("unconverged", message)
         return top.values.item()
 
 
-def _flat(preconditioner: Preconditioner, objective: Objective) -> Tensor:
-    """A parameter that does not move gets the least positive scale."""
-    state = objective._state
+def _flat(values: dict[int, Tensor], objective: Objective) -> Tensor:
+    """From a value for each parameter that moves, by its ``id``."""
+    state, zero = objective._state, torch.zeros((), device="cpu")
     pieces = [
-        gathered(preconditioner.scales.get(id(p), torch.zeros(()))).to(state.device, state.dtype)
+        gathered(values.get(id(p), zero)).to(state.device, state.dtype).expand(p.shape)
         for p in state.parameters
     ]
-    pairs = zip(pieces, state.parameters, strict=True)
-    flat = torch.cat([piece.expand(p.shape).reshape(-1) for piece, p in pairs])
-    # With ε = 0, an entry that has never had a gradient has no step either.
-    return flat.nan_to_num(posinf=0.0).clamp_min(torch.finfo(flat.dtype).eps ** 2)
+    return torch.cat([piece.reshape(-1) for piece in pieces])
+
+
+def _root(scales: Tensor) -> Tensor:
+    """With ε = 0, an entry that has never had a gradient has no step either."""
+    return scales.nan_to_num(posinf=0.0).clamp_min(torch.finfo(scales.dtype).eps ** 2).sqrt()
 
 
 def _picture(density: SpectralDensity, limit: float | None) -> np.ndarray:

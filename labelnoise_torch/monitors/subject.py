@@ -9,20 +9,22 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from ..objective.batches import BatchIndex, batch_size
 from ..objective.cost import cost_of_first_batch
 from ..objective.findings import Findings
+from ..objective.isolation import Isolation
 from ..objective.loaders import as_batches
 from ..objective.merging import batches_at_once
-from ..objective.model_state import ModelState, keeps_statistics
+from ..objective.modes import ModeFinder
 from ..objective.objective import Objective, assembled
 from ..objective.ranks import Ranks
 from ..support.randomness import borrowed_global_state
 from .budget import Budget, budget_for
-from .companions import Companions, rebound
+from .companions import Companions, Place, attributes_of, rebound
 from .given import Given, Streamed
-from .modes import ModeFinder
-from .moment import Stage, own_buffers
+from .moment import Stage
 from .rows import kept, with_own_objects
 from .run import Run
 from .sample import Portion, Sample
@@ -67,7 +69,7 @@ class Subject:
         self._run, self.wish = run, wish
         self._data = run.data if wish.data is None else wish.data
         self._size = wish.examples or (ALL_EXAMPLES if wish.needs_all else DEFAULT_EXAMPLES)
-        self._finder = ModeFinder(run.model)
+        self._finder = ModeFinder()
         self._given: Given | None = None
         self._budget: Budget | None = None
         self._at_once, self._batch_size, self._shape = 1, 1, Shape()
@@ -75,6 +77,7 @@ class Subject:
         self._findings: dict[Any, Findings] = defaultdict(Findings)
         self.failure: Exception | None = None  # which ends its measurements for the rest of the run
         self.sample: Sample | None = None
+        self.has_doubts = False  # on any rank, about which attributes belong to a batch
         self.start_sample()
 
     @property
@@ -83,8 +86,13 @@ class Subject:
         return self.wish.loss_fn is None and self._run.is_checkable
 
     @property
-    def is_filling(self) -> bool:
+    def takes_batches(self) -> bool:
         return self.sample is not None and not self.sample.is_complete and self.failure is None
+
+    @property
+    def is_filling(self) -> bool:
+        """Whether its points have to wait: for batches, or to see what belongs to each."""
+        return self.takes_batches or (self.has_doubts and self.failure is None)
 
     @property
     def is_sized(self) -> bool:
@@ -96,20 +104,22 @@ class Subject:
         return self.sample is not None and self.is_filling and self.sample.is_empty
 
     def start_sample(self) -> None:
-        self.companions = Companions(self._run.model)
+        self._modules = self._run.modules()
+        is_watched = self._data is None and self._run.is_checkable
+        self.companions = Companions(self._modules if is_watched else [])
         if self._data is None:
             census, length = self._run.census(), self._run.length()
             epochs = (length.steps or 0) * length.batches_in_step / (census.batches or math.inf)
             self.sample = Sample(self._size, self._run.ranks, census, epochs >= _EPOCHS_TO_SPREAD)
 
     def offer(self, batch: Any, index: int) -> None:
-        if self.sample is not None and self.sample.takes_next():
-            companions = self.companions.before_batch() if self._run.is_checkable else {}
-            self.sample.offer(batch, index, companions)
+        if self.sample is not None and self.takes_batches and self.sample.takes_next():
+            self.sample.offer(batch, index, self.companions.present())
 
-    def _loss(self, item: tuple[Any, int, dict[str, Any]]) -> Any:
+    def _loss(self, item: tuple[Any, int, dict[Place, Any]]) -> Any:
         batch, index, companions = with_own_objects(item)
-        vars(self._run.model).update(companions)
+        for (place, name), value in companions.items():
+            vars(self._modules[place])[name] = value
         loss_fn = self.wish.loss_fn
         return loss_fn(self._run.model, batch) if loss_fn else self._run.loss(batch, int(index))
 
@@ -123,40 +133,31 @@ class Subject:
             ], None
 
         def transfer(batch: Any, index: int) -> Portion:
-            stage.rewind()
-            before = dict(vars(model := self._run.model))
-            with own_buffers(model, stage):
+            with Isolation(stage.reach, stage.values):
+                before = attributes_of(self._modules)
                 batch = self._run.transfer(kept(batch))
-            return Portion(batch, BatchIndex(index), rebound(model, before))
+                return Portion(batch, BatchIndex(index), rebound(self._modules, before))
 
         if self._given is None:
-            wish, run = self.wish, self._run
-            ranks = 1 if wish.needs_all else run.ranks.size
-            is_batched = wish.batch_statistics and any(map(keeps_statistics, run.model.modules()))
-            batches = as_batches(self._data, run.has_criterion, is_batched, ranks > 1)
-            share = None if wish.needs_all or not wish.examples else -(-wish.examples // ranks)
-            self._given = Given(batches, share, self._size)
+            self._given = self._read(mixed=False)
+            first = self._given.portions(transfer)[:1] if isinstance(self._data, DataLoader) else []
+            if first and self._alone(stage, first)[0]._state.statistics:
+                self._given = self._read(mixed=True)
         stream = None if self._given.stream is None else Streamed(self._given.stream, transfer)
         return self._given.portions(transfer), stream
 
+    def _read(self, mixed: bool) -> Given:
+        wish, run = self.wish, self._run
+        ranks = 1 if wish.needs_all else run.ranks.size
+        share = None if wish.needs_all or not wish.examples else -(-wish.examples // ranks)
+        return Given(as_batches(self._data, run.has_criterion, mixed, ranks > 1), share, self._size)
+
     def _alone(self, stage: Stage, portions: list[Portion]) -> tuple[Objective, Hashable]:
         """The loss on these batches as they were trained on, and a mark of its form."""
-        model, wish = self._run.model, self.wish
-        state = ModelState(model, self._run.criteria(), wish.batch_statistics, stage.recalled)
-        training = frozenset(
-            module
-            for module in stage.recalled.training
-            if wish.batch_statistics or not keeps_statistics(module)
-        )
-        batches = [portion.item for portion in portions]
-        modes, form = self._finder.find(state, training, batches, stage.rewind, self._loss)
-
-        def loss_of(item: Any) -> Any:
-            stage.rewind()
-            return self._loss(item)
-
-        mark = form, stage.recalled.trainable, stage.shapes
-        return assembled(state.in_modes(modes), batches, loss_of), mark
+        objective = assembled(stage.state(), [portion.item for portion in portions], self._loss)
+        uses_statistics = self.wish.batch_statistics
+        objective._state, form = self._finder.find(objective, stage.training, uses_statistics)
+        return objective, (form, frozenset(map(id, stage.weights)), stage.shapes)
 
     def size_up(self, stage: Stage) -> None:
         """Count the cost of a batch, and cut the default sample to what the run can afford."""
@@ -193,7 +194,7 @@ class Subject:
                 self.size_up(stage)
             portions, stream = self._portions(stage)
             objective, form = self._alone(stage, portions)
-            key = form, id(self.sample), [(each.index, each.rows) for each in portions]
+            key = form, id(self.sample), [(e.index, e.rows, [*e.companions]) for e in portions]
             # Trials that span the ranks are repeated on all of them or on none.
             if self._run.ranks.total(key != self._key):
                 self._key, self._findings = key, defaultdict(Findings)

@@ -13,7 +13,7 @@ from ..curvature.trace.split import NORMS, PARTS
 from ..curvature.trace.tally import TRUSTED_COUNT
 from ..objective.hessian import DETACHED, SURROGATE
 from ..objective.objective import Objective
-from ..support.checks import count, non_negative
+from ..support.checks import flag, tolerance, work_limit
 from .monitor import LossFunction, Monitor, NoiseChoice, Occasion, with_shared_arguments
 from .run import Run
 
@@ -66,9 +66,9 @@ class HessianTraceMonitor(Monitor):
             examples=examples,
             batch_statistics=batch_statistics,
         )
-        self._rtol = non_negative("rtol", rtol)
-        self._probes = None if probes is None else count("probes", probes)
-        self._root_diagonal = root_diagonal
+        self._rtol = tolerance("rtol", rtol, allows_zero=True)
+        self._probes = None if probes is None else work_limit("probes", probes)
+        self._root_diagonal = flag("root_diagonal", root_diagonal)
 
     def _charted(self, run: Run) -> set[str]:
         keys = super()._charted(run)

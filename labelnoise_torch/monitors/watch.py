@@ -35,11 +35,12 @@ class Watch:
     """
 
     def __init__(self, run: Run, monitors: Sequence[Monitor]) -> None:
-        refuse_unmeasurable(run.model)
+        run.losses = [*run.losses, *(m._loss_fn for m in monitors if m._loss_fn is not None)]
+        refuse_unmeasurable(run.model, run.weights())
         require_room_to_gather(run.model)
         self.run, self.monitors = run, list(monitors)
         for noisy in run.noisy_runs() if run.is_checkable else ():
-            noisy.streams.agree_on_seed()  # now, as a replay of the first step could not
+            noisy.agree_on_seed()  # now, as a replay of the first step could not
         subjects: dict[Hashable, Subject] = {}
         self._subject: dict[Monitor, Subject] = {}
         for monitor in monitors:
@@ -50,7 +51,7 @@ class Watch:
         self._subjects, self._schedule = list(subjects.values()), Schedule(run, monitors)
         self._points = Points(run, self._subject, self._schedule)
         self._followers, self._examples = [m for m in monitors if m._follows_steps], 0
-        self._training = _in_train_mode(run.model)
+        self._training = _in_train_mode(run)
         self.seen_step, self._has_begun = run.step, False
         self._due_at = {monitor: monitor._measured_at for monitor in monitors}
         self._waiting: list[Point] = []
@@ -74,11 +75,16 @@ class Watch:
             with self._schedule.shared_work(), self._points.measuring(fresh, self.run.step):
                 self._start = self._point(fresh, keeps=True)
 
-    def before_batch(self, batch: Any, index: int) -> None:
-        """With the batch as the step receives it, and as yet unchanged by it."""
+    def begin(self) -> None:
         if not self._has_begun and self.run.is_checkable:
             self.mark_start()
         self._has_begun = True
+
+    def before_batch(self, batch: Any, index: int) -> None:
+        """With the batch as the step receives it, and as yet unchanged by it."""
+        self.begin()
+        for subject in self._subjects:
+            subject.companions.before_batch(index)
         if not (filling := self._filling()) and not self._tries:
             return
         with self._schedule.shared_work():
@@ -109,8 +115,8 @@ class Watch:
 
     def after_batch(self, loss: Any = None) -> None:
         """With the loss that the real step returned. The modules' modes are those of training."""
-        self._training = _in_train_mode(self.run.model)
-        for subject in self._filling():
+        self._training = _in_train_mode(self.run)
+        for subject in self._subjects:
             subject.companions.after_batch()
         if self._real is not None and self._real.loss is None and isinstance(loss, Tensor):
             self._real.moment.training = self._training
@@ -155,13 +161,15 @@ class Watch:
         real, self._real = self._real, None
         own = [subject in self._mishaps for subject in self._subjects]
         has_loss = real is not None and real.loss is not None
-        reports = self.run.ranks.gather((own, has_loss, self._start is not None))
-        failures, losses, starts = zip(*reports, strict=True)
+        doubts = [subject.companions.is_undecided for subject in self._subjects]
+        reports = self.run.ranks.gather((own, has_loss, self._start is not None, doubts))
+        failures, losses, starts, undecided = zip(*reports, strict=True)
         for place, subject in enumerate(self._subjects):
+            subject.has_doubts = any(each[place] for each in undecided)
             if any(failed[place] for failed in failures):
                 other = PeerFailedError("sampling failed on another rank")
                 subject.failure = self._mishaps.pop(subject, other)
-            elif subject.sample is not None and subject.is_filling:
+            elif subject.sample is not None and subject.takes_batches:
                 subject.sample.settle(ends_epoch)
         if self._start is not None and all(starts):
             self._waiting.append(self._start)
@@ -255,8 +263,8 @@ class Watch:
         self._waiting = [point for point in self._waiting if point.notes]
 
 
-def _in_train_mode(model: nn.Module) -> frozenset[nn.Module]:
-    return frozenset(module for module in model.modules() if module.training)
+def _in_train_mode(run: Run) -> frozenset[nn.Module]:
+    return frozenset(module for module in run.modules() if module.training)
 
 
 def _is_lazy(model: nn.Module) -> bool:

@@ -41,10 +41,13 @@ def _private_copy(value: Any, like: Tensor) -> Any:
         return moved._replace(data=_private_copy(value.data, like)) if is_packed else moved
     dtype = like.dtype if value.is_floating_point() else value.dtype
     own = value.detach().to(like.device, dtype, copy=True)
-    # A loss may differentiate in its inputs. Inside torch.func, only a factory allows that.
-    if value.is_leaf and value.requires_grad:
-        return own + torch.zeros_like(own, requires_grad=True)
-    return own
+    # A loss may differentiate in its inputs.
+    return with_gradient(own) if value.is_leaf and value.requires_grad else own
+
+
+def with_gradient(tensor: Tensor) -> Tensor:
+    """Inside ``torch.func``, only a factory can make a tensor require a gradient."""
+    return tensor + torch.zeros_like(tensor, requires_grad=True)
 
 
 def leading_shape(batch: Any) -> tuple[int, ...]:

@@ -1,6 +1,8 @@
 """Layers written in elementary operations, as torch has no right higher derivatives for them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..support.internals import fused_weight_norm
+from .graph import kind
+from .kernels import without_cudnn
 
 
 def _standardised(input: Tensor, dims: Sequence[int], eps: float) -> Tensor:
@@ -84,6 +88,30 @@ def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     return input.copy_(result) if inplace else result
 
 
+def _max_pool(with_indices: Callable[..., Any], input: Tensor, *args: Any, **options: Any) -> Any:
+    """On MPS only this form has a second derivative. Elsewhere it is the same kernel."""
+    return with_indices(input, *args, **{**options, "return_indices": True})[0]
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """MPS has a kernel of its own, whose node no per-example rule can read."""
+    if not input.is_mps:
+        result = F.linear(input, weight, bias)
+        if input.is_nested or kind(result.grad_fn) != "LinearBackward0":
+            return result
+    return _affine(input @ weight.t(), None, bias)
+
+
+def _native_batch_norm(input: Tensor, *args: Any, **options: Any) -> Tensor:
+    """One kernel on every device, so that the rules meet the node that they are tested on."""
+    with without_cudnn() if input.is_cuda else nullcontext():
+        return F.batch_norm(input, *args, **options)
+
+
+def _cudnn_batch_norm(input: Tensor, *args: Any) -> Any:
+    return *torch.native_batch_norm(input, *args), input.new_empty(0, dtype=torch.uint8)
+
+
 def _dense(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda *args, **options: function(*args, **{**options, "sparse": False})
 
@@ -94,11 +122,16 @@ WRITTEN_OUT: dict[Any, Callable[..., Tensor]] = {
     F.hardsigmoid: _hardsigmoid,
     F.rms_norm: _rms_norm,
     torch.rms_norm: _rms_norm,
+    F.max_pool1d: partial(_max_pool, F.max_pool1d_with_indices),
+    F.max_pool2d: partial(_max_pool, F.max_pool2d_with_indices),
 }
 
-# A measurement also wants dense gradients.
+# A measurement also wants dense gradients, and nodes that its rules know.
 SECOND_ORDER: dict[Any, Callable[..., Tensor]] = {
     **WRITTEN_OUT,
+    F.linear: _linear,
+    F.batch_norm: _native_batch_norm,
+    torch.cudnn_batch_norm: _cudnn_batch_norm,
     F.embedding: _dense(F.embedding),
     F.embedding_bag: _dense(F.embedding_bag),
 }

@@ -17,7 +17,10 @@ class Findings:
 
     calls_perturb: bool = False  # so losses on other targets stay clean
     primary_levels: frozenset[str] = frozenset()  # those that go to a primary loss
+    has_checked_level: bool = False  # against the number of classes
     differentiates: bool = False  # the loss itself takes derivatives
+    writes_weights: bool = False  # as a layer does that clamps its own
+    autograd_gives_nan: bool = False  # for a second derivative
     weigh: "Callable[[BatchLoss], float] | None" = None
     depends_on_batching: bool = False  # no weights make it the loss of one large batch
     cost: "Cost | None" = None
@@ -42,4 +45,4 @@ class Findings:
     def at_a_later_step(self) -> "Findings":
         """A schedule may have changed how the loss depends on its labels. Sampling stays right."""
         lasting = {form: r for form, r in self.routes.items() if r.draws or r.is_plain}
-        return replace(self, routes=lasting, memories={}, cut=None)
+        return replace(self, routes=lasting, memories={}, cut=None, autograd_gives_nan=False)

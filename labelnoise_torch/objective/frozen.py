@@ -1,4 +1,4 @@
-"""A frozen weight that acts as a private copy in a wider dtype, and takes no memory of its own.
+"""A large tensor that acts as a private copy, perhaps in a wider dtype, and takes no memory.
 
 It is widened for each operation that reads it, and really copied only when one writes to it. That
 happens below autograd: the graph is the usual one, it saves the stand-in and not the widened
@@ -34,10 +34,14 @@ def stand_in(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """What ``weight.to(dtype, copy=True)`` gives, without the copy where that pays."""
     is_dense = type(weight) is Tensor and weight.layout == torch.strided
     is_plain = is_dense and not weight.is_quantized and not weight.is_nested
-    # Batch norm writes to its vectors without declaring it, so vectors are always copied.
-    if is_plain and weight.dim() > 1 and weight.numel() >= _FEWEST_SHARED and can_wrap_tensors():
+    if is_plain and weight.numel() >= _FEWEST_SHARED and can_wrap_tensors():
         return _Shared.of(weight, dtype, is_private=False)
     return weight.to(dtype, copy=True)
+
+
+def is_unwritten(tensor: Any) -> bool:
+    """Whether this is a stand-in that still reads the memory of its original."""
+    return isinstance(tensor, _Shared) and not tensor.memory.is_private
 
 
 def _span(tensor: Tensor) -> int:
@@ -145,7 +149,9 @@ class _Shared(Tensor):
                 return picked.to(first.dtype)
         if func is _aten.mm.default and isinstance(args[1], _Shared):
             return args[1].applied_to(_mapped(args[0], _Shared.read))
-        written = [t for t in tensors_in(written_by(func, args, kwargs)) if isinstance(t, _Shared)]
+        # Batch norm writes to its running statistics without declaring it.
+        targets = args[1:] if "batch_norm" in func.__name__ else written_by(func, args, kwargs)
+        written = [t for t in tensors_in(targets) if isinstance(t, _Shared)]
         own = {id(tensor): tensor.private() for tensor in written}
 
         def real(tensor: _Shared) -> Tensor:

@@ -24,7 +24,7 @@ REARRANGING = kinds(
 )
 # Likewise, but an input entry may go unused.
 SELECTING = REARRANGING | kinds("Slice Select ToCopy")
-_LINEAR = REARRANGING | kinds(
+LINEAR = REARRANGING | kinds(
     "Add Sub Rsub Neg Sum Mean Expand Repeat Cat Stack Select Slice Split SplitWithSizes Unbind "
     "Index IndexSelect Gather Embedding ConstantPadNd ReflectionPad1D ReflectionPad2D Roll Flip "
     "AvgPool2D AvgPool3D AdaptiveAvgPool2D AdaptiveAvgPool3D UpsampleNearest2D UpsampleBilinear2D "
@@ -37,14 +37,14 @@ KINKED = kinds(
 NOT_SMOOTH = KINKED | kinds("PreluKernel Hardswish Hardsigmoid Softshrink RreluWithNoise Elu Where")
 BATCH_NORMS = kinds("NativeBatchNorm CudnnBatchNorm")
 # Linear in each of two inputs, given by their places.
-_BILINEAR = {
+BILINEAR = {
     **dict.fromkeys(kinds("Mul Mm Mv Bmm Dot Convolution") | BATCH_NORMS, (0, 1)),
     **dict.fromkeys(kinds("Addmm Baddbmm"), (1, 2)),
 }
 _TWICE_DIFFERENTIABLE = (
-    _LINEAR
+    LINEAR
     | KINKED
-    | frozenset(_BILINEAR)
+    | frozenset(BILINEAR)
     | {"AccumulateGrad"}
     | kinds(
         "Tanh Sigmoid Gelu Silu Elu Softplus Exp Log Sin Cos Pow Div Sqrt Rsqrt Softmax "
@@ -121,10 +121,10 @@ class Graph:
         curved = 0
         for node, inputs in self.inputs.items():
             name = kind(node)
-            if name in _LINEAR or name in KINKED or not inputs:
+            if name in LINEAR or name in KINKED or not inputs:
                 continue
-            if name in _BILINEAR and not (name in BATCH_NORMS and has_batch_statistics):
-                first, second = ((*inputs, None)[place] for place in _BILINEAR[name])
+            if name in BILINEAR and not (name in BATCH_NORMS and has_batch_statistics):
+                first, second = ((*inputs, None)[place] for place in BILINEAR[name])
                 curved |= self.below[first] & self.below[second]
             elif name in ("DivBackward0", "DivBackward1"):
                 curved |= self.below[node] if (*inputs, None)[1] is not None else 0

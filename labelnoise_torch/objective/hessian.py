@@ -23,16 +23,23 @@ _GRADIENT_ROUNDINGS = 100
 # Finite differences are good to this, and a wrong second derivative is off by far more.
 _TRIAL_RTOL = 1e-4
 
-NOT_FINITE = (
-    "A derivative of the loss is not finite here, as that of a square root or of a norm is at "
-    "zero. Add a small constant inside that operation."
-)
 LEFT_OUT = "without the terms outside the known losses"
 WITH_BATCH_STATISTICS = "with batch statistics"
 ON_THESE_BATCHES = "on these batches, as the loss depends on the batching"
 BY_DIFFERENCES = "by finite differences"
 DETACHED = "with detached values (stop-gradients) held fixed"
 SURROGATE = "of a surrogate gradient (a straight-through estimator, say), which is not the loss's"
+
+
+class NotFiniteDerivativeError(FloatingPointError):
+    """Autograd also gives NaN where the loss is smooth, as in the norm of a row that is always
+    zero. So a measurement that meets this starts again with finite differences."""
+
+    def __init__(self, *_: object) -> None:
+        super().__init__(
+            "A first or second derivative of the loss is not finite here, as that of a square "
+            "root or of a norm is at zero. Add a small constant inside that operation."
+        )
 
 
 class DoubleBackward:
@@ -51,7 +58,11 @@ class DoubleBackward:
 
 
 class FiniteDifferences:
-    """Central differences of the gradient, in float64 if the model allows it."""
+    """Differences of the gradient, in float64 if the model allows it.
+
+    The step back is half as long as the step ahead. Equal ones would take the jump of a gradient
+    right at the point, as that of ``|x|`` at zero, for a large curvature.
+    """
 
     def __init__(self, loss: PointLoss, batch: BatchLoss) -> None:
         self._loss, self._batch, self._index = loss, batch.batch, batch.index
@@ -82,11 +93,14 @@ class FiniteDifferences:
         rounding = _GRADIENT_ROUNDINGS * torch.finfo(x.dtype).eps * centre.norm()
         for size, tolerance in _STEPS if x.dtype == torch.float64 else _STEPS[-1:]:
             step = size * reach * v.to(x.dtype)
-            ahead, behind = self._gradient(x + step) - centre, centre - self._gradient(x - step)
+            ahead = self._gradient(x + step) - centre
+            behind = 2 * (centre - self._gradient(x - step / 2))
             is_smooth = (ahead - behind).norm() <= tolerance * (ahead + behind).norm() + rounding
             # A step that float32 kernels round away changes nothing, which looks smooth too.
             if is_smooth and (ahead.any() or size == _STEPS[-1][0]):
-                return ((ahead + behind) / (2 * size * reach)).to(v.dtype)
+                return ((ahead + 2 * behind) / (3 * size * reach)).to(v.dtype)
+        if self._loss.findings.autograd_gives_nan:
+            raise NotFiniteDerivativeError
         raise RuntimeError(
             f"One of {self._operations} has no usable second derivative, and the gradient is too "
             "rough for finite differences. Write that operation in plain torch operations."
@@ -108,7 +122,15 @@ class FiniteDifferences:
 
 
 def has_second_derivative(loss: PointLoss, batch: BatchLoss) -> bool:
-    """Whether autograd's second derivative exists and is right. Unfamiliar operations are tried."""
+    """Whether autograd's second derivative exists, is right, and has been finite so far."""
+    if loss.findings.autograd_gives_nan:
+        loss.caveats.add(BY_DIFFERENCES)
+        return False
+    return is_twice_differentiable(loss, batch)
+
+
+def is_twice_differentiable(loss: PointLoss, batch: BatchLoss) -> bool:
+    """Whether autograd has a right rule for it. Unfamiliar operations are tried."""
     if batch.has_jumps:
         return False
     kinds = batch.graph.unvouched_kinds
@@ -182,10 +204,7 @@ def operator(loss: PointLoss, build: Callable[[BatchLoss], Product]) -> Product:
 
         result = loss.mean(on_batch, v)
         if not result.sum().isfinite():
-            raise FloatingPointError(
-                "A second derivative of the loss is not finite here, as that of a square root or "
-                "of a norm is at zero. Add a small constant inside that operation."
-            )
+            raise NotFiniteDerivativeError
         return result
 
     return apply

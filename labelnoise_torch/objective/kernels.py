@@ -1,13 +1,17 @@
 """Torch's settings during a measurement: full precision, and kernels with second derivatives."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..support.patching import patch
 
 _REDUCED_PRECISION = ("tf32", "bf16")
 _enter_autocast = torch.autocast.__enter__
@@ -25,31 +29,67 @@ def _enter_without_casting(block: torch.autocast) -> Any:
 
 
 @contextmanager
+def without_cudnn() -> Iterator[None]:
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
+
+
+plain_attention = partial(sdpa_kernel, SDPBackend.MATH)
+# Set around the call itself: a model may choose its own attention, and convolutions keep cuDNN.
+SETTING_FOR: dict[Any, Callable[[], AbstractContextManager[Any]]] = {
+    F.scaled_dot_product_attention: plain_attention,
+    F.multi_head_attention_forward: plain_attention,
+    **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), without_cudnn),
+}
+
+
+@contextmanager
 def differentiable_kernels(device: torch.device, has_recurrent_layers: bool) -> Iterator[None]:
-    backends: Any = torch.backends
+    """A mode would miss the blocks that checkpointing runs again during backward."""
     with ExitStack() as stack:
-
-        def override(owner: Any, name: str, value: Any) -> None:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        stack.enter_context(plain_attention())
         if torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
-        # A mode would miss the blocks that checkpointing runs again during backward.
-        override(torch.autocast, "__enter__", _enter_without_casting)
+        patch(torch.autocast, "__enter__", _enter_without_casting, stack)
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        levels = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
-        if device.type == "cuda":
-            levels = [backends.cudnn, backends.cuda.matmul, backends.cudnn.conv]
-            if has_recurrent_layers:
-                override(backends.cudnn, "enabled", False)
-        # A level reports what it inherits, and putting that back would pin it. So parents go
-        # first, and a level that is still reduced after them has a setting of its own.
-        if any(level.fp32_precision in _REDUCED_PRECISION for level in levels):
-            override(backends, "fp32_precision", "ieee")
-        for level in levels:
-            if level.fp32_precision in _REDUCED_PRECISION:
-                override(level, "fp32_precision", "ieee")
+        if device.type == "cuda" and has_recurrent_layers:
+            stack.enter_context(without_cudnn())
+        _full_precision(device, stack)
         yield
+
+
+def _full_precision(device: torch.device, undo: ExitStack) -> None:
+    """torch has older and newer settings for TF32, and the older getters raise once the two
+    disagree. So the older are set first, wherever they can still be read."""
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    matmuls = [backends.cuda.matmul, mkldnn.matmul]
+    own = [matmuls[1], mkldnn.conv, mkldnn.rnn]
+    if device.type == "cuda":
+        own = [matmuls[0], cudnn.conv, cudnn.rnn]
+    if not any(level.fp32_precision in _REDUCED_PRECISION for level in own):
+        return
+    for level in (*matmuls, *own[1:]):
+        undo.callback(_put_back, level, level.fp32_precision)
+    with suppress(RuntimeError):
+        if (precision := torch.get_float32_matmul_precision()) != "highest":
+            undo.callback(torch.set_float32_matmul_precision, precision)
+            torch.set_float32_matmul_precision("highest")
+    with suppress(RuntimeError):
+        if device.type == "cuda" and cudnn.allow_tf32:
+            undo.callback(setattr, cudnn, "allow_tf32", True)
+            cudnn.allow_tf32 = False
+    for level in own:
+        if level.fp32_precision in _REDUCED_PRECISION:
+            level.fp32_precision = "ieee"
+
+
+def _put_back(level: Any, precision: str) -> None:
+    """A level reports what it inherits, and setting that would pin it."""
+    for choice in ("none", precision):
+        if level.fp32_precision != precision:
+            level.fp32_precision = choice

@@ -24,7 +24,7 @@ _GOLDEN = (5**0.5 - 1) / 2
 class Labels:
     """Leaves them clean."""
 
-    def perturb(self, target: Tensor, classes: int | None) -> Tensor:
+    def perturb(self, target: Tensor, classes: int | None, logits: Tensor | None) -> Tensor:
         """Stands in for ``NoisyOptimizer.perturb``."""
         return target
 
@@ -74,8 +74,10 @@ class AveragedInside(_Noisy):
         calls = tuple((call.name, call.reduction, bool(call.noise)) for call in self._calls)
         return calls, tuple((law.kind, min(law.shape.numel(), 2)) for law in self.laws)
 
-    def perturb(self, target: Tensor, classes: int | None) -> Tensor:
-        law = law_of(target.clone(memory_format=torch.contiguous_format), classes, self.noise)
+    def perturb(self, target: Tensor, classes: int | None, logits: Tensor | None) -> Tensor:
+        law = law_of(
+            target.clone(memory_format=torch.contiguous_format), classes, logits, self.noise
+        )
         if not law.level:
             return target
         self.laws.append(law)
@@ -109,10 +111,15 @@ class AveragedInside(_Noisy):
         call.noise = self.noise
         if not call.can_average(self.noise):
             call.noise, self.is_complete = None, False
+        self._findings.depends_on_batching |= call.depends_on_batching
         return super().loss(call)
 
     def finish(self) -> bool:
         findings = self._findings
+        if not findings.has_checked_level:  # on the first batch, as the last may have few classes
+            for law in self.laws:
+                law.require_signal()
+            findings.has_checked_level = True
         if self.by_hand and not findings.calls_perturb:
             findings.calls_perturb = True
             return len(self.laws) == len(self.by_hand)
@@ -212,8 +219,8 @@ class Given(_Noisy):
             )
         return self._targets.pop().clone()
 
-    def perturb(self, target: Tensor, classes: int | None) -> Tensor:
-        return self._next() if law_of(target, classes, self.noise).level else target
+    def perturb(self, target: Tensor, classes: int | None, logits: Tensor | None) -> Tensor:
+        return self._next() if law_of(target, classes, logits, self.noise).level else target
 
     def loss(self, call: LossCall) -> Tensor:
         is_noisy = self._is_intercepted(call)

@@ -25,6 +25,7 @@ from .batches import batch_size
 EMPTY = "data is empty, or all its labels are ignored. Pass at least one labelled example."
 # Two shuffles of a few examples can agree by chance.
 _EPOCHS_WATCHED, _DRAWS_WATCHED = 12, 3
+_COUNTS_OF_RANKS = ("num_replicas", "num_processes")  # as torch and Accelerate name it
 
 
 def as_batches(
@@ -47,6 +48,11 @@ def as_batches(
     if isinstance(data, Iterator):
         raise TypeError("data is an iterator, and is needed more than once. Pass list(data).")
     if isinstance(data, DataLoader):
+        if not is_share and is_one_share(data) and not _can_take_all(data):
+            raise ValueError(
+                "data gives this process only its share of the examples. Pass distributed=True on "
+                "every rank, or pass a plain DataLoader of the whole data set."
+            )
         data = _repeatable(data, batch_statistics, is_share)
     elif _is_one_batch(data, has_criterion):
         data = [data]
@@ -67,8 +73,16 @@ def known_length(batches: Iterable[Any]) -> int | None:
 
 def is_one_share(data: Any) -> bool:
     """Whether this is a loader that gives each of several ranks a part of its data set."""
-    sampler = _index_sampler(data) if isinstance(data, DataLoader) else None
-    return isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1
+    if not isinstance(data, DataLoader):
+        return False
+    parts = _index_sampler(data), data.batch_sampler, data.dataset
+    counts = (getattr(part, name, 1) for part in parts for name in _COUNTS_OF_RANKS)
+    return any(isinstance(count, int) and count > 1 for count in counts)
+
+
+def _can_take_all(loader: DataLoader) -> bool:
+    is_plain = _iterates_as(loader, DataLoader) and type(loader.batch_sampler) is BatchSampler
+    return is_plain and _iterates_as(_index_sampler(loader), DistributedSampler)
 
 
 def _is_one_batch(data: Any, has_criterion: bool) -> bool:
@@ -153,17 +167,15 @@ def _order(loader: DataLoader, batch_statistics: bool, is_share: bool) -> list[A
         shuffles, order = True, _everything(indices.data_source, batch_statistics)
     elif _iterates_as(indices, SequentialSampler):
         shuffles, order = False, list(indices)
-    elif _iterates_as(indices, DistributedSampler) and is_share:
+    elif _iterates_as(indices, DistributedSampler):
         # The sampler itself would repeat or drop examples, to make the shares equal.
         shuffles = indices.shuffle
         order = _everything(indices.dataset, shuffles and batch_statistics)
-        order = order[
-            indices.rank : None if shuffles else indices.total_size : indices.num_replicas
-        ]
+        order = order if shuffles else order[: indices.total_size]
+        order = order[indices.rank :: indices.num_replicas] if is_share else order
     else:
         shuffles, order = drops and _shuffles(indices, dataset), sampled_order(indices, dataset)
-        if not _iterates_as(indices, DistributedSampler):  # which has a warning of its own
-            _warn_of_draws(indices, dataset, order)
+        _warn_of_draws(indices, dataset, order)
     if drops and shuffles and batch_statistics:
         # The statistics of a short batch are unlike any that training meets, so it is filled.
         order += order[: -len(order) % top.batch_size]
@@ -178,7 +190,9 @@ def _everything(dataset: Sized, shuffled: bool) -> list[int]:
     """Batch statistics need mixed batches: a data set may be sorted by class."""
     if not shuffled:
         return list(range(len(dataset)))
-    return torch.randperm(len(dataset), generator=generator_for(torch.device("cpu"), 0)).tolist()
+    return torch.randperm(
+        len(dataset), generator=generator_for(torch.device("cpu"), 0), device="cpu"
+    ).tolist()
 
 
 class _RepeatableLoader(DataLoader):

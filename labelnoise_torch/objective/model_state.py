@@ -2,29 +2,25 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..support.checks import base_named
+from .batches import with_gradient
 from .frozen import stand_in
+from .isolation import Isolation, Reach
 from .kernels import differentiable_kernels
 from .ranks import Ranks
+from .selection import modules_of, named_weights
 
+Modes = frozenset[nn.Module]  # the modules that are in train mode
 # Frozen weights that outnumber the trainable ones by more than this are no moving average of them.
 _AVERAGES = 4
-
-
-@dataclass(frozen=True)
-class Recalled:
-    """A model as it was in some step of a run. Tensors are given by the ``id`` of its own."""
-
-    values: dict[int, Tensor]
-    trainable: frozenset[int]
-    training: frozenset[nn.Module]  # the modules to run in train mode
+_held: ContextVar[Isolation | None] = ContextVar("held", default=None)
 
 
 def may_follow_training(frozen: Sequence[Tensor], trainable: Sequence[Tensor]) -> bool:
@@ -32,63 +28,66 @@ def may_follow_training(frozen: Sequence[Tensor], trainable: Sequence[Tensor]) -
     return sum(p.numel() for p in frozen) <= _AVERAGES * sum(p.numel() for p in trainable)
 
 
-class ModelState:
-    """A model and the layout of its trainable parameters in one flat vector.
+def is_held() -> bool:
+    return _held.get() is not None
 
-    ``others`` are modules that the loss may reach too, and that get the same protection.
+
+@contextmanager
+def released() -> Iterator[None]:
+    """Inside a measurement, the model and all that it reaches are as the user left them."""
+    held: AbstractContextManager[None] = outer.lifted() if (outer := _held.get()) else nullcontext()
+    token = _held.set(None)
+    try:
+        with held:
+            yield
+    finally:
+        _held.reset(token)
+
+
+class ModelState:
+    """A model, and the layout of the ``weights`` that are measured in one flat vector.
+
+    ``criteria`` are the modules of the loss outside the model. ``earlier`` has values to use in
+    place of the present ones, by the ``id`` of the user's own tensors.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        others: Sequence[nn.Module] = (),
-        batch_statistics: bool = False,
-        recalled: Recalled | None = None,
+        criteria: Sequence[nn.Module],
+        weights: Sequence[Tensor],
+        reach: Reach,
+        earlier: Mapping[int, Any] | None = None,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(
-                f"model must be a torch.nn.Module, got {type(model).__name__}. "
-                "For a plain function, use Objective.from_function(f, x)."
-            )
-        trainable = {
-            name: p
-            for name, p in model.named_parameters()
-            if (id(p) in recalled.trainable if recalled else p.requires_grad)
-        }
-        if not trainable:
-            raise ValueError("model has no trainable parameters. Set requires_grad on some.")
-        self.names = [name.replace("_orig_mod.", "") for name in trainable]
-        self.parameters = list(trainable.values())
+        named = named_weights(model, criteria, weights)
+        self.names, self.parameters = list(named), list(named.values())
         self.sizes = [p.numel() for p in self.parameters]
-        self._modules = list(dict.fromkeys(m for root in (model, *others) for m in root.modules()))
-        self._slots = [dict(module._parameters) for module in self._modules]
-        self._norms = list(filter(keeps_statistics, self._modules)) if batch_statistics else []
-        self._training = None if recalled is None else recalled.training
-        self._is_recurrent = any(isinstance(module, nn.RNNBase) for module in self._modules)
-        # Earlier, gathered or rank 0's values, by the id of the model's own tensors.
-        self._borrowed = {} if recalled is None else recalled.values
-        if recalled is None:
+        self.modules, self._reach = modules_of(model, *criteria), reach
+        self._slots = [dict(module._parameters) for module in self.modules]
+        self._is_recurrent = any(isinstance(module, nn.RNNBase) for module in self.modules)
+        self._borrowed = dict(earlier or {})  # also gathered values, and those of rank 0
+        self.training: Modes = frozenset()
+        self.statistics: Modes = frozenset()  # the norm layers among those
+        if earlier is None:
             _refuse_sharded(model)
-        refuse_unmeasurable(model)
+        refuse_unmeasurable(model, self.parameters)
 
     @property
-    def statistics(self) -> list[nn.Module]:
-        """The norm layers that are measured with the statistics of each batch."""
-        if self._training is not None:
-            return [module for module in self._norms if module in self._training]
-        return [module for module in self._norms if module.training]
+    def in_train_mode(self) -> Modes:
+        return frozenset(module for module in self.modules if module.training)
 
-    @property
-    def in_train_mode(self) -> frozenset[nn.Module]:
-        return frozenset(module for module in self._modules if module.training)
-
-    def in_modes(self, training: frozenset[nn.Module]) -> "ModelState":
-        """The same state with these modules in train mode."""
+    def in_modes(self, training: Modes, norms: Collection[nn.Module] = ()) -> "ModelState":
+        """The same state, to be measured with these modules in train mode."""
         other = copy.copy(self)
-        other._training = training
+        other.training, other.statistics = training, training.intersection(norms)
         return other
 
-    def _value(self, tensor: Tensor) -> Tensor:
+    def with_values(self, values: Mapping[int, Tensor]) -> "ModelState":
+        other = copy.copy(self)
+        other._borrowed = {**self._borrowed, **values}
+        return other
+
+    def value_of(self, tensor: Tensor) -> Tensor:
         return self._borrowed.get(id(tensor), tensor).detach().to(tensor.device)
 
     @property
@@ -110,7 +109,7 @@ class ModelState:
         return self.parameters[0].device
 
     def point(self) -> Tensor:
-        return torch.cat([self._value(p).reshape(-1) for p in self.parameters]).to(self.dtype)
+        return torch.cat([self.value_of(p).reshape(-1) for p in self.parameters]).to(self.dtype)
 
     def split(self, x: Tensor) -> list[Tensor]:
         pairs = zip(x.split_with_sizes(self.sizes), self.parameters, strict=True)
@@ -129,6 +128,8 @@ class ModelState:
                 f"{name} must be a flat tensor of the {size} trainable parameters, like "
                 f"objective.point(), got {found}."
             )
+        if not value.isfinite().all():
+            raise ValueError(f"{name} has entries that are NaN or infinite. Pass finite numbers.")
         dtype = torch.promote_types(value.dtype, self.dtype)
         return value.detach().to(self.device, dtype, copy=True)
 
@@ -138,97 +139,41 @@ class ModelState:
             return self
         buffers = {
             id(buffer): buffer
-            for module in self._modules
+            for module in self.modules
             for name, buffer in module.named_buffers(recurse=False)
             if buffer.is_floating_point() and name not in module._non_persistent_buffers_set
         }
         if not buffers:
             return self
-        own = torch.cat([self._value(b).reshape(-1).to(self.device) for b in buffers.values()])
+        own = torch.cat([self.value_of(b).reshape(-1).to(self.device) for b in buffers.values()])
         shared = ranks.sum(own if ranks.index == 0 else torch.zeros_like(own))
         pieces = shared.split([buffer.numel() for buffer in buffers.values()])
-        other = copy.copy(self)
-        other._borrowed = self._borrowed | {
-            key: piece.view(buffer.shape).to(buffer.device)
-            for (key, buffer), piece in zip(buffers.items(), pieces, strict=True)
-        }
-        return other
-
-    def rewinder(self, stand_ins: dict[int, Tensor]) -> Callable[[], None]:
-        """For a held model: a function that undoes what a step in train mode writes into it."""
-        modules = self.statistics if self._training is None else self._modules
-        slots: list[dict] = [module._buffers for module in modules]
-        if self._training is not None:
-            held = [p for m in modules for p in m._parameters.values() if p is not None]
-            if may_follow_training([p for p in held if not p.requires_grad], self.parameters):
-                slots += [module._parameters for module in modules]
-        starts = [
-            (slot, name, value)
-            for slot in slots
-            for name, value in slot.items()
-            if value is not None and not value.requires_grad
-        ]
-
-        values = {id(value): value for _, _, value in starts}
-        originals = {key: id(value) for key, value in stand_ins.items() if id(value) in values}
-
-        def rewind() -> None:
-            copies = {key: value.clone() for key, value in values.items()}
-            for slot, name, value in starts:
-                slot[name] = copies[id(value)]
-            stand_ins.update({key: copies[start] for key, start in originals.items()})
-
-        return rewind
+        pairs = zip(buffers.items(), pieces, strict=True)
+        return self.with_values(
+            {key: piece.view(b.shape).to(b.device) for (key, b), piece in pairs}
+        )
 
     @contextmanager
-    def holding(self, values: Sequence[Tensor], shares: bool = True) -> Iterator[dict[int, Tensor]]:
-        """Inside, the model has ``values`` for parameters and cloned buffers, and all but its
-        ``statistics``, or those recalled in train mode, are in eval mode. Yields the replacement
-        of each tensor by its ``id``. With ``shares``, a large frozen base is not copied.
+    def holding(self, leaves: Sequence[Tensor], is_functional: bool) -> Iterator["Held"]:
+        """Inside, the model has ``leaves`` for its measured weights, and stand-ins for the rest.
+
+        ``is_functional`` says that this may be inside a transform of ``torch.func``.
         """
-        stand_ins = {id(p): value for p, value in zip(self.parameters, values, strict=True)}
-        dtype = values[0].dtype
-        frozen = {key: p for key, p in self._held().items() if key not in stand_ins}
-        shares = shares and not may_follow_training([*frozen.values()], self.parameters)
-
-        def replacement(tensor: Tensor | None) -> Tensor | None:
-            if tensor is None:
-                return None
-            if id(tensor) not in stand_ins:
-                kind = dtype if tensor.is_floating_point() else tensor.dtype
-                # Frozen weights are replaced too: a moving-average teacher is updated in place.
-                value, is_shared = self._value(tensor), shares and id(tensor) in frozen
-                own = stand_in(value, kind) if is_shared else value.to(kind, copy=True)
-                stand_ins[id(tensor)] = own
-            return stand_ins[id(tensor)]
-
-        self._refuse_stale()
-        training = set(self.statistics) if self._training is None else self._training
-        if any(spans_ranks(module) for module in training):
+        if any(map(spans_ranks, self.training)):
             raise ValueError(
                 "SyncBatchNorm takes its statistics over all ranks, and their derivatives cannot "
                 "be measured. Measure in one process, on batches of the total size, or pass "
                 "batch_statistics=False for the figure with running statistics."
             )
-        # Layers also write plain attributes (weight_norm, recurrent layers), so all are restored.
-        saved = [dict(vars(module)) for module in self._modules]
-        try:
-            for module, slots in zip(self._modules, self._slots, strict=True):
-                vars(module).update(
-                    training=module in training,
-                    _parameters={name: replacement(p) for name, p in slots.items()},
-                    _buffers={name: replacement(b) for name, b in module._buffers.items()},
-                    _non_persistent_buffers_set=set(module._non_persistent_buffers_set),
-                )
-            with differentiable_kernels(self.device, self._is_recurrent):
-                yield stand_ins
-        finally:
-            for module, attributes in zip(self._modules, saved, strict=True):
-                vars(module).clear()
-                vars(module).update(attributes)
+        with released():
+            self._refuse_stale()
+            held = Held(self, leaves, is_functional)
+            _held.set(held)
+            with held, differentiable_kernels(self.device, self._is_recurrent):
+                yield held
 
     def _refuse_stale(self) -> None:
-        for module, slots in zip(self._modules, self._slots, strict=True):
+        for module, slots in zip(self.modules, self._slots, strict=True):
             for name, value in module._parameters.items():
                 if isinstance(value, nn.Parameter) and value is not slots.get(name):
                     raise RuntimeError(
@@ -237,10 +182,52 @@ class ModelState:
                     )
 
 
-def keeps_statistics(module: nn.Module) -> bool:
-    names = (name for name, _ in module.named_buffers(recurse=False))
-    is_named_so = any(name.lstrip("_").startswith(("running_", "moving_")) for name in names)
-    return is_named_so or base_named(module, "_NormBase") is not None
+class Held(Isolation):
+    """The tensors of every module are widened to the dtype of the measurement."""
+
+    def __init__(self, state: ModelState, leaves: Sequence[Tensor], is_functional: bool) -> None:
+        super().__init__(state._reach, state._borrowed)
+        self._state, self._is_functional, self._dtype = state, is_functional, leaves[0].dtype
+        self._leaves = dict(zip(map(id, state.parameters), leaves, strict=True))
+        self._fixed = {key: p for key, p in state._held().items() if key not in self._leaves}
+        # A real copy is quicker to read, so only a large frozen base does without one.
+        self._copies_fixed = may_follow_training([*self._fixed.values()], state.parameters)
+        slots = (s for m in self.snapshot.modules for s in (m._parameters, m._buffers))
+        self._in_modules = {id(tensor) for each in slots for tensor in each.values()}
+        self._unshared: list[tuple[Tensor, Tensor, Tensor]] = []  # leaf, start and own memory
+
+    def unshare(self) -> None:
+        """The leaves are pieces of the point, which a layer that writes to its weight must not
+        change. Few do, so they get memory of their own only now."""
+        if not self._unshared and all(leaf.is_leaf for leaf in self._leaves.values()):
+            self._unshared = [(p, p.data, p.data.clone()) for p in self._leaves.values()]
+            for leaf, _, own in self._unshared:
+                leaf.data = own
+
+    def rewind(self) -> None:
+        super().rewind()
+        for leaf, start, own in self._unshared:
+            leaf.data = own.copy_(start)
+
+    def _isolate(self) -> None:
+        self.stand_ins |= self._leaves
+        super()._isolate()
+        for module in self._state.modules:
+            vars(module)["training"] = module in self._state.training
+
+    def _tensor(self, original: Tensor, value: Tensor) -> Tensor:
+        if (key := id(original)) in self._leaves:
+            return self._leaves[key]
+        is_fixed, is_widened = key in self._fixed, key in self._in_modules
+        if not self._is_functional and not (is_fixed or (is_widened and original.is_leaf)):
+            return super()._tensor(original, value)
+        dtype = self._dtype if is_widened and value.is_floating_point() else value.dtype
+        own = value.detach().to(original.device)
+        is_copied = self._is_functional or (is_fixed and self._copies_fixed)
+        own = own.to(dtype, copy=True) if is_copied else stand_in(own, dtype)
+        if is_fixed or not original.requires_grad:
+            return own
+        return with_gradient(own) if self._is_functional else own.requires_grad_()
 
 
 def spans_ranks(module: nn.Module) -> bool:
@@ -257,9 +244,9 @@ def _refuse_sharded(model: nn.Module) -> None:
         )
 
 
-def refuse_unmeasurable(model: nn.Module) -> None:
-    """Raise for a model whose parameters cannot be laid out in one real vector."""
-    parameters = list(model.parameters())
+def refuse_unmeasurable(model: nn.Module, weights: Sequence[Tensor]) -> None:
+    """Raise for a model whose ``weights`` cannot be laid out in one real vector."""
+    parameters = [*model.parameters(), *weights]
     if any(hasattr(p, "_fsdp_flattened") or hasattr(p, "ds_id") for p in parameters):
         raise ValueError(
             "Curvature cannot be measured on parameters that FSDP1 or DeepSpeed has sharded. "
@@ -271,6 +258,6 @@ def refuse_unmeasurable(model: nn.Module) -> None:
         )
     if any(p.is_complex() for p in parameters):
         raise TypeError("model has complex parameters. Store them as pairs of reals.")
-    devices = {str(p.device) for p in parameters if p.requires_grad}
+    devices = {str(p.device) for p in weights}
     if len(devices) > 1:
         raise ValueError(f"model is spread over {sorted(devices)}. Move it to one device.")

@@ -5,29 +5,36 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from ..noise import LabelNoise, Noise, check_noise, on_labels
-from ..support.checks import base_named
+from ..support.checks import base_named, flag
 from ..support.memory import raise_if_out_of_memory
 from ..support.randomness import borrowed_global_state, resolve_seed
 from .batches import map_tensors
 from .findings import Findings
 from .hessian import hessian
-from .loaders import as_batches, is_one_share, may_be_one_batch
-from .model_state import ModelState
+from .isolation import Reach
+from .loaders import as_batches, may_be_one_batch
+from .model_state import ModelState, Modes, is_held
+from .modes import as_trained
 from .pieces import within_memory
 from .point_loss import PointLoss
 from .ranks import Ranks
-from .training_step import training_step_loss
+from .selection import chosen_weights
+from .training_step import datamodule_of, training_step_loss
 from .weights import find_weights, given_weights
 
 
 class Objective:
-    """The training loss as a function of the trainable parameters, with dropout off.
+    """The training loss as a function of the trainable parameters.
+
+    Each module is measured in the mode that it is in, except that dropout is off.
 
     Points ``x`` and directions ``v`` are flat tensors in the order of ``model.parameters()``.
 
@@ -37,8 +44,10 @@ class Objective:
         data: A ``DataLoader``, a list of batches, or one batch.
         criterion: ``criterion(model(input), target)``, for ``(input, target)`` batches.
         loss_fn: ``loss_fn(model, batch)``, for anything else.
+        parameters: The weights to measure: parameters, or patterns of their names such as
+            ``"head.*"``. The rest are held fixed. By default, all that the model trains.
         batch_statistics: Whether norm layers that are in train mode use the statistics of each
-            batch, as they do in training. By default they use their running statistics.
+            batch, as they do in training. With ``False`` they use their running statistics.
         weight_fn: ``weight_fn(batch)`` gives the weight of a batch in the mean over the data. By
             default it is the count that the loss divides by, which is found by a trial.
         distributed: Whether ``data`` is this rank's share of the data. Every rank then has to make
@@ -51,6 +60,12 @@ class Objective:
     """
 
     # Members with an underscore are for the rest of the package, and not for its users.
+    _ranks: Ranks
+    _state: ModelState
+    _batches: Iterable[Any]
+    _findings_by_noise: dict[LabelNoise | None, Findings]
+    # The three above that change with the model's modes. A copy that does not follow them has none.
+    _by_modes: dict[Modes, tuple[ModelState, Iterable[Any], Any]] | None = None
 
     def __init__(
         self,
@@ -59,26 +74,27 @@ class Objective:
         *,
         criterion: Callable[[Any, Any], Tensor] | None = None,
         loss_fn: Callable[[Any, Any], Tensor] | None = None,
-        batch_statistics: bool = False,
+        parameters: Iterable[Tensor | str] | Tensor | str | None = None,
+        batch_statistics: bool = True,
         weight_fn: Callable[[Any], float | Tensor] | None = None,
         distributed: bool = False,
     ) -> None:
         while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             model = model.module
+        if not isinstance(model, nn.Module):
+            raise TypeError(
+                f"model must be a torch.nn.Module, got {type(model).__name__}. "
+                "For a plain function, use Objective.from_function(f, x)."
+            )
         if weight_fn is not None and not callable(weight_fn):
             raise TypeError("weight_fn must be a function of a batch, such as lambda b: len(b[0]).")
-        if is_one_share(data) and not distributed:
-            warnings.warn(
-                "data has a DistributedSampler, so this rank measures only its own share. "
-                "Pass distributed=True for the result over all ranks.",
-                stacklevel=2,
-            )
         loss_of = loss_of_a_batch(model, criterion, loss_fn)
-        others = [f for f in (criterion, loss_fn) if isinstance(f, nn.Module)]
-        state = ModelState(model, others, batch_statistics)
-        ranks = Ranks(state.device if distributed else None)
-        batches = as_batches(data, criterion is not None, batch_statistics, ranks.size > 1)
-        self._assemble(state, batches, loss_of, ranks, weight_fn)
+        criteria = [f for f in (criterion, loss_fn) if isinstance(f, nn.Module)]
+        reach = Reach(lambda: [model, criterion, loss_fn, datamodule_of(model)])
+        state = ModelState(model, criteria, chosen_weights(model, criteria, parameters), reach)
+        ranks = Ranks(state.device if flag("distributed", distributed) else None)
+        batched = partial(as_batches, data, criterion is not None, is_share=ranks.size > 1)
+        self._assemble(state, batches := batched(), loss_of, ranks, weight_fn)
         if isinstance(data, list) and may_be_one_batch(batches) and self._accepts(data):
             warnings.warn(
                 "data is a list of tensors that the loss accepts as one batch, so it is measured "
@@ -87,6 +103,27 @@ class Objective:
                 stacklevel=2,
             )
             self._assemble(state, [data], loss_of, ranks, weight_fn)
+        self._uses_statistics = flag("batch_statistics", batch_statistics)
+        self._mixed = partial(batched, True) if isinstance(data, DataLoader) else None
+        self._by_modes = {frozenset(): (state, self._batches, self._findings_by_noise)}
+
+    def _follow_modes(self) -> None:
+        """Take up the modes that the model is in now. Each set of them is tried once."""
+        if self._by_modes is None or is_held():
+            return
+        if (training := self._state.in_train_mode) not in self._by_modes:
+            plain = self._copy()
+            plain._state, plain._batches, _ = self._by_modes[frozenset()]
+            state = as_trained(plain, training, self._uses_statistics)
+            batches = self._mixed() if state.statistics and self._mixed else plain._batches
+            self._by_modes[training] = state, batches, defaultdict(Findings)
+        self._state, self._batches, self._findings_by_noise = self._by_modes[training]
+
+    def _copy(self) -> "Objective":
+        """A copy that stays in the present modes."""
+        other = copy.copy(self)
+        other._by_modes = None
+        return other
 
     def _accepts(self, batch: Any) -> bool:
         try:
@@ -110,7 +147,7 @@ class Objective:
         self._is_opaque = False  # whether known losses inside it are not looked at
         self._noise: LabelNoise | None = None
         self._group: int | None = None
-        self._findings_by_noise: dict[LabelNoise | None, Findings] = defaultdict(Findings)
+        self._findings_by_noise = defaultdict(Findings)
         return self
 
     @classmethod
@@ -123,7 +160,7 @@ class Objective:
         """
         if not isinstance(x, Tensor) or not x.is_floating_point() or not x.numel():
             raise TypeError("x must be a floating-point tensor, such as torch.tensor([1.0, 0.0]).")
-        holder = nn.ParameterDict({"x": nn.Parameter(x.detach().clone())})
+        holder = nn.ParameterDict({"x": nn.Parameter(x.detach().clone())}).eval()
         objective = cls(holder, [()], loss_fn=lambda model, _: f(model["x"]))
         objective._is_opaque = True
         return objective
@@ -208,6 +245,9 @@ class Objective:
         return vector
 
     def _point(self, x: Tensor | None) -> Tensor:
+        """Every measurement starts here."""
+        with self._ranks.together():
+            self._follow_modes()
         if x is not None:
             return self._vector("x", x)
         self._ranks.require_same("The model", point := self._state.point())
@@ -218,20 +258,20 @@ class Objective:
 
     def _on(self, batches: Iterable[Any], ranks: Ranks | None = None) -> "Objective":
         """The same loss on other data, about which nothing has been found yet."""
-        other = copy.copy(self)
+        other = self._copy()
         other._batches, other._ranks = batches, ranks or self._ranks
         other._findings_by_noise = defaultdict(Findings)
         return other
 
     def _on_draws(self, group: int) -> "Objective":
         """Where labels are sampled, on one group of their draws."""
-        other = copy.copy(self)
+        other = self._copy()
         other._group = group
         return other
 
     def _in_memory(self, loss: PointLoss) -> "Objective":
         """With its batches in a list. They are the same, so what was found still holds."""
-        other = copy.copy(self)
+        other = self._copy()
         other._batches = [batch for _, batch in loss.batches()]
         return other
 
@@ -263,7 +303,7 @@ class Objective:
     def _at(self, x: Tensor, higher_order: bool = False) -> Iterator[PointLoss]:
         """Hold the model at ``x``, on all ranks together. Backward passes belong inside too."""
         with self._ranks.together():
-            agreed, findings = copy.copy(self), self._findings
+            agreed, findings = self._copy(), self._findings
             agreed._state = self._state.as_on_first_rank(self._ranks)
             with agreed._alone_at(x, higher_order) as loss:
                 if findings.weigh is None:
@@ -276,16 +316,16 @@ class Objective:
     def _alone_at(self, x: Tensor, higher_order: bool = False) -> Iterator[PointLoss]:
         with torch.inference_mode(False), torch.enable_grad():
             x = x.detach().clone() if x.is_inference() else x.detach()
-            leaves = [piece.detach().requires_grad_() for piece in self._state.split(x)]
+            leaves = [piece.data.requires_grad_() for piece in self._state.split(x)]
             with self._holding(x, leaves, higher_order) as loss:
                 yield loss
 
     @contextmanager
     def _holding(self, x: Tensor, leaves: list[Tensor], higher_order: bool) -> Iterator[PointLoss]:
         """As ``_alone_at``, with pieces of ``x`` that may belong to a ``torch.func`` transform."""
-        holding = self._state.holding(leaves, shares=not higher_order)
-        with holding as stand_ins, borrowed_global_state(x.device) as seed:
-            yield PointLoss(self, x, leaves, stand_ins, seed, higher_order)
+        holding = self._state.holding(leaves, is_functional=higher_order)
+        with holding as isolation, borrowed_global_state(x.device) as seed:
+            yield PointLoss(self, x, leaves, isolation, seed, higher_order)
 
 
 def assembled(

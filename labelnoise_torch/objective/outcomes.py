@@ -116,7 +116,9 @@ class Outcomes:
             for group in groups:
                 generator = generator_for(torch.device("cpu"), "labels", batch_index, place, group)
                 shape = 2, count, *law.shape
-                ranks, within = torch.rand(shape, generator=generator, dtype=torch.float64)
+                ranks, within = torch.rand(
+                    shape, generator=generator, dtype=torch.float64, device="cpu"
+                )
                 quantiles.append((ranks.argsort(0) + within) / count)
             stacks.append(law.at(torch.cat(quantiles)))
         return self.losses(stacks).mean()

@@ -1,11 +1,9 @@
 """The noise that a model adds to training by itself, which a measurement turns off."""
 
-import copy
-
 from torch import Tensor, nn
 
 from ..support.memory import raise_if_out_of_memory
-from .model_state import keeps_statistics
+from .modes import torch_norms
 from .objective import Objective
 from .recorder import BATCH_NORM
 
@@ -19,7 +17,7 @@ def own_noise(
 ) -> str | None:
     """In words, what shows on the first batch with these modules in train mode. By default they
     are those that are in train mode now."""
-    trial, state = copy.copy(objective.under(None)), objective._state
+    trial, state = objective._copy().under(None), objective._state
     training = state.in_train_mode if training is None else training
     trial._state = state.in_modes(training)
     try:
@@ -35,7 +33,7 @@ def own_noise(
                 found = found or {_RANDOM}
     except (ValueError, RuntimeError) as error:  # as batch norm raises on a single example
         raise_if_out_of_memory(error)
-        found = {BATCH_NORM} if any(map(keeps_statistics, training)) else set()
+        found = {BATCH_NORM} if torch_norms(training) else set()
     if not found:
         return None
     return (

@@ -1,4 +1,5 @@
-"""Repeat a measurement that runs out of memory, on batches that are cut in ever smaller pieces."""
+"""Repeat a measurement that fails: on ever smaller pieces of the batches if it runs out of memory,
+and by finite differences if autograd gives NaN."""
 
 import gc
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from ..support.memory import is_out_of_memory
 from .batches import leading_shape
 from .cutting import Cut, Cutter, UncuttableError
 from .forecast import Forecast, WouldNotFitError, heeding
+from .hessian import NotFiniteDerivativeError
 from .ranks import PeerFailedError
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ class _Setback:
     message: str
     is_refusal: bool  # to cut
     is_forecast: bool
+    is_nan: bool  # from autograd, so finite differences may still work
 
 
 def within_memory(
@@ -73,6 +76,9 @@ class _Search(Generic[T]):
         size, shortages = self._findings.piece_size, list[_Setback]()
         while True:
             results, setbacks = self._attempt(size)
+            if any(each.is_nan for each in setbacks):
+                self._findings.autograd_gives_nan = True
+                continue
             if not setbacks:
                 self._findings.piece_size, self._findings.cut = size, self._passed
                 return results[0]
@@ -99,10 +105,13 @@ class _Search(Generic[T]):
             pass
         except Exception as error:
             is_refusal = isinstance(error, UncuttableError)
-            if not is_refusal and not is_out_of_memory(error):
+            is_nan = isinstance(error, NotFiniteDerivativeError)
+            is_nan = is_nan and not self._findings.autograd_gives_nan
+            if not (is_refusal or is_nan or is_out_of_memory(error)):
                 raise  # which the other ranks learn of as they gather
             message = str(error) or type(error).__name__
-            own = _Setback(ranks.index, message, is_refusal, isinstance(error, WouldNotFitError))
+            is_forecast = isinstance(error, WouldNotFitError)
+            own = _Setback(ranks.index, message, is_refusal, is_forecast, is_nan)
         gc.collect()  # graphs hang in cycles, such as those of a traceback
         if self._objective._state.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -113,6 +122,7 @@ class _Search(Generic[T]):
         if known is None or known.size != size or self._objective._state.statistics:
             known = self._cutter.cut(size)
         self._passed = known
+        known.findings.autograd_gives_nan = self._findings.autograd_gives_nan
         return known.of(self._objective)
 
     @cached_property

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -19,6 +19,7 @@ from .batches import Pieces, prepared
 from .label_trials import L, LabelledBatch, Run
 from .labels import Labels
 from .loaders import EMPTY, known_length
+from .model_state import Held
 from .recorder import Recorder
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class PointLoss:
         objective: "Objective",
         x: Tensor,
         leaves: list[Tensor],
-        stand_ins: dict[int, Tensor],
+        isolation: Held,
         seed: Callable[[int], None],
         higher_order: bool,
     ) -> None:
@@ -54,8 +55,8 @@ class PointLoss:
         # For each set of unfamiliar operations, whether autograd's second derivative is right.
         self.trusted_kinds: dict[frozenset[str], bool] = {}
         self.caveats: set[str] = set()
-        self._objective, self._stand_ins, self._seed = objective, stand_ins, seed
-        self._higher_order, self._rewind = higher_order, self.state.rewinder(stand_ins)
+        self._objective, self.isolation, self._seed = objective, isolation, seed
+        self._higher_order = higher_order
         self._held: BatchLoss | None = None
         self._seen: list[float] | None = None
 
@@ -120,12 +121,20 @@ class PointLoss:
         widen = any(p.dtype != dtype for p in self.state.parameters)
         while True:
             labels = make()
+            self.isolation.rewind()
+            held = self.isolation
             recorder = Recorder(
-                labels, index, self.findings, self._stand_ins, dtype, widen, self._higher_order
+                labels,
+                index,
+                self.findings,
+                held.stand_ins,
+                dtype,
+                held.unshare,
+                widen,
+                self._higher_order,
             )
             private = prepared(batch, self.x)
             self._seed(2 * index)
-            self._rewind()
             token = perturb_stand_in.set(labels.perturb)
             try:
                 with recorder:
@@ -156,13 +165,22 @@ class PointLoss:
             whole = self.over(pieces.whole).batches()
             yield from enumerate(piece for _, batch in whole for piece in pieces.of(batch))
             return
-        with rewound_generators(self.data):
-            self._seed(1)
-            source, index = iter(self.data), 0
-            while (batch := next(source, _END)) is not _END:
+        lifted, generators = self.isolation.lifted, ExitStack()
+        try:
+            with lifted():
+                generators.enter_context(rewound_generators(self.data))
+                self._seed(1)
+                batch = next(source := iter(self.data), _END)
+            index = 0
+            while batch is not _END:
                 yield index, batch
                 index += 1
-                self._seed(2 * index + 1)
+                with lifted():
+                    self._seed(2 * index + 1)
+                    batch = next(source, _END)
+        finally:
+            with lifted():
+                generators.close()
 
     def first(self) -> BatchLoss | None:
         """The first batch that has terms, which the next pass reuses. A rank may have none."""

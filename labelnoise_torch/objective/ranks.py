@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..support.devices import on_device
+
 T = TypeVar("T")
 # Replicas agree but for rounding, and one that has taken another step differs by far more.
 _SAME_RTOL = 1e-6
@@ -49,7 +51,7 @@ class Ranks:
     def total(self, number: float) -> float:
         if self.size == 1:
             return number
-        return self.sum(torch.tensor(number, dtype=torch.float64)).item()
+        return self.sum(torch.tensor(number, dtype=torch.float64, device="cpu")).item()
 
     def gather(self, value: T) -> list[T]:
         """The value of each rank, which has to be picklable."""
@@ -57,7 +59,9 @@ class Ranks:
             return [value]
         self._exchange_flag(failed=False)
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        assert self._device is not None
+        with on_device(self._device):
+            dist.all_gather_object(values, value)
         return values
 
     def first(self, value: T) -> T:
@@ -91,7 +95,9 @@ class Ranks:
             return
         ramp = torch.linspace(-1, 1, len(vector), dtype=vector.dtype, device=vector.device)
         marks = torch.stack([vector.norm(), vector.mean(), vector @ ramp / ramp.norm()])
-        found = torch.tensor(self.gather(marks.nan_to_num().tolist()), dtype=torch.float64)
+        found = torch.tensor(
+            self.gather(marks.nan_to_num().tolist()), dtype=torch.float64, device="cpu"
+        )
         if ((found - found[0]).abs() > _SAME_RTOL * found[0, 0]).any():
             raise ValueError(
                 f"{name} differs between the ranks, so they have no result in common. Use "

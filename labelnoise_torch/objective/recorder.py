@@ -1,5 +1,7 @@
 """The mode under which a loss is evaluated for measurement."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,11 +13,13 @@ from torch.overrides import TorchFunctionMode
 from ..losses.family import LossCall
 from ..losses.interception import all_options, as_call
 from ..losses.registry import FAMILY_OF
+from ..support.arguments import tensors_in
 from ..support.internals import is_checkpointed
 from .dropout import WITHOUT_DROPOUT, would_drop
 from .elementary import HIGHER_ORDER, SECOND_ORDER
 from .findings import Findings
 from .forecast import GraphSize
+from .kernels import SETTING_FOR
 from .labels import Labels
 from .stop_gradients import StopGradients
 
@@ -27,6 +31,13 @@ _CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
 _NEED_SUBJECT = frozenset(
     ["__get__", "__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"]
 )
+# Through these, code can write to a weight behind autograd's back.
+_UNTRACKING = frozenset([Tensor.detach, torch.detach, Tensor.data.__get__, Tensor.data.__set__])  # type: ignore[attr-defined]
+_NO_WRITES = frozenset(["__get__", "__set__", "requires_grad_", "detach_", "share_memory_"])
+
+
+def _is_weight(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and value.is_leaf
 
 
 class Recorder(TorchFunctionMode):
@@ -38,6 +49,7 @@ class Recorder(TorchFunctionMode):
         findings: Updated by ``finish``.
         stand_ins: Tensors to use in place of others, by ``id``, however the code reaches them.
         dtype: The precision below which nothing is computed.
+        before_writing: Called before the code gets a chance to write to a weight.
         widen: Whether tensors of lower precision, such as a closure's constants, are cast up.
         higher_order: Whether derivatives beyond one plain second derivative will be taken.
         stop_gradients: Those of an evaluation that this is a part of.
@@ -50,6 +62,7 @@ class Recorder(TorchFunctionMode):
         findings: Findings,
         stand_ins: dict[int, Tensor],
         dtype: torch.dtype,
+        before_writing: Callable[[], None],
         widen: bool,
         higher_order: bool,
         stop_gradients: StopGradients | None = None,
@@ -58,14 +71,22 @@ class Recorder(TorchFunctionMode):
         self.calls: list[LossCall] = []
         self.own_noises: set[str] = set()
         self.stop_gradients, self.has_batch_statistics = stop_gradients or StopGradients(), False
-        self._labels, self._index = labels, index
+        self._labels, self._index, self._before_writing = labels, index, before_writing
         self._findings, self._stand_ins = findings, stand_ins
         self._dtype, self._widen, self._higher_order = dtype, widen, higher_order
         self._rewrites = HIGHER_ORDER if higher_order or findings.differentiates else SECOND_ORDER
         self._differentiates, self._size = False, GraphSize()
         # The function of a CustomLoss is the user's code too. A call keeps this, so it must not
         # lead back to the calls, or only the garbage collector would free their graphs.
-        settings = findings, stand_ins, dtype, widen, higher_order, self.stop_gradients
+        settings = (
+            findings,
+            stand_ins,
+            dtype,
+            before_writing,
+            widen,
+            higher_order,
+            self.stop_gradients,
+        )
         self._inside_a_loss = partial(Recorder, None, index, *settings)
 
     def __torch_function__(
@@ -92,6 +113,15 @@ class Recorder(TorchFunctionMode):
             key: self._substitute(value, widen and key != "out")
             for key, value in all_options(func, kwargs).items()
         }
+        is_untracked = not torch.is_grad_enabled()
+        may_write = is_untracked or func in _UNTRACKING or options.get("max_norm") is not None
+        if may_write and any(map(_is_weight, tensors_in(args))):
+            self._before_writing()
+            if is_untracked and keeps_subject and name not in _NO_WRITES and _is_weight(args[0]):
+                # As a layer does that clamps its weight. Other graphs of this point stay valid.
+                self._findings.writes_weights = True
+                func(args[0].data, *args[1:], **options)
+                return None if name == "__setitem__" else args[0]
         if name in _DIFFERENTIATING:
             self._differentiates = True
         elif "batch_norm" in name or "instance_norm" in name:
@@ -119,16 +149,18 @@ class Recorder(TorchFunctionMode):
         if func in _CASTS:
             return args[0].to(self._dtype)
         rewrite = self._rewrites.get(func) or WITHOUT_DROPOUT.get(func)
-        if rewrite is not None and not is_checkpointed():
-            func = rewrite
-        return func(*args, **options)
+        if (rewrite is None and func not in SETTING_FOR) or is_checkpointed():
+            return func(*args, **options)
+        with SETTING_FOR.get(func, nullcontext)():
+            return (rewrite or func)(*args, **options)
 
     def _substitute(self, value: Any, widen: bool) -> Any:
         if isinstance(value, Tensor):
             value = self._stand_ins.get(id(value), value)
             return value.to(self._dtype) if widen and value.is_floating_point() else value
-        if type(value) in (list, tuple):
-            return type(value)(self._substitute(item, widen) for item in value)
+        if type(value) is tuple or isinstance(value, list):
+            items = [self._substitute(item, widen) for item in value]
+            return tuple(items) if type(value) is tuple else items
         if isinstance(value, torch.dtype) and value.is_floating_point:
             return torch.promote_types(value, self._dtype)
         return value

@@ -1,284 +1,367 @@
-"""Remember the Python state that a user's step can reach, and put it back in place.
+"""Find the Python state that a user's step can reach, remember it, and put it back in place.
 
-A deep copy would not do: closures, such as forward hooks, keep pointing at the original.
+State lies in *holders*: containers, attributes, slots, the cells of closures, the user's classes,
+and the globals that the user's code names. A deep copy would not do, as closures such as forward
+hooks keep pointing at the original.
 """
 
 import copy
 import io
-import math
 import sys
+import threading
 from argparse import Namespace
 from collections import OrderedDict, UserDict, UserList, deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
-from itertools import chain
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
+from itertools import islice
 from operator import is_
-from types import CellType, FunctionType, MethodType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from ..support.memory import usable_bytes
 from ..support.randomness import generator_rewinder
 
-ASK_FOR_LOSS = "Pass loss_fn=lambda module, batch: ... in its place."
-
-# ModelState looks after these. Of the hooks, those of the forward pass can hold a step's state.
-_TORCH_ATTRIBUTES = frozenset(vars(nn.Module())) - {
-    "_modules",
-    "_forward_hooks",
-    "_forward_pre_hooks",
-}
+# A longer container is mostly data or a log, so its items are entered only when they are read.
+_LONGEST = 1000
+_DEEPEST = 4  # objects of libraries within one another; modules and the user's own do not count
+_ATOMS = frozenset([str, int, float, bool, bytes, type(None)])
+_MODULE_DICTS = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
+# No step reads or writes a module's other hooks.
+_MODULE_HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
 # These belong to the framework, and other threads may be at work in them.
 _NOT_ENTERED = (
-    *("Accelerator", "CallbackHandler", "DataLoader", "DeviceMesh", "Fabric"),
-    *("FSDPState", "LightningOptimizer", "Logger", "Optimizer", "Strategy", "SummaryWriter"),
-    *("Thread", "Trainer", "tqdm"),
+    *("Accelerator", "CallbackHandler", "DataLoader", "DeviceMesh", "Fabric", "FSDPState"),
+    *("LightningOptimizer", "Logger", "Strategy", "SummaryWriter", "Thread", "Trainer", "tqdm"),
 )
-_RECORDS = (Namespace, SimpleNamespace, UserDict, UserList)
-# A longer container is data or a log. Its items are not entered, and between two evaluations only
-# its length is watched.
-_LONGEST = 1000
-# Up to this size a tensor or array is copied for each evaluation. A larger one is copied once, if
-# so many evaluations have left it as it was.
-_SMALL, _CHECKS = 2**16, 4
-# A still larger tensor is not kept for a later measurement, and such an array is made read-only.
-_LARGEST = 2**23
-# A tensor above this share of usable memory is taken for data, and is not protected.
-_DATA_SHARE = 0.05
-_DEEPEST = 8  # objects within objects; submodules do not count
+_SHARED_WITH_THREADS = (type(threading.Lock()), type(threading.RLock()), threading.Thread)
+_RECORDS = (nn.Module, Namespace, SimpleNamespace, UserDict, UserList)
+_OURS = __name__.partition(".")[0]
+# An installed package that defines the model or the loss is the user's own, unless it is one of:
+_LIBRARIES = frozenset(
+    ["torch", "torchvision", "transformers", "peft", "timm", "lightning", "pytorch_lightning"]
+) | {_OURS, *sys.stdlib_module_names}
+_MISSING = object()
 
 
-class Sink:
-    """Takes any call, and has any attribute. It stands in for loggers, files and barriers."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def __getattr__(self, name: str) -> "Sink":
-        return self
-
-    def __getitem__(self, key: Any) -> "Sink":
-        return self
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        pass
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(())
+def _package(module_name: Any) -> str:
+    return str(module_name).partition(".")[0]
 
 
+@lru_cache(maxsize=1024)
+def _is_local(package: str) -> bool:
+    """Whether this is a script, a notebook, or a package that is not installed."""
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    is_installed = "site-packages" in file or "dist-packages" in file
+    return package == "__main__" or not (package in _LIBRARIES or is_installed)
+
+
+@lru_cache(maxsize=1024)
 def _is_entered(kind: type) -> bool:
-    package, *inherited = (str(base.__module__).partition(".")[0] for base in kind.__mro__)
-    if issubclass(kind, (nn.Module, *_RECORDS)):
+    packages = [_package(base.__module__) for base in kind.__mro__]
+    if issubclass(kind, _RECORDS):
         return True
-    if issubclass(kind, type | Tensor) or __name__.partition(".")[0] in (package, *inherited):
+    if _OURS in packages or packages[0] in sys.stdlib_module_names:
         return False
-    is_standard = package in sys.stdlib_module_names
-    return not is_standard and not any(base.__name__ in _NOT_ENTERED for base in kind.__mro__)
+    return not any(base.__name__ in _NOT_ENTERED for base in kind.__mro__)
+
+
+@lru_cache(maxsize=1024)
+def _slots_of(kind: type) -> tuple[Any, ...]:
+    owners = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return tuple(v for own in owners for v in own.values() if type(v) is MemberDescriptorType)
+
+
+@lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> tuple[str, ...]:
+    """The globals and the attributes that this code mentions."""
+    inner = (name for each in code.co_consts if type(each) is CodeType for name in _names_in(each))
+    return tuple(dict.fromkeys([*code.co_names, *inner]))
+
+
+class _Holder:
+    """A place for state, with the ``keys`` and ``items`` that it had when it was found."""
+
+    def __init__(self, owner: Any, keys: Any = None) -> None:
+        self.owner, self.keys = owner, keys
+        self.items = self.read()
+        self.is_loose: bool | None = None  # whether any item needs a stand-in, once that is known
+
+    def read(self) -> list[Any]:
+        return list(self.owner)
+
+    def write(self, items: list[Any]) -> None:
+        self.owner.clear()
+        self.owner.update(items) if isinstance(self.owner, set) else self.owner.extend(items)
+
+    def holds(self, items: list[Any]) -> bool:
+        now = self.read()
+        return len(now) == len(items) and all(map(is_, now, items))
+
+
+class _Dict(_Holder):
+    """Its keys are items too, as the state of an optimizer is kept by tensor."""
+
+    def holds(self, items: list[Any]) -> bool:
+        return super().holds(items) if items else not self.owner
+
+    def read(self) -> list[Any]:
+        if type(self.owner) is dict:
+            return [*self.owner, *self.owner.values()]
+        base: Any = OrderedDict if isinstance(self.owner, OrderedDict) else dict
+        return [*base.keys(self.owner), *base.values(self.owner)]
+
+    def write(self, items: list[Any]) -> None:
+        # A subclass may forbid its own methods, or give them another meaning.
+        base: Any = OrderedDict if isinstance(self.owner, OrderedDict) else dict
+        base.clear(self.owner)
+        pairs = zip(items, items[len(items) // 2 :], strict=False)
+        if base is dict:
+            dict.update(self.owner, pairs)
+        for key, value in pairs:
+            base.__setitem__(self.owner, key, value)
+
+
+class _Globals(_Holder):
+    def read(self) -> list[Any]:
+        return [self.owner.get(name, _MISSING) for name in self.keys]
+
+    def write(self, items: list[Any]) -> None:
+        for name, item in zip(self.keys, items, strict=True):
+            self.owner.pop(name, None) if item is _MISSING else self.owner.update({name: item})
+
+
+class _Class(_Holder):
+    def read(self) -> list[Any]:
+        own = {name: item for name, item in vars(self.owner).items() if not name.startswith("__")}
+        return [*own, *own.values()]
+
+    def write(self, items: list[Any]) -> None:
+        now, then = (dict(zip(e, e[len(e) // 2 :], strict=False)) for e in (self.read(), items))
+        for name in now.keys() - then.keys():
+            type.__delattr__(self.owner, name)
+        for name, item in then.items():
+            if now.get(name, _MISSING) is not item:
+                type.__setattr__(self.owner, name, item)
+
+
+class _Slots(_Holder):
+    """Its keys are descriptors, which also get past a frozen class."""
+
+    def read(self) -> list[Any]:
+        items = [_MISSING] * len(self.keys)
+        for place, slot in enumerate(self.keys):
+            with suppress(AttributeError, ValueError):  # a slot or a cell that is not set yet
+                items[place] = slot.__get__(self.owner)
+        return items
+
+    def write(self, items: list[Any]) -> None:
+        for slot, item, now in zip(self.keys, items, self.read(), strict=True):
+            if item is not now:
+                slot.__delete__(self.owner) if item is _MISSING else slot.__set__(self.owner, item)
+
+
+_CELL = (vars(CellType)["cell_contents"],)
+_DEFAULTS = tuple(vars(FunctionType)[name] for name in ("__defaults__", "__kwdefaults__"))
 
 
 class Snapshot:
-    """The containers, attributes and generators that can be reached from ``roots``.
+    """The holders and the generators that can be reached from ``roots``, but not through ``apart``.
 
-    With ``isolating``, ``restore`` puts copies in the place of tensors, arrays and iterators, so
-    that the originals cannot be written or advanced. Parameters and buffers are left alone.
-    What the snapshot ``beside`` holds is included, even if the roots no longer reach it.
+    ``values`` has, by ``id``, what can change without its holder changing: tensors, arrays,
+    iterators, files, and long containers. Their contents are not kept here.
     """
 
-    def __init__(
-        self, roots: Iterable[Any], isolating: bool = False, beside: "Snapshot | None" = None
-    ) -> None:
-        self._reached: dict[int, Any] = {}
-        self.stale: list[Tensor] = []  # leaves behind the copies of tensors that had a graph
-        self.shapes: set[torch.Size] = set()
-        self._isolating = isolating
-        self._saved: list[tuple[Any, Any, bool]] = []
-        self._rewinders: list[Callable[[], Any]] = []
-        self._copiers: dict[int, Callable[[], Any]] = {}
-        pending = deque((root, 0) for root in roots if root is not None)
-        pending.extend((value, 1) for value in (beside._reached.values() if beside else ()))
+    def __init__(self, roots: Iterable[Any], apart: Collection[Any] = ()) -> None:
+        self.values: dict[int, Any] = {}
+        self.modules: list[nn.Module] = []
+        self.reached: dict[int, Any] = {id(each): each for each in apart}
+        self._holders: list[_Holder] = []
+        self._generators: list[tuple[Any, Callable[[], Any]]] = []
+        self._tuples: set[int] = set()
+        roots = [root for root in roots if root is not None]
+        self._packages = {_package(getattr(root, "__module__", None)) for root in roots}
+        self._packages -= _LIBRARIES
+        self._roots = set(map(id, roots))
+        self._walk(roots)
+        self._sizes = [len(part) for part in self._parts()]
+
+    def _parts(self) -> tuple[Any, ...]:
+        return self._holders, self._generators, self.modules, self.values, self.reached
+
+    def _walk(self, starts: Iterable[Any]) -> None:
+        pending = deque((start, 0) for start in starts)
         while pending:
             value, depth = pending.popleft()
-            if id(value) not in self._reached and depth <= _DEEPEST:
-                self._reached[id(value)] = value
-                pending.extend(
-                    (child, 1 if isinstance(child, nn.Module) else depth + 1)
-                    for child in self._visit(value, is_root=not depth)
-                    if not isinstance(child, str | int | float | None)
-                )
+            if id(value) not in self.reached:
+                self.reached[id(value)] = value
+                children, depth = self._visit(value, depth)
+                pending.extend((child, depth) for child in children if type(child) not in _ATOMS)
 
-    def _visit(self, value: Any, is_root: bool) -> Iterable[Any]:
-        if rewinder := generator_rewinder(value):
-            self._rewinders.append(rewinder)
-            return ()
-        if isinstance(value, FunctionType):
-            return [*(value.__closure__ or ()), *(value.__defaults__ or ())]
-        if isinstance(value, MethodType):
-            return [value.__self__]
-        if isinstance(value, partial):
-            return [value.func, *value.args, *value.keywords.values()]
+    def _is_own(self, module_name: Any) -> bool:
+        return (package := _package(module_name)) in self._packages or _is_local(package)
+
+    def _hold(self, holder: _Holder) -> list[Any]:
+        self._holders.append(holder)
+        return holder.items
+
+    def _visit(self, value: Any, depth: int) -> tuple[Iterable[Any], int]:
+        """What the value leads to, and at which depth."""
+        kind: Any = type(value)
+        if issubclass(kind, Tensor | np.ndarray | io.IOBase):
+            self.values[id(value)] = value
+            return (), depth
+        if issubclass(kind, dict | list | set | deque | tuple):
+            return self._container(value), depth
+        if issubclass(kind, nn.Module):
+            return self._module(value), 0
+        if rewind := generator_rewinder(value):
+            self._generators.append((value, rewind))
+            return (), depth
+        if (children := self._code(value)) is not None:
+            return children, depth
+        is_own = self._is_own(kind.__module__)
+        if issubclass(kind, Iterator) and not is_own:
+            self.values[id(value)] = value
+            return (), depth
+        if id(value) in self._roots or (is_own and _is_entered(kind)):
+            return self._object(value), 0
+        attributes = getattr(value, "__dict__", {}).values() if _is_entered(kind) else None
+        if attributes is None or any(isinstance(each, _SHARED_WITH_THREADS) for each in attributes):
+            return (), depth
+        return self._object(value) if depth < _DEEPEST else (), depth + 1
+
+    def _container(self, value: Any) -> Iterable[Any]:
+        is_plain = type(value) in (dict, list, tuple, OrderedDict)
+        others = [] if is_plain else self._object(value)
         if isinstance(value, tuple):
-            return value[:_LONGEST]
-        if isinstance(value, dict | list | set | deque | CellType):
-            return self._save(value)
-        if isinstance(value, nn.Module):
-            return chain(self._save(value), value._modules.values())
-        if not isinstance(value, Iterator) and (is_root or _is_entered(type(value))):
-            with suppress(TypeError):  # an object without attributes of its own
-                return self._save(vars(value))
-        return ()
+            self._tuples.add(id(value))
+            items: Any = value
+        else:
+            items = self._hold((_Dict if isinstance(value, dict) else _Holder)(value))
+        if len(value) <= _LONGEST:
+            return [*items, *others]
+        self.values[id(value)] = value
+        return others
 
-    def _save(self, holder: Any) -> Iterable[Any]:
-        contents = _contents(holder)
-        items = list(contents.values()) if isinstance(contents, dict) else contents
-        items = items if len(items) <= _LONGEST else []
-        is_loose = self._isolating and sum(map(self._prepare_copy, items)) > 0
-        self._saved.append((holder, contents, is_loose))
-        return items
+    def _module(self, module: nn.Module) -> Iterable[Any]:
+        self.modules.append(module)
+        attributes = vars(module)
+        self._hold(_Dict(attributes))
+        children = [type(module)]
+        for name, value in attributes.items():
+            if name in _MODULE_DICTS and isinstance(value, dict):
+                children += self._hold(_Dict(value))  # of any length
+            elif name not in _MODULE_HOOKS:
+                children.append(value)
+        return children
 
-    def _prepare_copy(self, value: Any) -> bool:
-        if id(value) not in self._copiers and (copier := self._copier(value)):
-            self._copiers[id(value)] = copier
-        return id(value) in self._copiers
+    def _object(self, value: Any) -> list[Any]:
+        kind: Any = type(value)
+        children = [kind, getattr(value, "__dict__", None)]
+        if slots := _slots_of(kind):
+            children += self._hold(_Slots(value, slots))
+        return children
 
-    def _copier(self, value: Any) -> Callable[[], Any] | None:
-        if isinstance(value, Tensor):
-            if value.is_leaf and (value.requires_grad or isinstance(value, nn.Parameter)):
-                return None
-            if value.requires_grad:
-                self.stale.append(leaf := value.detach().requires_grad_())
-                return leaf.clone
-            self.shapes.add(value.shape)
-            if value.numel() * value.element_size() > _DATA_SHARE * usable_bytes(value.device):
-                return None
-            return _Copier(value) if value.layout == torch.strided else value.clone().clone
-        if isinstance(value, np.ndarray):
-            return partial(_read_only, value) if value.size > _LARGEST else _Copier(value)
-        if type(value) is tuple and len(value) <= _LONGEST and sum(map(self._prepare_copy, value)):
-            parts = [self._copiers.get(id(item), partial(_same, item)) for item in value]
-            return lambda: tuple(part() for part in parts)
-        if isinstance(value, io.IOBase):
-            return Sink
-        return _iterator_copier(value) if isinstance(value, Iterator) else None
+    def _code(self, value: Any) -> Iterable[Any] | None:
+        """For functions and classes in all their forms; ``None`` for anything else."""
+        kind = type(value)
+        if kind is FunctionType:
+            children = [*(value.__closure__ or ()), *self._hold(_Slots(value, _DEFAULTS))]
+            if self._is_own(value.__globals__.get("__name__")):
+                children += [vars(value), *self._named(value.__globals__, value.__code__, set())]
+            return children
+        if kind is CellType:
+            return self._hold(_Slots(value, _CELL))
+        if issubclass(kind, type):
+            if not self._is_own(value.__module__):
+                return [base for base in value.__mro__ if self._is_own(base.__module__)]
+            special = [v for n, v in vars(value).items() if n != "__init__" and callable(v)]
+            return [*self._hold(_Class(value)), *special, *value.__bases__]
+        if kind in (MethodType, BuiltinMethodType, staticmethod, classmethod, property):
+            return [getattr(value, name, None) for name in ("__self__", "__func__", "fget", "fset")]
+        if issubclass(kind, partial):
+            return [value.func, value.args, value.keywords]
+        return () if issubclass(kind, ModuleType) else None
 
-    def restore(self) -> None:
-        copies = {key: copier() for key, copier in self._copiers.items()}
-        for holder, contents, is_loose in self._saved:
-            if self._isolating and _LONGEST < len(contents) == _length(holder):
-                continue
-            if is_loose and isinstance(contents, dict):
-                contents = {key: copies.get(id(item), item) for key, item in contents.items()}
-            elif is_loose:
-                contents = [copies.get(id(item), item) for item in contents]
-            _fill(holder, contents)
-        for rewind in self._rewinders:
+    def _named(self, namespace: dict[str, Any], code: CodeType, seen: set[int]) -> list[Any]:
+        """The globals that the code names, also as attributes of the user's other files."""
+        seen.add(id(namespace))
+        found = list(self._hold(_Globals(namespace, _names_in(code))))
+        for file in [each for each in found if type(each) is ModuleType]:
+            if id(vars(file)) not in seen and self._is_own(file.__name__):
+                found += self._named(vars(file), code, seen)
+        return found
+
+    def as_it_is_now(self) -> "Snapshot":
+        """The same holders, even those that the roots no longer reach."""
+        other = copy.copy(self)
+        other._holders = [type(holder)(holder.owner, holder.keys) for holder in self._holders]
+        other.renew()
+        return other
+
+    def renew(self) -> bool:
+        """Take the generators as they are now. Returns whether the rest is still as it was."""
+        self._generators = [(g, generator_rewinder(g) or old) for g, old in self._generators]
+        return all(h.holds(h.items) for h in self._holders if id(h.owner) not in self.values)
+
+    def restore(self, stand_ins: Mapping[int, Any] | None = None) -> None:
+        """Put everything back, or in its place the stand-in that goes by its ``id``."""
+        self._fill(self._holders, stand_ins)
+        for _, rewind in self._generators:
             rewind()
 
+    def _fill(self, holders: list[_Holder], stand_ins: Mapping[int, Any] | None) -> None:
+        for holder in holders:
+            items = holder.items
+            if stand_ins and id(holder.owner) not in stand_ins:
+                if holder.is_loose is not False:
+                    items = self.swapped(items, stand_ins)
+                    holder.is_loose = holder.is_loose or not all(map(is_, items, holder.items))
+            elif stand_ins and stand_ins[id(holder.owner)] is not holder.owner:
+                continue  # a long container, which no one reaches meanwhile
+            if not holder.holds(items):
+                holder.write(items)
 
-@contextmanager
-def protected(roots: Iterable[Any]) -> Iterator[None]:
-    """Nothing that happens inside to what ``roots`` reach outlasts the context."""
-    roots = list(roots)
-    present = Snapshot(roots)
-    try:
-        Snapshot(roots, isolating=True).restore()
-        yield
-    finally:
-        present.restore()
+    def extend(self, item: Any, make: Callable[[Any], Any], stand_ins: dict[int, Any]) -> None:
+        """Take in what an item of a long container reaches, and put stand-ins into it."""
+        holders, values = len(self._holders), len(self.values)
+        self._walk([item])
+        for key in list(islice(reversed(self.values), len(self.values) - values)):
+            stand_ins[key] = make(self.values[key])
+        self._fill(self._holders[holders:], stand_ins)
 
+    def drop_extensions(self) -> list[int]:
+        """Put back and forget what ``extend`` has added. Returns the ``id`` of each value."""
+        if len(self.reached) == self._sizes[-1]:
+            return []
+        self.restore()
+        dropped = list(self.values)[self._sizes[-2] :]
+        for part, size in zip(self._parts(), self._sizes, strict=True):
+            while len(part) > size:
+                part.popitem() if isinstance(part, dict) else part.pop()
+        return dropped
 
-def _same(value: Any) -> Any:
-    return value
+    def swapped(self, items: list[Any], stand_ins: Mapping[int, Any]) -> list[Any]:
+        if self._tuples.isdisjoint(ids := list(map(id, items))):
+            return list(map(stand_ins.get, ids, items))
+        return [self._swapped(item, stand_ins) for item in items]
 
-
-def _read_only(array: np.ndarray) -> np.ndarray:
-    view = array.view()
-    view.flags.writeable = False
-    return view
-
-
-class _Copier:
-    """Gives a tensor or an array as it was, each time that it is asked."""
-
-    def __init__(self, original: Any) -> None:
-        self._size, self._own, self._checks = math.prod(original.shape), None, _CHECKS
-        self._source = original if self._size > _LARGEST else _copied(original)
-
-    def __call__(self) -> Any:
-        if self._own is not None and self._size > _SMALL and self._checks:
-            is_intact = self._checks > 0 and bool((self._own == self._source).all())
-            self._checks = self._checks - 1 if is_intact else -1
-        if self._own is None or self._size <= _SMALL or self._checks < 0:
-            self._own = _copied(self._source)
-        return self._own
-
-
-def _copied(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else value.copy()
-
-
-class _Replayed:
-    """An iterator of the user's, from where it stood. It is copied only if it is really read."""
-
-    def __init__(self, start: Iterator[Any] | None) -> None:
-        self._start = start
-        self._own: Iterator[Any] | None = None
-
-    def __iter__(self) -> "_Replayed":
-        return self
-
-    def __next__(self) -> Any:
-        if self._start is None:
-            raise RuntimeError(
-                f"The step reads an iterator, which a replay would advance. {ASK_FOR_LOSS}"
-            )
-        self._own = self._own or copy.deepcopy(self._start)
-        return next(self._own)
-
-
-def _iterator_copier(iterator: Iterator[Any]) -> Callable[[], Any]:
-    try:
-        return partial(_Replayed, copy.deepcopy(iterator))
-    except Exception:
-        return partial(_Replayed, None)
-
-
-def _length(holder: Any) -> int:
-    return -1 if isinstance(holder, nn.Module) else len(holder)
-
-
-def _contents(holder: Any) -> Any:
-    if isinstance(holder, nn.Module):
-        return {name: v for name, v in vars(holder).items() if name not in _TORCH_ATTRIBUTES}
-    if isinstance(holder, CellType):
-        with suppress(ValueError):  # a variable that is not bound yet
-            return [holder.cell_contents]
-        return []
-    return dict(holder.items()) if isinstance(holder, dict) else list(holder)
-
-
-def _fill(holder: Any, contents: Any) -> None:
-    now = _contents(holder)
-    if len(now) == len(contents) and all(map(is_, now, contents)):  # noqa: SIM102
-        if isinstance(now, list) or all(map(is_, now.values(), contents.values())):
-            return
-    if isinstance(holder, nn.Module):
-        for name in now.keys() - contents.keys():
-            del vars(holder)[name]
-        vars(holder).update(contents)
-    elif isinstance(holder, CellType):
-        for value in contents:
-            holder.cell_contents = value
-    elif isinstance(holder, dict):
-        # A subclass may forbid these, or give them another meaning.
-        base: Any = OrderedDict if isinstance(holder, OrderedDict) else dict
-        base.clear(holder)
-        for key, value in contents.items():
-            base.__setitem__(holder, key, value)
-    else:
-        holder.clear()
-        holder.update(contents) if isinstance(holder, set) else holder.extend(contents)
+    def _swapped(self, item: Any, stand_ins: Mapping[int, Any]) -> Any:
+        if id(item) in stand_ins or id(item) not in self._tuples:
+            return stand_ins.get(id(item), item)
+        parts = self.swapped(item, stand_ins)
+        if all(map(is_, parts, item)):
+            return item
+        return item._make(parts) if hasattr(item, "_make") else type(item)(parts)

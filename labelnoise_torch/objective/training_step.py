@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ..support.checks import base_named
 from .batches import map_tensors
+from .isolation import ASK_FOR_LOSS, Sink
 from .point_loss import SKIPPED
-from .snapshot import ASK_FOR_LOSS, Sink, protected
 
 _NO_TRAINER = SimpleNamespace(
     global_step=0,
@@ -23,6 +23,8 @@ _NO_TRAINER = SimpleNamespace(
     world_size=1,
     is_global_zero=True,
     loggers=(),
+    datamodule=None,
+    training=True,
 )
 
 
@@ -124,16 +126,20 @@ def call_training_step(module: Any, batch: Any, index: int = 0) -> Any:
     return loss_in(module.training_step(*((batch, index) if takes_index else (batch,))))
 
 
+def datamodule_of(module: Any) -> Any:
+    trainer = vars(getattr(module, "_orig_mod", module)).get("_trainer")
+    return getattr(trainer, "datamodule", None)
+
+
 def training_step_loss(module: Any) -> Callable[[Any], Tensor]:
-    """The loss of a batch as a loader gives it. Each call finds the module as the first did."""
+    """The loss of a batch as a loader gives it, for a module that is held in isolation."""
     refuse_unsafe_replay(module)
 
     def loss_of(batch: Any) -> Tensor:
-        datamodule = getattr(vars(module).get("_trainer"), "datamodule", None)
-        with protected([module, datamodule]):
-            silence(module)
-            for name in ("on_before_batch_transfer", "on_after_batch_transfer"):
-                batch = transfer_hook(name, module, datamodule)(batch, 0)
-            return call_training_step(module, batch)
+        datamodule = datamodule_of(module)
+        silence(module)
+        for name in ("on_before_batch_transfer", "on_after_batch_transfer"):
+            batch = transfer_hook(name, module, datamodule)(batch, 0)
+        return call_training_step(module, batch)
 
     return loss_of

@@ -180,7 +180,7 @@ def _varies(column: tuple[float, ...]) -> bool:
 
 def _agreed_column(places: list[int], columns: list[tuple[float, ...]]) -> Weigh:
     """The rule of the first of these columns, if the others give the same weights."""
-    shares = torch.tensor([columns[place] for place in places], dtype=torch.float64)
+    shares = torch.tensor([columns[place] for place in places], dtype=torch.float64, device="cpu")
     shares /= shares.sum(1, keepdim=True)
     if torch.allclose(shares, shares[:1], rtol=_COUNT_TOLERANCE, atol=0):
         return partial(_by_column, places[0])
@@ -217,9 +217,9 @@ def _trial(loss: PointLoss, one: Any, other: Any) -> Iterator[_Trial]:
     """On unequal parts of two batches, or of one if the two cannot be joined, or not at all."""
     for source in (one, other):
         size, third = batch_size(other), -(-batch_size(source) // 3)
-        back = torch.arange(size // 3, size)
+        back = torch.arange(size // 3, size, device="cpu")
         try:
-            for front in torch.arange(batch_size(source)).split(third):
+            for front in torch.arange(batch_size(source), device="cpu").split(third):
                 if (first := _Piece.of(loss, take(source, front))).gradient.any():
                     break  # a part that is all masked would show nothing
             back = back.repeat(2) if len(back) == len(front) else back

@@ -22,6 +22,17 @@ def is_sharded(parameter: Tensor) -> bool:
     return hasattr(parameter, "device_mesh")
 
 
+def refuse_steps_in_backward(optimizer: torch.optim.Optimizer, name: str) -> None:
+    """As LOMO does, ZeRO when it overlaps with DDP, and the layerwise ones of transformers."""
+    for each in nested(optimizer):
+        is_fused = hasattr(each, "fused_backward") or getattr(each, "_overlap_with_ddp", False)
+        if is_fused or base_named(each, "LayerWiseDummyOptimizer"):
+            raise ValueError(
+                f"{type(each).__name__} steps during the backward pass, out of {name}'s reach. "
+                "Use an optimizer that steps afterwards and is not layerwise, or use LabelNoise."
+            )
+
+
 def refuse_unservable(
     noise: IsotropicNoise | CovarianceNoise,
     optimizer: torch.optim.Optimizer,
@@ -39,11 +50,7 @@ def refuse_unservable(
                 f"Opacus replaces the gradient in its step, so {name} would have no effect. "
                 f"{USE_IT_INSIDE}"
             )
-        if hasattr(each, "fused_backward") or getattr(each, "_overlap_with_ddp", False):
-            raise ValueError(
-                f"{type(each).__name__} steps during the backward pass, before {name} could be "
-                "added. Use an optimizer that steps afterwards."
-            )
+    refuse_steps_in_backward(optimizer, name)
     if any(p.is_complex() for p in parameters):
         raise ValueError(f"{name} needs real parameters. Store complex ones as pairs of reals.")
     if any(
@@ -58,16 +65,20 @@ def refuse_unservable(
 
 
 def add_gradient_noise(
-    noise: IsotropicNoise | CovarianceNoise, parameters: list[Tensor], streams: Streams
+    noise: IsotropicNoise | CovarianceNoise,
+    optimizer: torch.optim.Optimizer,
+    parameters: list[Tensor],
+    streams: Streams,
 ) -> None:
     """Add one draw to the gradient of every parameter, also of those that the loss left out."""
-    streams.agree_on_seed()
     sparse = []
     gradients = []
     for parameter in parameters:
         gradient = parameter.grad
         if gradient is None:
             gradient = parameter.grad = torch.zeros_like(parameter)
+            if _expects_sparse(optimizer, parameter):
+                sparse.append((parameter, gradient, 1))
         elif gradient.is_sparse:
             dimensions, gradient = gradient.sparse_dim(), gradient.to_dense()
             sparse.append((parameter, gradient, dimensions))
@@ -79,6 +90,19 @@ def add_gradient_noise(
     # The optimizer's state may have been built for sparse gradients.
     for parameter, gradient, dimensions in sparse:
         parameter.grad = gradient.to_sparse(dimensions)
+
+
+def _expects_sparse(optimizer: torch.optim.Optimizer, parameter: Tensor) -> bool:
+    state = getattr(optimizer, "state", {}).get(parameter, {})
+    return any(getattr(each, "is_sparse", False) for each in state.values()) or any(
+        isinstance(each, torch.optim.SparseAdam) for each in nested(optimizer)
+    )
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    if is_sharded(tensor):
+        return tensor.to_local()  # type: ignore[attr-defined]
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
 
 
 def _shard_of(gradient: Tensor) -> tuple[Tensor, tuple[int, ...]]:

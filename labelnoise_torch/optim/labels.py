@@ -12,7 +12,8 @@ _WAYS_TO_CONNECT = f"""Connect it in one of three ways:
   in Lightning:                    NoisyOptimizer(optimizer, noise, module=self)
   in a plain loop or Fabric:       with optimizer.noisy(): loss = ...
   for any other loss, as timm's:   target = optimizer.perturb(target, num_classes=...)
-The first two need a call of {KNOWN_LOSSES}, or of their modules."""
+The first two need a call of {KNOWN_LOSSES}, or of their modules.
+A loss inside nn.DataParallel runs in other threads, out of reach: use DistributedDataParallel."""
 
 
 class LabelChannel:
@@ -20,6 +21,9 @@ class LabelChannel:
 
     primary_levels = frozenset[str]()  # those that have gone to a primary loss
     reused_beside: str | None = None  # a loss whose clean target has reached the gradient too
+    confirmed: LabelNoise | None = None  # the noise of the last step, which has passed its checks
+    # On the first step: the levels that have gone to a loss, and whether it has any other term.
+    levels, has_other_term = frozenset[str](), False
 
     def __init__(self, streams: Streams) -> None:
         self.streams = streams
@@ -37,6 +41,24 @@ class LabelChannel:
     def mark_reached(self, _: Any) -> None:
         self.reached = True
 
+    def mark_other_term(self, _: Any) -> None:
+        self.has_other_term = True
+
+    def _require_each_level(self, noise: LabelNoise) -> None:
+        """A level that meets no loss at all is harmless: a later batch may be of another task."""
+        unused = [
+            name for name in ("std", "flip") if getattr(noise, name) and name not in self.levels
+        ]
+        has_other_term, self.has_other_term = self.has_other_term, False
+        if unused and self.levels and has_other_term:
+            self.reached = False
+            raise ValueError(
+                f"{unused[0]}= reached no known loss, and the loss has a term written by hand, "
+                "which would stay clean. No weight was changed. Write that term with torch's loss "
+                "functions or as a CustomLoss, or call optimizer.perturb(target) for each target. "
+                f"If it is meant to stay clean, leave {unused[0]}= out."
+            )
+
     def confirm(self, noise: LabelNoise) -> None:
         """Called before the weights change. Only a first step is stopped: later ones may be
         meant to train on some other loss."""
@@ -48,7 +70,9 @@ class LabelChannel:
                 raise RuntimeError(f"{message} No weight was changed.")
             warnings.warn(message, stacklevel=1)
         if self.reached:
-            self.has_ever_reached = True
+            if not self.has_ever_reached:
+                self._require_each_level(noise)
+            self.has_ever_reached, self.confirmed = True, noise
         elif self.has_ever_reached:
             warnings.warn(f"A step was taken without label noise. {_WAYS_TO_CONNECT}", stacklevel=1)
         elif self.other_kind:

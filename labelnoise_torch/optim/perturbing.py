@@ -43,6 +43,8 @@ class _Perturber(LossInterceptor):
         is_trained_on = call.is_trained_on
         if not is_trained_on and not (torch.is_grad_enabled() and call.target.requires_grad):
             return self.followed(function, args, kwargs)
+        if runs := [run for run, _ in self.members] or getattr(self.penaliser, "runs", None):
+            call.memory, call.is_training_step = runs[0].memory_for(call.name), True
         if is_trained_on and (members := self._members_for(call)):
             loss = self._perturbed(call, members, partial(function, *args, **kwargs))
         else:
@@ -66,6 +68,8 @@ class _Perturber(LossInterceptor):
         if call.is_primary and call.level_name not in lead.labels.primary_levels:
             self._put_first(call.level_name, members)
         law = call.law(noise)
+        if noise is not lead.labels.confirmed:
+            law.require_signal()
         is_provisional = not call.is_primary and not lead.labels.has_ever_reached
         if self.uses is not None and not is_provisional:
             call.check(noise)
@@ -76,6 +80,7 @@ class _Perturber(LossInterceptor):
                 channel.reached = True  # a hook at every step would cost more than the noise
             else:
                 loss.register_hook(channel.mark_reached)
+                channel.levels |= {call.level_name}
         if is_provisional:
             self._provisional += (_Provisional(call, noise),)
             loss = self._provisional[-1].either(loss, clean())
@@ -128,6 +133,9 @@ class _Perturber(LossInterceptor):
         assert self.uses is not None
         for node in self.uses.outside():
             node.register_prehook(partial(_note_reuse, list(self.served), self.uses.names))
+        for channel in (each for each in self.served if not each.has_ever_reached):
+            for node in self.uses.other_terms():
+                node.register_prehook(channel.mark_other_term)
         if ends_pass:  # a context may stay open for a whole run
             is_watched, settled = (
                 any(r.labels.is_watched for r, _ in self.members),
@@ -186,7 +194,7 @@ class noisy:
             if not is_open and (noise := run.label_noise()) is not None:
                 if members:
                     _refuse_other_noise(noise, members)
-                run.streams.agree_on_seed()
+                run.agree_on_seed()
                 members = [*members, (run, noise)]
                 is_watched |= run.labels.is_watched
             if not self._penalises:
@@ -235,7 +243,7 @@ def _refuse_other_noise(noise: LabelNoise, members: list[Member]) -> None:
             )
 
 
-def by_hand(run: NoisyRun, target: Tensor, classes: int | None) -> Tensor:
+def by_hand(run: NoisyRun, target: Tensor, classes: int | None, logits: Tensor | None) -> Tensor:
     noise, channel, perturber = run.label_noise(), run.labels, _open.get()
     if noise is None:
         return target
@@ -244,11 +252,13 @@ def by_hand(run: NoisyRun, target: Tensor, classes: int | None) -> Tensor:
             "perturb() chooses which labels are noisy, but an earlier loss of this step was "
             "already perturbed for you. Leave out module= (or noisy()) and use perturb() alone."
         )
-    law = law_of(target, classes, noise)
+    law = law_of(target, classes, logits, noise)
+    if noise is not channel.confirmed:
+        law.require_signal()
     if not channel.has_ever_reached:
         check_values(law)
     channel.chosen_by_hand = channel.reached = True
-    run.streams.agree_on_seed()
+    run.agree_on_seed()
     generator = run.generator_for(target)
     drawn = law.drawn(generator) if law.level or law.kind == "values" else target
     if perturber is not None:

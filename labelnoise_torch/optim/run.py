@@ -1,7 +1,9 @@
 """The state of a noisy run, and the step that advances it."""
 
+import inspect
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
@@ -11,15 +13,15 @@ import torch
 from torch import Tensor
 
 from ..noise import LabelNoise, Noise, active, check_noise, on_labels
-from .clock import effective_lr
-from .gradients import add_gradient_noise, is_sharded, refuse_unservable
+from .gradients import add_gradient_noise, is_sharded, local_part, refuse_unservable
 from .labels import LabelChannel
 from .nesting import Outers
 from .overwriting import OverwriteGuard
 from .passes import ASCENTS, FirstPass, gradient_marks
-from .penalty import TracePenalty, check_penalty
+from .penalty import TracePenalty, check_penalty, is_penalised
 from .penalty.channel import PenaltyChannel, refuse_unpenalisable
 from .record import Description, Record, describe, is_storable, rebuild
+from .settings import effective_lr
 from .streams import Streams
 
 _STEPPED_BEHIND_OUR_BACK = (
@@ -41,6 +43,7 @@ class NoisyRun:
     _has_added_noise = _has_ascended = False
     _first_pass: FirstPass | None = None  # until it is repeated
     _is_repeating = False
+    _calls = 0  # of known losses, in this step
     _witness: Tensor | None = None  # a weight that the last step moved, which stands for all
 
     penalty: TracePenalty | None = None
@@ -58,6 +61,7 @@ class NoisyRun:
         self.labels = LabelChannel(self.streams)
         self.penalised = PenaltyChannel()
         self.outers = Outers()
+        self._memories: dict[tuple[int, str], dict] = defaultdict(dict)
         self.is_attached = False
         self.is_recorded = True  # whether state_dict() includes this run
         self.elapsed: float | Tensor = 0.0  # NaN once a step has had no slow time
@@ -67,15 +71,32 @@ class NoisyRun:
         self.initial_noise, self.initial_penalty = describe(noise), describe(penalty)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "is_new": True, "_first_pass": None}
+        return {**self.__dict__, "is_new": True, "_first_pass": None, "_memories": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update({"outers": Outers(), "penalised": PenaltyChannel(), **state})
+        self._memories = defaultdict(dict)
         if "outers" not in state:  # an earlier release, whose first step did not rank the losses
             self.labels.has_ever_reached = False
 
     def trainable(self) -> list[Tensor]:
         return [p for group in self.inner.param_groups for p in group["params"] if p.requires_grad]
+
+    def memory_for(self, name: str) -> dict:
+        """What trials have shown of the loss call at this place in a step. They wait for the
+        device, so they are repeated only at each power of two."""
+        self._calls += 1
+        return self._memories[self._calls, name]
+
+    def agree_on_seed(self) -> None:
+        self.streams.agree_on_seed(self.inner.param_groups)
+
+    @cached_property
+    def takes_set_to_none(self) -> bool:
+        arguments = inspect.signature(self.inner.zero_grad).parameters.values()
+        return any(
+            each.name == "set_to_none" or each.kind is each.VAR_KEYWORD for each in arguments
+        )
 
     def set_noise(self, noise: Noise | None) -> None:
         effective = active(check_noise(noise))
@@ -104,7 +125,7 @@ class NoisyRun:
     def due_penalty(self) -> TracePenalty | None:
         """The penalty, if this step is one of those that get it."""
         penalty = self.active_penalty
-        return None if penalty is None or self.streams.step % penalty.every else penalty
+        return penalty if penalty and is_penalised(self.streams.step, penalty.every) else None
 
     def current_noise(self) -> Noise | None:
         """The noise, which may just have been assigned on a wrapper around ours."""
@@ -215,20 +236,25 @@ class NoisyRun:
         self.elapsed = self.elapsed + (math.nan if rate is None else rate**2)
         self.streams.advance()
         self.penalised.advance()
-        self._first_pass = None
+        self._first_pass, self._calls = None, 0
         self.labels.reached = self.is_new = self._is_repeating = self._has_ascended = False
         FirstPass.all_steps[0] += 1
         if not self.streams.step & (self.streams.step - 1):
             self.outers.find(self)
+            self._memories.clear()
 
     def _is_state_probe(self) -> bool:
-        """``torch.distributed.checkpoint`` makes an empty state exist by a step at rate zero."""
+        """``torch.distributed.checkpoint`` makes an empty state exist by a step at rate zero, on
+        gradients of zero. The first step of a warm-up has real ones."""
         groups = self.inner.param_groups
         if self.penalised.reached or getattr(self.inner, "state", None):
             return False
         rates = [group.get("lr", 1.0) for group in groups]
         would_wait = any(isinstance(rate, Tensor) and not rate.is_cpu for rate in rates)
-        return (not would_wait or is_sharded(groups[0]["params"][0])) and not any(rates)
+        if (would_wait and not is_sharded(groups[0]["params"][0])) or any(rates):
+            return False
+        gradients = [p.grad for p in self.trainable() if p.grad is not None]
+        return not any(local_part(gradient).any() for gradient in gradients)
 
     def _last_with_gradient(self) -> Tensor | None:
         for group in reversed(self.inner.param_groups):
@@ -247,7 +273,8 @@ class NoisyRun:
         if isinstance(noise, LabelNoise):
             self.labels.confirm(noise)
             return
-        add_gradient_noise(noise, self.trainable(), self.streams)
+        self.agree_on_seed()
+        add_gradient_noise(noise, self.inner, self.trainable(), self.streams)
         if until_stepped is not None and not self._has_added_noise:
             until_stepped.enter_context(OverwriteGuard(self.trainable(), type(self.inner).__name__))
             until_stepped.push(self._note_success)

@@ -1,17 +1,22 @@
 """Random streams that are a function of the seed and the step, so that they resume exactly."""
 
-import os
+from collections import Counter
 from functools import lru_cache
+from operator import is_
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ..support.internals import counter_until_assigned
-from ..support.randomness import mix, resolve_seed
+from ..support.devices import on_device
+from ..support.internals import marks_of_last_seeding
+from ..support.randomness import mix
 
 _STRIDE = 0x9E3779B97F4A7C15  # odd, as the CPU generator reads only the lowest 32 bits
 _HAS_DISTRIBUTED = dist.is_available()
 _stream_seed = lru_cache(maxsize=256)(mix)
+_seeding: list[object] = []
+_given = Counter[int]()  # how often each default seed has come up since then
 
 
 def is_distributed() -> bool:
@@ -19,18 +24,18 @@ def is_distributed() -> bool:
 
 
 def default_seed(parameters: list[torch.Tensor]) -> int:
-    """Repeatable after Lightning's ``seed_everything``, and fresh otherwise."""
-    if "PL_GLOBAL_SEED" not in os.environ:
-        return resolve_seed(None)
-    # The global state is only read. The weights tell apart two optimizers of one model.
+    """From the state of torch's global generator, which is only read. So it repeats after
+    ``torch.manual_seed``. The weights tell apart two optimizers of one model."""
     first = parameters[0].detach()
     first = first.to_local() if hasattr(first, "to_local") else first
     weights = [] if first.is_meta else first.flatten()[:8].tolist()
     seed = mix(torch.get_rng_state().numpy().tobytes(), weights)
-    # Where those are equal too, the order does, counted from the last seed_everything.
-    given = counter_until_assigned("PL_GLOBAL_SEED")
-    given[seed] += 1
-    return seed if given[seed] == 1 else mix(seed, given[seed])
+    # Where those are equal too, the order does, counted from the last manual_seed.
+    if not all(map(is_, marks := marks_of_last_seeding(), _seeding)) or not _seeding:
+        _seeding[:] = marks
+        _given.clear()
+    _given[seed] += 1
+    return seed if _given[seed] == 1 else mix(seed, _given[seed])
 
 
 class Streams:
@@ -49,11 +54,12 @@ class Streams:
     def __getstate__(self) -> dict:
         return {**self.__dict__, "buffers": {}, "_rank": None, "_generators": {}}
 
-    def agree_on_seed(self) -> None:
+    def agree_on_seed(self, groups: list[dict[str, Any]]) -> None:
         """Adopt the seed of rank 0, which is the one that a checkpoint keeps."""
         if self._rank is None and is_distributed():
             seeds = [self.seed]
-            dist.broadcast_object_list(seeds, src=0)
+            with on_device(next(p for group in groups for p in group["params"]).device):
+                dist.broadcast_object_list(seeds, src=0)
             self.seed, self._rank = seeds[0], dist.get_rank()
 
     def for_labels(self, device: torch.device) -> torch.Generator:

@@ -16,7 +16,12 @@ from .perturbing import noisy
 from .record import KEY
 from .run import NoisyRun
 
-_UNSERVED_STRATEGIES = ("DeepSpeedStrategy", "XLAStrategy", "XLAFSDPStrategy")
+_UNSERVED_STRATEGIES = (
+    "DeepSpeedStrategy",
+    "XLAStrategy",
+    "XLAFSDPStrategy",
+    "SingleDeviceXLAStrategy",
+)
 
 
 def noisy_runs(owner: Any) -> list[NoisyRun]:

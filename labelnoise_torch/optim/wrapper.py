@@ -50,9 +50,9 @@ class NoisyOptimizer(torch.optim.Optimizer):
         penalty: A ``TracePenalty``, with or without noise.
         module: The ``LightningModule``, whose ``training_step`` then gets the label noise and the
             penalty.
-        seed: Fixes the noise and the penalty's probes. Without one they follow ``seed_everything``,
-            or else are fresh. A checkpoint brings its own seed, unless one is given here: another
-            one forks the run.
+        seed: Fixes the noise and the penalty's probes. Without one they follow
+            ``torch.manual_seed``. A checkpoint brings its own seed, unless one is given here:
+            another one forks the run.
 
     >>> import labelnoise_torch as ln
     >>> model, x, y = torch.nn.Linear(4, 3), torch.eye(4), torch.tensor([0, 1, 2, 0])
@@ -144,20 +144,23 @@ class NoisyOptimizer(torch.optim.Optimizer):
         return noisy([self._run])
 
     @torch.compiler.disable
-    def perturb(self, target: Tensor, num_classes: int | None = None) -> Tensor:
+    def perturb(
+        self, target: Tensor, num_classes: int | None = None, *, logits: Tensor | None = None
+    ) -> Tensor:
         """Noisy labels, for a hand-written loss or for one loss among several.
 
         Once this has been used, no other loss is perturbed.
 
         Args:
-            target: The clean labels, which are not changed.
+            target: The clean labels, which are not changed. Those that are −100 get no noise.
             num_classes: Needed for class indices and for rows of class probabilities. Leave it out
                 for binary labels and for regression.
+            logits: The model's, if it masks classes. No flip then lands on one of those.
         """
         stand_in = perturb_stand_in.get()
         if stand_in is not None:
-            return stand_in(target, num_classes)
-        return by_hand(self._run, target, num_classes)
+            return stand_in(target, num_classes, logits)
+        return by_hand(self._run, target, num_classes, logits)
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         """Add the noise, or check that it came through the labels, and take the step.
@@ -170,13 +173,19 @@ class NoisyOptimizer(torch.optim.Optimizer):
             raise RuntimeError(_STEPS_IN_A_MEASUREMENT)
         return self._run.step(closure, **kwargs)
 
-    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+    def zero_grad(self, set_to_none: bool | None = None, *args: Any, **kwargs: Any) -> None:
         """Clear the gradients.
 
         Args:
+            set_to_none: Whether to drop them, or fill them with zeros. By default, as the inner
+                optimizer does.
             args: Go to the inner optimizer.
-            kwargs: Likewise, such as ``set_to_none``.
+            kwargs: Likewise.
         """
+        if args:
+            args = (set_to_none, *args)
+        elif set_to_none is not None and self._run.takes_set_to_none:
+            kwargs["set_to_none"] = set_to_none
         self._run.inner.zero_grad(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

@@ -83,7 +83,7 @@ class Directions:
             # An example's probes scatter in proportion to the weight that is left to them.
             total = weights.clamp_min_(0).sum(1, keepdim=True).cpu().double()
             rest = (total - heaviest.cpu().double().cumsum(1)).square().sum(0)
-            lowest, place = (rest / (passes - torch.arange(1, most + 1))).min(0)
+            lowest, place = (rest / (passes - torch.arange(1, most + 1, device="cpu"))).min(0)
             if lowest >= _WORTHWHILE * total.square().sum() / (probes + passes):
                 return None
             places = places[:, : int(place) + 1]

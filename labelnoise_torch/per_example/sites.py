@@ -66,7 +66,8 @@ def _standardised(node: Node) -> Tensor:
     input, name = saved(node, "input"), kind(node)
     if name in BATCH_NORMS and not saved(node, "training"):
         mean = saved(node, "running_mean")
-        inverse = (saved(node, "running_var") + saved(node, "eps")).rsqrt()
+        eps = saved(node, "eps" if name.startswith("Native") else "epsilon")
+        inverse = (saved(node, "running_var") + eps).rsqrt()
     else:
         mean, inverse = saved(node, "result1"), saved(node, "result2")
     if name in BATCH_NORMS:

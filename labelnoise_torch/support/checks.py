@@ -5,6 +5,10 @@ from collections.abc import Collection
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
+FINEST_RTOL, LARGEST_BUDGET, MOST_PATHS = 1e-14, 10**6, 10**5
+
 
 def non_negative(name: str, value: Any) -> float:
     """Return ``value`` as a float, if it is a finite number of 0 or more."""
@@ -23,11 +27,36 @@ def positive(name: str, value: Any) -> float:
     return float(value)
 
 
+def tolerance(name: str, value: Any, allows_zero: bool = False) -> float:
+    """Return ``value`` as a float, if it is a relative accuracy that float64 can reach."""
+    number = non_negative(name, value) if allows_zero else positive(name, value)
+    if 0 < number < FINEST_RTOL:
+        raise ValueError(
+            f"{name}={number:g} is below the rounding of float64, so it would never be reached. "
+            f"Pass {FINEST_RTOL:g} or more."
+        )
+    return number
+
+
+def work_limit(name: str, value: Any, most: int = LARGEST_BUDGET) -> int:
+    """Return ``value`` as an int, if it is a count of work that can come to an end."""
+    if (number := count(name, value)) > most:
+        raise ValueError(f"{name}={number:,} is above its limit of {most:,}. Pass that or less.")
+    return number
+
+
 def count(name: str, value: Any) -> int:
     """Return ``value`` as an int, if it is a whole number of 1 or more."""
     if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
         raise ValueError(f"{name} must be a whole number of 1 or more, got {value!r}.")
     return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    """Return ``value`` as a bool. A string such as ``"no"`` would count as true."""
+    if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)
 
 
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:
@@ -40,12 +69,3 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
 def base_named(value: object, *names: str) -> type | None:
     """The class of ``value`` with one of these names. Lightning's two packages each have one."""
     return next((base for base in type(value).__mro__ if base.__name__ in names), None)
-
-
-def flip_below_chance(flip: float, classes: int) -> None:
-    """At ``(K − 1) / K`` the noisy label says nothing of the true one."""
-    if flip and flip >= (classes - 1) / classes:
-        raise ValueError(
-            f"flip={flip} leaves no trace of the true label among {classes} classes. "
-            f"Pass a flip below (K - 1) / K = {(classes - 1) / classes:.4g}."
-        )

@@ -6,8 +6,6 @@ with autograd before it is used.
 """
 
 import inspect
-import os
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from types import FrameType
@@ -135,24 +133,11 @@ def flattened_checkpoint() -> dict[str, Any]:
     return {}
 
 
-def counter_until_assigned(variable: str) -> Counter:
-    """A counter that lasts until this environment variable is next set, even to the same value.
-
-    It hangs on the stored string, which an assignment replaces. The value stays as it is.
-    """
-    stored, key = os.environ._data, os.environ.encodekey(variable)  # type: ignore[attr-defined]
-    if not hasattr(stored[key], "counter"):
-        stored[key] = (_CountingBytes if isinstance(key, bytes) else _CountingText)(stored[key])
-        stored[key].counter = Counter()
-    return stored[key].counter
-
-
-class _CountingBytes(bytes):
-    pass
-
-
-class _CountingText(str):
-    pass
+def marks_of_last_seeding() -> list[object]:
+    """Objects that each ``torch.manual_seed`` replaces, even with the same seed. They are the
+    requests that it leaves for backends that have not started, and no machine starts both."""
+    trackers = (getattr(each, "_lazy_seed_tracker", None) for each in (torch.cuda, torch.xpu))
+    return [getattr(tracker, "manual_seed_all_cb", None) for tracker in trackers]
 
 
 class OperationWatcher(TorchDispatchMode):

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -13,15 +14,12 @@ _ASSUMED_BYTES = 8 * 2**30
 _NO_MEMORY = re.compile(
     "out of memory|can't allocate memory|not enough memory|bad_alloc|_ALLOC_FAILED", re.IGNORECASE
 )
-_SYSTEM, _CONTAINER = Path("/proc/meminfo"), Path("/sys/fs/cgroup")
-# For each version of cgroups: the limit, the use, and the part of it that is only a cache.
-_CGROUPS = (
-    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
-    (
-        *("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
-        *("memory/memory.stat", "total_inactive_file"),
-    ),
-)
+_SYSTEM, _MEMBERSHIP, _CGROUPS = map(Path, ("/proc/meminfo", "/proc/self/cgroup", "/sys/fs/cgroup"))
+# For each version of cgroups, by its folder: the limit, the use, and the part that is only a cache.
+_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
 
 
 class TooLargeError(MemoryError):
@@ -46,9 +44,27 @@ def usable_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory // 2
     try:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+        physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     except (AttributeError, ValueError):
-        return _ASSUMED_BYTES // 2
+        physical = _ASSUMED_BYTES
+    return min([physical, *(limit for limit, *_ in _limits(_MEMBERSHIP, _CGROUPS))]) // 2
+
+
+@cache
+def _limits(membership: Path, root: Path) -> list[tuple[int, Path, str]]:
+    """Each limit with its folder and version. Slurm and systemd set theirs in a nested cgroup, and
+    every ancestor's holds too."""
+    own = dict.fromkeys(_FILES, "/")
+    with suppress(OSError, ValueError):
+        for _, controllers, path in (line.split(":", 2) for line in membership.read_text().split()):
+            own |= dict.fromkeys(_FILES.keys() & controllers.split(","), path)
+    found = []
+    for version, path in own.items():
+        group = Path(path.lstrip("/"))
+        for folder in (root / version / each for each in (group, *group.parents)):
+            with suppress(OSError, ValueError):  # no limit reads "max"
+                found.append((int((folder / _FILES[version][0]).read_text()), folder, version))
+    return found
 
 
 def available_bytes() -> float:
@@ -56,10 +72,11 @@ def available_bytes() -> float:
     found = [math.inf]
     with suppress(OSError, ValueError):
         found.append(1024 * _entry(_SYSTEM, "MemAvailable:"))
-    for *names, cache in _CGROUPS:
-        limit, used, details = (_CONTAINER / name for name in names)
-        with suppress(OSError, ValueError):  # no limit reads "max"
-            found.append(int(limit.read_text()) - int(used.read_text()) + _entry(details, cache))
+    for limit, folder, version in _limits(_MEMBERSHIP, _CGROUPS):
+        _, used, cached = _FILES[version]
+        with suppress(OSError, ValueError):
+            taken = int((folder / used).read_text()) - _entry(folder / "memory.stat", cached)
+            found.append(limit - taken)
     return min(found)
 
 

@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .devices import module_of, on_device
+
 _MINUS_ONE = torch.tensor(-1.0, device="cpu")  # a Python number would be converted at each use
 
 
@@ -59,28 +61,34 @@ def normal(shape: Sequence[int], like: Tensor, generator: torch.Generator) -> Te
     return like.new_empty(tuple(shape)).normal_(generator=generator)
 
 
-def _global_generators(device: torch.device) -> list[torch.Generator]:
-    on_device = [torch.cuda.default_generators[device.index or 0]] if device.type == "cuda" else []
-    return [torch.default_generator, *on_device]
+def _backend(device: torch.device) -> Any:
+    """The module that keeps the global generator of an accelerator."""
+    module = None if device.type == "cpu" else module_of(device)
+    return module if hasattr(module, "get_rng_state") else None
+
+
+def _torch_states(device: torch.device) -> list[Tensor]:
+    backend = _backend(device)
+    return [torch.get_rng_state(), *([backend.get_rng_state(device)] if backend else [])]
 
 
 def global_mark(device: torch.device) -> int:
     """A number that changes whenever a global generator has been drawn from."""
     _, keys, place, *_ = np.random.get_state()
-    states = [generator.get_state().numpy().tobytes() for generator in _global_generators(device)]
+    states = [state.numpy().tobytes() for state in _torch_states(device)]
     return hash((random.getstate(), np.asarray(keys).tobytes(), place, *states))
 
 
 def global_rewinder(device: torch.device) -> Callable[[], None]:
     """A function that puts the global generators back as they are now."""
-    python, numpy = random.getstate(), np.random.get_state()
-    states = [(generator, generator.get_state()) for generator in _global_generators(device)]
+    python, numpy, (cpu, *others) = random.getstate(), np.random.get_state(), _torch_states(device)
 
     def rewind() -> None:
         random.setstate(python)
         np.random.set_state(numpy)
-        for generator, state in states:
-            generator.set_state(state)
+        torch.set_rng_state(cpu)
+        for state in others:
+            _backend(device).set_rng_state(state, device)
 
     return rewind
 
@@ -91,13 +99,15 @@ def borrowed_global_state(device: torch.device) -> Iterator[Callable[[int], None
 
     Yields a function that seeds them, which makes random augmentations and layers repeatable.
     """
-    generators, rewind = _global_generators(device), global_rewinder(device)
+    backend, rewind = _backend(device), global_rewinder(device)
 
     def seed(value: int) -> None:
         random.seed(value)
         np.random.seed(value)
-        for generator in generators:
-            generator.manual_seed(value)
+        torch.default_generator.manual_seed(value)
+        if backend:
+            with on_device(device):
+                backend.manual_seed(value)
 
     try:
         yield seed

@@ -133,7 +133,7 @@ ZOO = {
     "dropout": (lambda: around(nn.Dropout(0.5)), vectors, FAST),
     "layer_norm": (lambda: around(nn.LayerNorm(4)), vectors, FAST),
     "rms_norm": (lambda: around(nn.RMSNorm(4)), vectors, FAST),
-    "batch_norm": (lambda: around(nn.BatchNorm1d(4)), vectors, FAST),
+    "batch_norm": (lambda: around(nn.BatchNorm1d(4).eval()), vectors, FAST),
     "batch_statistics": (
         lambda: around(nn.BatchNorm1d(4, track_running_stats=False)),
         vectors,
@@ -155,7 +155,9 @@ ZOO = {
         POOLED,
     ),
     "relu_cnn": (
-        lambda: image(nn.Conv2d(2, 3, 3, padding=1), nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(2)),
+        lambda: image(
+            nn.Conv2d(2, 3, 3, padding=1), nn.BatchNorm2d(3).eval(), nn.ReLU(), nn.MaxPool2d(2)
+        ),
         images,
         FAST,
     ),

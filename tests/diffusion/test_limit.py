@@ -237,7 +237,7 @@ def test_bad_input():
         with pytest.raises(ValueError, match=words):
             action()
     with pytest.raises(MemoryError, match="observe="):
-        limit().simulate(torch.arange(10**5), paths=10**6)
+        limit().simulate(torch.arange(10**6), paths=10**5)
     huge = ln.Objective.from_function(lambda x: x @ x, torch.zeros(10**6))
     with pytest.raises(MemoryError, match="unknown form"):
         ln.LimitingDiffusion(huge, ln.IsotropicNoise(1)).drift()

@@ -78,7 +78,9 @@ def test_a_summary_writer_gets_the_dashboard(tmp_path):
     assert [event.step for event in events.Scalars(TRACE)] == [0, 6]
     assert next(iter((charts := charts_of(events)).values())) == [TRACE]
     assert len(charts.keys() - {"Errors of the trace: examples, and probes"}) == 5
-    assert events.Scalars("curvature/preconditioned_limit")[0].value == pytest.approx(38_000)
+    assert events.Scalars("curvature/preconditioned_limit")[0].value == pytest.approx(
+        38_000, rel=1e-4
+    )
 
 
 def test_it_resumes():

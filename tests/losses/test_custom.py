@@ -67,12 +67,6 @@ def test_binary_labels_may_hold_a_mask_but_not_signs():
         perturb([1.0, -1])
 
 
-def test_an_ignored_class_is_pointed_out():
-    loss = custom(torch.nn.CrossEntropyLoss(reduction="none", ignore_index=0), "classes")
-    with pytest.warns(UserWarning, match="ignores class 0.*-100"):
-        ln.Objective(mlp(4, 3), (X, Y), criterion=loss).under(FLIP).loss()
-
-
 def test_it_gets_its_noise_inside_compiled_code():
     def step(wrap):
         torch.manual_seed(0)

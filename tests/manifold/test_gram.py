@@ -18,6 +18,7 @@ from labelnoise_torch.support.internals import OperationWatcher
 from labelnoise_torch.support.tape import OtherPathError, Tape
 
 from ..reference import flat, gradient, mlp
+from ..spy import Spy
 
 pytestmark = pytest.mark.usefixtures("float64")
 UNIT = ln.LabelNoise(std=1)
@@ -83,7 +84,7 @@ def test_the_gram_matrix_is_that_of_the_gradients(name, held, monkeypatch):
     rows = torch.stack([gradient(model, lambda x=x, i=i: model(x).flatten()[i]) for x, i in places])
     rows *= (2 / len(rows)) ** 0.5
     monkeypatch.setattr(gram, "_HELD_NUMBERS", held)
-    jacobian = Linearisation(Derivatives(objective, x := objective.point()), x)
+    jacobian = Linearisation(Derivatives(objective, x := objective._point(None)), x)
     by_layer = flat(torch.full_like(p, 1 + n) for n, p in enumerate(model.parameters()))
     for scales in (None, by_layer):
         found = gram.rough_gram(jacobian, scales, x.dtype)
@@ -109,14 +110,14 @@ def test_graphs_of_large_batches_are_held_one_at_a_time(monkeypatch):
     expected = limit.simulate([0.05], rtol=1e-3).points
     monkeypatch.setattr(geometry, "DENSE_JACOBIAN", 0)
     monkeypatch.setitem(merging._MERGED, "cpu", 1)
-    alive, most = weakref.WeakSet(), []
+    alive, most = weakref.WeakSet(), Spy()
 
     class Mark:
         pass
 
     def mark(module, inputs, output):
         alive.add(output.grad_fn.metadata.setdefault("mark", Mark()))
-        most.append(len(alive))
+        most(len(alive))
 
     model[1].register_forward_hook(mark)
     gc.disable()
@@ -124,7 +125,7 @@ def test_graphs_of_large_batches_are_held_one_at_a_time(monkeypatch):
         found = limit.simulate([0.05], rtol=1e-3).points
     finally:
         gc.enable()
-    assert max(most) <= 3
+    assert max(most.items) <= 3
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
 
 

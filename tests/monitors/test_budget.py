@@ -11,25 +11,26 @@ import labelnoise_torch as ln
 from labelnoise_torch.monitors import schedule
 from labelnoise_torch.monitors.monitor import Monitor
 
+from ..spy import Spy
 from ..training import Classifier, blobs, loader
 from ..watching import rows_seen, watched
 
 
 def costly(planned, **options):
     """How many examples a network of a million weights is measured on."""
-    net, seen = nn.Sequential(nn.Linear(4, 1000), nn.Linear(1000, 1000), nn.Linear(1000, 3)), []
+    net, seen = nn.Sequential(nn.Linear(4, 1000), nn.Linear(1000, 1000), nn.Linear(1000, 3)), Spy()
 
     def loss_fn(net, batch):
-        seen.append(batch[0])
+        seen(batch[0])
         return F.cross_entropy(net(batch[0]), batch[1])
 
     monitors = [ln.HessianTraceMonitor(10**9, **options)]
     tracker = ln.Tracker(net, monitors, loss_fn=loss_fn, steps=planned)
     for batch in zip(*(each.split(32) for each in blobs(640)), strict=True):
         tracker.step(batch)
-    seen.clear()
+    seen.items.clear()
     tracker.measure()
-    return len(torch.cat(seen).unique(dim=0))
+    return len(torch.cat(seen.items).unique(dim=0))
 
 
 def test_the_default_sample_grows_with_the_planned_run():
@@ -43,17 +44,17 @@ def test_a_trial_run_of_a_tiny_model_keeps_all_its_small_batches():
 
 def test_monitors_share_their_sample_and_their_trials():
     def evaluations(count):
-        calls = []
+        calls = Spy()
 
         def loss_fn(module, batch):
-            calls.append(len(batch[0]))
+            calls(len(batch[0]))
             return F.cross_entropy(module.net(batch[0]), batch[1])
 
         # With more probes, hard examples would get a batch of their own.
         options = {"loss_fn": loss_fn, "probes": 4}
         monitors = [ln.HessianTraceMonitor(9, prefix=p, **options) for p in "abc"[:count]]
         watched(Classifier(), *monitors)
-        return len(calls)
+        return len(calls.items)
 
     # Each further monitor evaluates the merged sample at each of its two points: once for the
     # trace, and once for the root diagonal.

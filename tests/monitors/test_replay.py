@@ -12,8 +12,8 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 import labelnoise_torch as ln
-from labelnoise_torch.objective import snapshot
 
+from ..spy import Spy
 from ..training import Classifier, blobs, loader, same_state
 from ..watching import TRACE, Copies, exact, true_trace, watched
 
@@ -63,13 +63,13 @@ def test_the_step_can_read_its_logger_and_cannot_write_to_it(tmp_path):
         assert sum(bool(row["own"]) for row in csv.DictReader(file)) == 6 and not runner.said
 
 
-def test_a_large_bank_a_data_set_and_a_callback_are_not_written(monkeypatch):
+def test_a_large_bank_a_data_set_and_a_callback_are_not_written():
     class Writes(Classifier):
         def __init__(self):
             super().__init__()
             self.dataset, self.bank = (
                 torch.utils.data.TensorDataset(torch.zeros(24)),
-                torch.zeros(100),
+                torch.zeros(2**16),
             )
 
         def training_step(self, batch, batch_idx):
@@ -78,7 +78,6 @@ def test_a_large_bank_a_data_set_and_a_callback_are_not_written(monkeypatch):
             self.trainer.callbacks[-1].at[len(self.trainer.callbacks[-1].at) + 100] = None
             return super().training_step(batch, batch_idx) / self.bank[0]
 
-    monkeypatch.setattr(snapshot, "_SMALL", 50)
     runner = watched(module := Writes(), ln.HessianTraceMonitor(2), copies := Copies())
     assert module.bank[0] == module.dataset[0][0] == len(copies.at) / 2 == 6 and not runner.said
 
@@ -128,11 +127,12 @@ def test_no_state_of_the_step_is_advanced(tmp_path):
     assert (tmp_path / "watched").read_text() == "step\n" * 6
 
 
-class ReadsAGlobal(Classifier):
-    calls = itertools.count(1)
+class ReadsTheOutsideWorld(Classifier):
+    calls = Spy()
 
     def training_step(self, batch, batch_idx):
-        return super().training_step(batch, batch_idx) * next(self.calls)
+        self.calls(batch_idx)
+        return super().training_step(batch, batch_idx) * len(self.calls.items)
 
 
 class ReadsASecondLoader(Classifier):
@@ -153,7 +153,11 @@ class ComputesAhead(Classifier):
 
 @pytest.mark.parametrize(
     ("kind", "words"),
-    [(ReadsAGlobal, "real step"), (ReadsASecondLoader, "iterator"), (ComputesAhead, "before")],
+    [
+        (ReadsTheOutsideWorld, "real step"),
+        (ReadsASecondLoader, "iterator"),
+        (ComputesAhead, "before"),
+    ],
 )
 def test_a_step_that_cannot_be_replayed_logs_nothing_and_the_advice_works(kind, words):
     def loss_fn(module, batch):

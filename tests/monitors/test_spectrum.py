@@ -101,3 +101,41 @@ def test_a_preconditioner_must_be_positive():
     bowl = ln.Objective.from_function(lambda x: x @ x, torch.ones(2))
     with pytest.raises(ValueError, match="positive"):
         ln.top_eigenvalues(bowl, preconditioner=torch.tensor([1.0, -1.0]))
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("kind", ["Adam", "AdamW", "RMSprop"])
+def test_the_limit_is_where_the_optimizers_own_step_turns_unstable_under_weight_decay(kind):
+    """With v held fixed, one step on a parabola is a linear map of the weight and its momentum."""
+    model, curvature, decay = torch.nn.Linear(1, 1, bias=False), 2.0, 3.0
+    optimizer = getattr(torch.optim, kind)(model.parameters(), lr=0.1, weight_decay=decay)
+    data = torch.ones(1, 1), torch.ones(1, 1)
+    monitors = [ln.SpectrumMonitor(density=False)]
+    tracker = ln.Tracker(
+        model, monitors, data=data, criterion=torch.nn.MSELoss(), optimizer=optimizer
+    )
+    (model(data[0]) - 1).square().sum().backward()
+    optimizer.step()
+    found = tracker.measure()
+    share = found["curvature/preconditioned_eigenvalue"] / found["curvature/preconditioned_limit"]
+    state, beta = optimizer.state[model.weight], 0.0 if kind == "RMSprop" else 0.9
+    v = state["square_avg"] if kind == "RMSprop" else state["exp_avg_sq"] / 0.001
+    rate = 0.1 / v.sqrt().item() / share  # which should put the step on the edge
+    slope, kept = (curvature, 1 - 0.1 * decay) if kind == "AdamW" else (curvature + decay, 1)
+    step = [[kept - rate * (1 - beta) * slope, -rate * beta], [(1 - beta) * slope, beta]]
+    assert torch.linalg.eigvals(torch.tensor(step)).real.min().item() == pytest.approx(-1, rel=1e-5)
+
+
+def test_the_limit_of_sgd_inside_zero_redundancy():
+    from torch.distributed import HashStore, destroy_process_group, init_process_group
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+    try:
+        model, options = torch.nn.Linear(1, 1), {"lr": 0.1, "momentum": 0.5, "weight_decay": 2}
+        zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, **options)
+        loss = {"data": (torch.ones(2, 1), torch.ones(2, 1)), "criterion": torch.nn.MSELoss()}
+        found = ln.Tracker(model, [ln.SpectrumMonitor()], optimizer=zero, **loss).measure()
+    finally:
+        destroy_process_group()
+    assert found["curvature/stability_limit"] == pytest.approx(2 * 1.5 / 0.1 - 2)

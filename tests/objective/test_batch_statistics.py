@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import labelnoise_torch as ln
 
 from ..reference import dense_hessian, fit, flat
+from ..spy import Spy
 from ..training import FLIP, blobs, same_state
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -79,13 +80,16 @@ def test_a_frozen_norm_keeps_its_running_statistics():
 
 
 def test_a_shuffling_loader_gives_mixed_and_full_batches():
-    seen = []
+    seen = Spy()
 
     def loss(model, batch):
-        seen.append(batch[2].tolist())
+        seen(batch[2].tolist())
         return F.cross_entropy(model(batch[0]), batch[1])
 
     data = DataLoader(TensorDataset(*blobs(13), torch.arange(13)), 6, True, drop_last=True)
-    ln.Objective(models()[0], data, loss_fn=loss, batch_statistics=True).loss()
+    (objective := ln.Objective(models()[0], data, loss_fn=loss)).loss()
+    seen.items.clear()
+    objective.loss()
+    seen = seen.items
     assert set(map(len, seen)) == {6} and set().union(*seen) == set(range(13))
     assert seen[0] != list(range(6))

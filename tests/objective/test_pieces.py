@@ -17,6 +17,7 @@ from labelnoise_torch.objective.pieces import within_memory
 from labelnoise_torch.support import memory
 
 from ..reference import dense_hessian, flat, smoothing
+from ..spy import Spy
 from ..training import Classifier, blobs, same_state
 from ..watching import true_trace, watched
 from .small_device import Cramped, by_token, examples, in_batches, network
@@ -202,11 +203,11 @@ def test_a_refusal_or_another_error_is_not_tried_again():
 
 
 def test_later_measurements_start_at_the_size_that_fitted():
-    objective, sizes = ln.Objective(model := network(4), BATCHES, loss_fn=by_token), []
+    objective, sizes = ln.Objective(model := network(4), BATCHES, loss_fn=by_token), Spy()
     objective.hvp(V)
-    model[2].watch = sizes.append
+    model[2].watch = sizes
     objective.hvp(V)
-    assert sizes == [3, 3, 3, 3, 3, 2, 2]
+    assert sizes.items == [3, 3, 3, 3, 3, 2, 2]
 
 
 def test_the_graph_of_a_failed_attempt_is_freed():
@@ -295,11 +296,11 @@ def test_no_fall_back_takes_a_lack_of_memory_for_a_finding():
 
     batches = in_batches(4, 4, 3)
     objective = ln.Objective(model := network(None, "backward"), batches, loss_fn=hidden_count)
-    calls = []
+    calls = Spy()
 
     def watch(examples):
-        calls.append(examples)
-        if len(calls) in (5, 6, 7, 8, 9):
+        calls(examples)
+        if len(calls.items) in (5, 6, 7, 8, 9):
             raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
 
     model[2].watch = watch
@@ -320,12 +321,24 @@ def test_a_cpu_cuts_beforehand_and_never_refuses_on_an_estimate(monkeypatch, mid
     assert found.value == pytest.approx(truth, rel=1e-6) and ("pieces" in found.route) == is_cut
 
 
-def test_the_limit_of_a_container_counts(monkeypatch, tmp_path):
-    files = {"meminfo": "MemAvailable: 9 kB", "memory.max": "max", "memory.current": "700"}
-    for name, text in (files | {"memory.stat": "anon 600\ninactive_file 100"}).items():
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(memory, "_SYSTEM", tmp_path / "meminfo")
-    monkeypatch.setattr(memory, "_CONTAINER", tmp_path)
-    assert memory.available_bytes() == 9216
-    (tmp_path / "memory.max").write_text("1000")
+@pytest.mark.parametrize(
+    ("membership", "folder", "names"),
+    [
+        ("0::/", "", ("max", "current", "")),
+        ("0::/slurm/job/step", "slurm/job", ("max", "current", "")),
+        ("3:cpu:/\n5:memory:/job", "memory/job", ("limit_in_bytes", "usage_in_bytes", "total_")),
+    ],
+    ids=["container", "nested", "version 1"],
+)
+def test_the_limit_of_a_cgroup_counts(membership, folder, names, monkeypatch, tmp_path):
+    (limit, used, prefix), group = names, tmp_path / folder
+    (group / "step").mkdir(parents=True)
+    files = {f"memory.{limit}": "1000", f"memory.{used}": "700", "step/memory.max": "max"}
+    for name, text in (files | {"memory.stat": f"anon 600\n{prefix}inactive_file 100"}).items():
+        (group / name).write_text(text)
+    (tmp_path / "membership").write_text(membership)
+    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
     assert memory.available_bytes() == 400
+    with pytest.raises(MemoryError, match="half of its memory"):
+        ln.hessian_diagonal(ln.Objective(network(), BATCHES, loss_fn=by_token))

@@ -72,8 +72,8 @@ def test_all_ranks_cut_their_batches_when_one_runs_out_of_memory(ranks):
     assert "one example at a time" in ranks[1]["pieces"]["error"]
 
 
-def test_a_share_that_is_measured_alone_is_pointed_out(ranks):
-    assert "distributed=True" in ranks[0]["warning"]
+def test_a_rank_that_measures_alone_takes_all_the_data(ranks):
+    torch.testing.assert_close(ranks[1]["alone"], ranks[0]["together"])
 
 
 def test_it_needs_a_process_group():

@@ -3,7 +3,6 @@
 import gc
 import os
 import sys
-import warnings
 from pathlib import Path
 
 import torch
@@ -106,9 +105,9 @@ def main(folder, stage):
         "failure": error_of(measured(loader, lambda m, b: weighted(m, b) * (1 / (1 - rank))).loss),
         "other points": error_of(lambda: measured(loader).loss(measured(loader).point() + rank)),
     }
-    with warnings.catch_warnings(record=True) as caught:
-        ln.Objective(model, loader, loss_fn=weighted)
-    torch.save(found | {"warning": str(caught[0].message)}, folder / f"{stage}_{rank}.pt")
+    found["alone"] = ln.Objective(model, loader, loss_fn=weighted).loss()
+    found["together"] = measured(loader).loss()
+    torch.save(found, folder / f"{stage}_{rank}.pt")
     dist.destroy_process_group()
 
 

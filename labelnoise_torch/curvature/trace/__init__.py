@@ -15,7 +15,7 @@ from ...objective.hessian import caveats, operator
 from ...objective.objective import Objective, require_objective
 from ...objective.pieces import within_memory
 from ...objective.point_loss import PointLoss
-from ...support.checks import count, non_negative, one_of
+from ...support.checks import one_of, tolerance, work_limit
 from ...support.randomness import generator_for, signs
 from ..gauss_newton import MATRICES, batch_product, product_with
 from ..label_error import label_variance
@@ -72,10 +72,10 @@ def hessian_trace(
             f'method="exact" takes one Hessian-vector product for each of {len(x):,} parameters, '
             f'and its limit is {_EXACT_LIMIT:,}. Use method="auto" with a small rtol.'
         )
-    budget = _BUDGETS[method] if probes is None else count("probes", probes)
+    budget = _BUDGETS[method] if probes is None else work_limit("probes", probes)
     if method == "xtrace" and budget < FEWEST_PRODUCTS:
         raise ValueError(f'method="xtrace" needs probes={FEWEST_PRODUCTS} or more.')
-    rtol, seed = non_negative("rtol", rtol), objective._seed(seed)
+    rtol, seed = tolerance("rtol", rtol, allows_zero=True), objective._seed(seed)
     request = Request(one_of("matrix", matrix, MATRICES), rtol, dict.fromkeys(PARTS, budget), seed)
     return trace_within(objective, x, method, request)
 
@@ -162,7 +162,7 @@ def _exact(loss: PointLoss, matrix: str) -> Estimate:
     shares = sums_by_piece(diagonal, loss.state.sizes)
     rows = [[[weight], [weight * traces[index].item()], [0.0]] for index, weight in weights.items()]
     error = sample_stderr(
-        [Units(*torch.tensor(row, dtype=torch.float64)) for row in rows], loss.ranks
+        [Units(*torch.tensor(row, dtype=torch.float64, device="cpu")) for row in rows], loss.ranks
     )
     named = loss.state.named(shares)
     return Estimate(shares.sum().item(), 0.0, True, named, "exact", len(loss.x), error)

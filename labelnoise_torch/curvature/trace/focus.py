@@ -42,7 +42,7 @@ class Profile:
         size, hard = (math.ceil(share * len(self.variances)) for share in _PLANS[plan])
         deviations, places = self.variances.sqrt().topk(hard)
         counts = (size * deviations / deviations.sum()).nan_to_num().round().clamp_min(1)
-        return torch.zeros(len(self.variances), dtype=torch.long).index_put_(
+        return torch.zeros(len(self.variances), dtype=torch.long, device="cpu").index_put_(
             (places,), counts.long()
         )
 
@@ -86,7 +86,7 @@ def worthwhile_plan(
     if ranks.total(len(known) < len(profiles)):
         return None
     rows = [[each.forecast(plan) for plan in range(len(_PLANS))] for each in known]
-    totals = ranks.sum(torch.tensor(rows).double().view(-1, len(_PLANS), 4).sum(0))
+    totals = ranks.sum(torch.tensor(rows, device="cpu").double().view(-1, len(_PLANS), 4).sum(0))
     hard, easy, cost = totals[:, 0], totals[:, 1], totals[:, 2] / totals[:, 3]
     whole = ranks.total(sum(each.variances.sum().item() for each in known))
     target = max(target, 1e-6 * whole)  # beyond that the budget ends the work

@@ -66,7 +66,7 @@ class NormProbes(Probes):
             layout, tally.enumerated, tally.count, passes - tally.passes
         )
         if more is not None:
-            total = torch.zeros(())
+            total = torch.zeros((), device="cpu")
             for result in self._norms.enumerated(more):
                 total = total + result
                 bar.update()

@@ -30,7 +30,7 @@ class Units:
 
 def example_weights(batch: BatchLoss, layout: Layout) -> Tensor:
     """How the weight of a batch is shared. In a mean over tokens, longer sequences have more."""
-    shares = torch.ones(layout.examples, dtype=torch.float64)
+    shares = torch.ones(layout.examples, dtype=torch.float64, device="cpu")
     if layout.examples > 1:
         call = batch.convex_calls[0]
         counted = call.term_weights * call.scale
@@ -51,7 +51,7 @@ def _is_a_ratio(batch: BatchLoss, counted: Tensor) -> bool:
 
 def sample_stderr(batches: Sequence[Units], ranks: Ranks) -> float:
     """That of a ratio of two sums, widened where few units, or a few large ones, make it up."""
-    none = torch.zeros(0, dtype=torch.float64)
+    none = torch.zeros(0, dtype=torch.float64, device="cpu")
     weights, totals, noise = (
         torch.cat([none, *(getattr(each, name) for each in batches)])
         for name in ("weights", "totals", "noise")

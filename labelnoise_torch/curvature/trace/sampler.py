@@ -10,7 +10,7 @@ from tqdm import tqdm
 from ...linalg.error_bars import skewed_variance, widened_variance
 from ...objective.batch_loss import BatchLoss
 from ...objective.batches import batch_size
-from ...objective.hessian import NOT_FINITE
+from ...objective.hessian import NotFiniteDerivativeError
 from ...objective.point_loss import PointLoss
 from ...per_example.operands import Layout
 from ...support.randomness import generator_for
@@ -172,8 +172,8 @@ class Sampler:
         return found
 
     def summary(self) -> Summary:
-        totals = torch.zeros(len(self.loss.leaves), dtype=torch.float64)
-        moments = torch.zeros(len(PARTS) + 1, 5, dtype=torch.float64)
+        totals = torch.zeros(len(self.loss.leaves), dtype=torch.float64, device="cpu")
+        moments = torch.zeros(len(PARTS) + 1, 5, dtype=torch.float64, device="cpu")
         for row, part in enumerate(PARTS):
             for tally in self.tallies[part].values():
                 totals += (-1 if part == "concave" else 1) * tally.weight * tally.by_parameter
@@ -185,7 +185,7 @@ class Sampler:
         moments[-1, 1] = self._is_wide
         totals = self.loss.ranks.sum(totals)
         if not totals.isfinite().all():
-            raise FloatingPointError(NOT_FINITE)
+            raise NotFiniteDerivativeError
         *rows, (weight, wide, *_) = self.loss.ranks.sum(moments).tolist()
         variances, freedom, sampled_norms = {}, {}, {}
         bounded: set[str] = set()

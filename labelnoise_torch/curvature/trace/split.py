@@ -126,7 +126,7 @@ class Split:
         separation = separate(batch, trial, findings.rules, for_trial)[0]
         if separation.pooled or separation.layout != own_layout:
             return None
-        shares = (1 / copies[members].double()).to(like)
+        shares = 1 / copies[members].to(like)
         cotangents = [scaled(picked(each), own_layout, shares) for each in self._cotangents()]
         shortcuts = Shortcuts(batch.output_graph, separation.nodes, findings.rules)
         curved = sorted(batch.output_graph.curved_parameters(batch.has_batch_statistics))

@@ -27,7 +27,7 @@ class Tally:
         self.set_up_passes = 0  # those that no budget counts
         self.expected: Tensor | None = None  # the variance of each column in a sample, roughly
         self.enumerated: Tensor | None = None  # the directions that the samples leave out
-        self._zero = torch.zeros((), dtype=torch.float64)
+        self._zero = torch.zeros((), dtype=torch.float64, device="cpu")
         self._known = self._known_columns = self._zero
         self.void_samples()
 

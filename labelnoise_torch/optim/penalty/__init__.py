@@ -2,7 +2,12 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from ...support.checks import count, non_negative
+
+# Its multiples spread evenly, also if only every n-th is taken, as an epoch of n turns does.
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True)
@@ -14,7 +19,8 @@ class TracePenalty:
     Args:
         strength: The weight of the trace. SGD at rate ``η`` under label noise of size ``c`` acts
             like a strength of ``η c / 4``.
-        every: Penalise only one step in so many, at that many times the strength.
+        every: Penalise only one step in so many, at that many times the strength. Which one it is
+            varies, so that batches in a fixed order are all penalised.
 
     >>> TracePenalty(0.002, every=4)
     TracePenalty(strength=0.002, every=4)
@@ -26,6 +32,15 @@ class TracePenalty:
     def __post_init__(self) -> None:
         object.__setattr__(self, "strength", non_negative("strength", self.strength))
         object.__setattr__(self, "every", count("every", self.every))
+
+
+torch.serialization.add_safe_globals([TracePenalty])  # it may be among a module's hyperparameters
+
+
+def is_penalised(step: int, every: int) -> bool:
+    """One step of each ``every`` in a row. The very first is one, so that faults show at once."""
+    turn, place = divmod(step, every)
+    return place == int(turn * _GOLDEN % 1 * every)
 
 
 def check_penalty(penalty: object) -> TracePenalty | None:

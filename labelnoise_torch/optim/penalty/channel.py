@@ -6,12 +6,14 @@ import torch
 
 from ...losses.registry import KNOWN_LOSSES
 from ...support.checks import base_named
+from ..gradients import refuse_steps_in_backward
 from ..nesting import nested
 from . import TracePenalty
 
 _WAYS_TO_CONNECT = f"""Connect it in one of two ways:
   in Lightning:               NoisyOptimizer(optimizer, penalty=..., module=self)
   in a plain loop or Fabric:  with optimizer.noisy(): loss = ..., anew for each batch
+A loss inside nn.DataParallel runs in other threads, out of reach: use DistributedDataParallel.
 The loss has to be minimised, with a weight above 0, and to call {KNOWN_LOSSES}, or one of their \
 modules. Write any other loss as a CustomLoss."""
 
@@ -46,6 +48,7 @@ class PenaltyChannel:
 
 def refuse_unpenalisable(optimizer: torch.optim.Optimizer) -> None:
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    refuse_steps_in_backward(optimizer, "TracePenalty")
     for each in nested(optimizer):
         if isinstance(each, torch.optim.LBFGS) and each.defaults["line_search_fn"]:
             raise ValueError(

@@ -34,7 +34,7 @@ def refuse_unreliable(graph: Graph) -> None:
     for name, node in {kind(node): node for node in graph.inputs}.items():
         if name in _UNRELIABLE:
             raise _refusal(_UNRELIABLE[name])
-        if _is_custom(node) and not _is_differentiable(node):
+        if is_custom(node) and not _is_differentiable(node):
             raise _refusal(
                 f"The backward of {name.removesuffix('Backward')} cannot be differentiated. Write "
                 "that function in torch operations, or its backward from its saved inputs and "
@@ -43,7 +43,7 @@ def refuse_unreliable(graph: Graph) -> None:
             )
 
 
-def _is_custom(node: Any) -> bool:
+def is_custom(node: Any) -> bool:
     """Those of torch, as in DDP and FSDP2, hand the gradient on and must not be run on trial."""
     return isinstance(node, BackwardCFunction) and not function_of(node).__module__.startswith(
         "torch."

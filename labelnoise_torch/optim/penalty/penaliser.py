@@ -19,9 +19,9 @@ class Penaliser:
     """Serves these ``runs`` and those of the ``outer`` context, while it is open."""
 
     def __init__(self, runs: list[NoisyRun], outer: "Penaliser | None") -> None:
-        self._runs: list[NoisyRun] = list(dict.fromkeys([*(outer._runs if outer else ()), *runs]))
+        self.runs: list[NoisyRun] = list(dict.fromkeys([*(outer.runs if outer else ()), *runs]))
         for run in runs:
-            run.streams.agree_on_seed()
+            run.agree_on_seed()
             if not run.penalised.has_ever_reached:
                 refuse_unpenalisable(run.inner)
         self._kernels, self._parallel, self._stack = Kernels(), Parallel(), ExitStack()
@@ -38,7 +38,7 @@ class Penaliser:
 
     def joined(self, call: LossCall, loss: Tensor) -> Tensor:
         """Each run penalises the trace in its own parameters."""
-        for run in self._runs:
+        for run in self.runs:
             if (penalty := run.due_penalty) is None:
                 continue  # the context has stayed open over a step
             if is_checkpointed():

@@ -8,6 +8,7 @@ and any mask, and the rest of the pass is shared with the loss's own.
 
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -23,8 +24,14 @@ from .guards import refuse_unreliable, refusing_missing_derivatives
 from .kernels import Kernels
 from .norm import SquaredNorm
 from .parallel import Parallel
+from .reversal import has_reversing_function
+from .undefined import drop_undefined_slopes
 
 _NOT_GATHERED = "Some FSDP2 modules were not called as module(...), so their weights were not seen."
+_REVERSED = (
+    "A gradient reversal lies before {}, or another backward that rescales the gradient, so its "
+    "penalty would have no meaning for the layers before that."
+)
 
 
 class Term:
@@ -51,7 +58,7 @@ class Term:
         if not call.outputs.numel() or not self._has_root(call):
             return loss
         graph, leaves = Graph([call.outputs.grad_fn], []), self._parallel.leaves(parameters)
-        with torch.autocast(loss.device.type, enabled=False):
+        with _without_autocast(loss.device):
             with torch.no_grad(), refusing_missing_derivatives():
                 probe, partner = call.probes(generator)
                 call.set_scale(torch.ones_like(loss, dtype=probe.dtype))
@@ -63,8 +70,16 @@ class Term:
             # would run a checkpointed part once more.
             by_example = is_shared and not self._kernels.runs_again
             norm = SquaredNorm(call.outputs, graph, leaves, self._parallel, by_example)
+            reversals, by_hooks = self._kernels.reversals, self._kernels.reversals.by_hooks
             if not (parts := norm.parts(probe)):
                 return loss
+            is_reversed = reversals.by_hooks > by_hooks or not reversals.nodes.isdisjoint(
+                graph.inputs
+            )
+            if is_reversed or has_reversing_function(graph, call.remembered):
+                self._channel.left_out = _REVERSED.format(call.name)
+                return loss
+            drop_undefined_slopes(parts, graph)
             slopes = norm.halved_slopes(None if is_shared else partner * size)
             if not self._channel.has_ever_reached and graph.unvouched_kinds:
                 # A trial of the second pass, which would else fail in the user's backward.
@@ -100,7 +115,8 @@ class Term:
         # A term that is subtracted would be rewarded for sharpness without bound.
         weights = widened(weights).clamp_min(0)
         factor = weights.flatten()[0]
-        if self._unweighted is not None and (weights != factor).any():
+        # On an accelerator, asking whether the weights are equal would wait for it.
+        if self._unweighted is not None and (not weights.is_cpu or (weights != factor).any()):
             call, norm, probe = self._unweighted
             call.set_scale(weights)
             if not self._has_root(call):
@@ -110,6 +126,11 @@ class Term:
         self._channel.reached |= self._channel.has_ever_reached or bool(weights.any())
         factor = 2 * self._strength * factor
         return [each * factor.to(each.device) for each in slopes]
+
+
+def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 def _by_output(call: LossCall, by_term: Tensor) -> Tensor:

@@ -1,0 +1,200 @@
+"""Run a user's code on stand-ins for all that it can write, so that nothing of it remains."""
+
+import copy
+import io
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .frozen import is_unwritten, stand_in
+from .snapshot import Snapshot
+
+ASK_FOR_LOSS = "Pass loss_fn=lambda module, batch: ... in its place."
+# A larger array is made read-only, and nothing larger is kept for a point that is measured later.
+LARGEST_COPY = 2**23
+
+
+class Sink:
+    """Takes any call, and has any attribute. It stands in for loggers, files and barriers."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> "Sink":
+        return self
+
+    def __getitem__(self, key: Any) -> "Sink":
+        return self
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Where the search for a step's state starts, and what it does not enter."""
+
+    roots: Callable[[], list[Any]]
+    apart: Collection[Any] = ()
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.roots(), self.apart)
+
+
+class Isolation:
+    """A context in which each holder has stand-ins for its tensors, arrays, iterators and files.
+
+    ``earlier`` has values to start from in place of the present ones, by the ``id`` of the
+    original. So has ``stand_ins``, which is kept up to date.
+    """
+
+    def __init__(self, reach: Reach, earlier: Mapping[int, Any] | None = None) -> None:
+        self._reach, self._earlier = reach, earlier or {}
+        self.snapshot = reach.snapshot()
+        self.stand_ins: dict[int, Any] = {}
+        self.stale: dict[int, Tensor] = {}  # leaves behind the copies of tensors that had a graph
+        self._is_on = self._is_fresh = False
+
+    def __enter__(self) -> "Isolation":
+        self._isolate()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._is_on = False
+        self.snapshot.restore()
+
+    def rewind(self) -> None:
+        """Before each run of the user's code: undo what the last one did."""
+        if not self._is_fresh:
+            self._isolate()
+        self._is_fresh = False
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """For code whose changes have to last, such as a data set that counts its way on."""
+        if not self._is_on:
+            yield
+            return
+        self.__exit__()
+        try:
+            yield
+        finally:
+            if not self.snapshot.renew():
+                self.snapshot = self._reach.snapshot()
+                self.stand_ins.clear()
+            self._isolate()
+
+    def _isolate(self) -> None:
+        for key in self.snapshot.drop_extensions():
+            self.stand_ins.pop(key, None)
+        self.stand_ins |= {key: self._made(value) for key, value in self.snapshot.values.items()}
+        self.snapshot.restore(self.stand_ins)
+        self._is_on = self._is_fresh = True
+
+    def _made(self, original: Any) -> Any:
+        value = self._earlier.get(id(original), original)
+        if isinstance(original, Tensor):
+            own = self.stand_ins.get(id(original))
+            if not is_unwritten(own):
+                own = self._tensor(original, value)
+            if own is not original:
+                vars(own).update(vars(original))  # as the scale of a quantised weight
+            return own
+        if isinstance(value, np.ndarray):
+            return value.copy("K") if value.size <= LARGEST_COPY else _read_only(value)
+        if isinstance(value, io.IOBase):
+            return Sink()
+        if isinstance(value, Iterator):
+            return _Replayed(value)
+        if type(value) in (dict, defaultdict):
+            return _LongDict(value, self._entered)
+        return _LongList(value, self._entered) if type(value) in (list, tuple) else value
+
+    def _tensor(self, original: Tensor, value: Tensor) -> Tensor:
+        own = stand_in(value.detach().to(original.device), value.dtype)
+        if not original.requires_grad:
+            return own
+        if original.is_leaf:
+            return own.requires_grad_()
+        return self.stale.setdefault(id(original), own.requires_grad_()).clone()
+
+    def _entered(self, item: Any) -> Any:
+        """An item of a long container, which is isolated as it is read."""
+        if not self._is_on:
+            return item
+        self.snapshot.extend(item, self._made, self.stand_ins)
+        return self.snapshot.swapped([item], self.stand_ins)[0]
+
+
+class _LongList(list):
+    def __init__(self, items: Any, entered: Callable[[Any], Any]) -> None:
+        super().__init__(items)
+        self._entered, self._originals = entered, items
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[place] for place in range(len(self))[index]]
+        item = super().__getitem__(index)
+        is_original = index < len(self._originals) and item is self._originals[index]
+        return self._entered(item) if is_original else item
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[place] for place in range(len(self)))
+
+
+class _LongDict(defaultdict):
+    def __init__(self, items: Any, entered: Callable[[Any], Any]) -> None:
+        super().__init__(getattr(items, "default_factory", None), items)
+        self._entered, self._originals = entered, items
+
+    def __getitem__(self, key: Any) -> Any:
+        item = super().__getitem__(key)
+        return self._entered(item) if item is self._originals.get(key) else item
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def values(self) -> Any:
+        return [self[key] for key in self]
+
+    def items(self) -> Any:
+        return [(key, self[key]) for key in self]
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def copied_iterator(iterator: Iterator[Any]) -> Iterator[Any] | None:
+    with suppress(TypeError, NotImplementedError, RuntimeError, ValueError):
+        return copy.deepcopy(iterator)
+    return None
+
+
+class _Replayed:
+    """An iterator of the user's, from where it stood. It is copied only if it is really read."""
+
+    def __init__(self, start: Iterator[Any]) -> None:
+        self._start = start
+        self._own: Iterator[Any] | None = None
+
+    def __iter__(self) -> "_Replayed":
+        return self
+
+    def __next__(self) -> Any:
+        self._own = self._own or copied_iterator(self._start)
+        if self._own is None:
+            raise RuntimeError(
+                f"The loss reads an iterator, which a measurement would advance. {ASK_FOR_LOSS}"
+            )
+        return next(self._own)

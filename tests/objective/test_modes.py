@@ -1,0 +1,149 @@
+"""An Objective measures the model in its own modes, on all its data, in the weights asked for."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torchvision.ops import stochastic_depth
+
+import labelnoise_torch as ln
+
+from ..reference import dense_hessian, flat, mlp
+from ..training import blobs
+from ..watching import TRACE, exact
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+class OwnNorm(nn.Module):
+    """Nothing in its names says that it is a norm. It may keep its mean in a plain attribute."""
+
+    def __init__(self, is_buffer=True):
+        super().__init__()
+        self.register_buffer("mu", torch.zeros(5)) if is_buffer else setattr(
+            self, "mu", torch.zeros(5)
+        )
+
+    def forward(self, x):
+        if self.training:
+            self.mu.lerp_(x.detach().mean(0), 0.1)
+        return x - (x.mean(0) if self.training else self.mu)
+
+
+class Dropping(nn.Module):
+    """Its buffer is named as a norm's would be."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("running_mean", torch.zeros(()))
+
+    def forward(self, x):
+        self.running_mean.lerp_(x.detach().mean(), 0.1)
+        return stochastic_depth(x, 0.5, "row", self.training)
+
+
+class Margin(nn.Module):
+    def forward(self, x):
+        return x + self.training
+
+
+NORMS = {
+    "batch norm": lambda: nn.BatchNorm1d(5),
+    "own": OwnNorm,
+    "attribute": lambda: OwnNorm(False),
+}
+
+
+@pytest.mark.parametrize("name", [*NORMS, "margin"])
+def test_each_module_is_measured_in_the_mode_that_it_is_in_now(name):
+    layer, (x, y) = {**NORMS, "margin": Margin}[name](), blobs()
+    model = nn.Sequential(nn.Linear(4, 5), layer, Dropping(), nn.Tanh(), nn.Linear(5, 3))
+    twin = copy.deepcopy(nn.Sequential(*model[:2], *model[3:]))
+    evaluated, trained = (
+        F.cross_entropy(twin.train(mode)(x), y).detach() for mode in (False, True)
+    )
+    objective = ln.Objective(model, (x, y), criterion=F.cross_entropy)
+    running = ln.Objective(model, (x, y), criterion=F.cross_entropy, batch_statistics=False)
+    torch.testing.assert_close(objective.loss(), trained)
+    torch.testing.assert_close(running.loss(), evaluated if name in NORMS else trained)
+    assert ("batch statistics" in ln.hessian_trace(objective).route) == (name in NORMS)
+    model.eval()
+    torch.testing.assert_close(objective.loss(), evaluated)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_the_loader_of_one_rank_stands_for_all_the_data(shuffle):
+    model, data = mlp(4, 3), TensorDataset(*blobs(23))
+    share = DataLoader(data, 4, sampler=DistributedSampler(data, 3, 1, shuffle))
+    found = ln.Objective(model, share, criterion=F.cross_entropy).loss()
+    torch.testing.assert_close(found, F.cross_entropy(model(data[:][0]), data[:][1]).detach())
+
+
+def test_a_share_that_cannot_be_undone_is_refused():
+    from accelerate.data_loader import prepare_data_loader
+
+    share = prepare_data_loader(DataLoader(TensorDataset(*blobs()), 4), None, 2, 0)
+    with pytest.raises(ValueError, match="distributed=True"):
+        ln.Objective(mlp(4, 3), share, criterion=F.cross_entropy)
+
+
+class Head(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, features, target):
+        return F.cross_entropy(self.layer(features), target)
+
+
+def parts():
+    """A network, the diagonal of its Hessian, and its data."""
+    whole, (x, y) = mlp(4, 5, 3), blobs()
+    return whole, dense_hessian(whole, lambda: F.cross_entropy(whole(x), y)).diagonal(), (x, y)
+
+
+@pytest.mark.parametrize(
+    ("choose", "entries"),
+    [
+        (lambda whole: None, slice(25)),
+        (lambda whole: "0", slice(25)),
+        (lambda whole: ["criterion.*", "*.bias"], slice(20, None)),
+        (lambda whole: reversed([*whole.parameters()]), slice(None)),
+        (lambda whole: whole[0].weight.requires_grad_(False), slice(20)),
+    ],
+)
+def test_parameters_chooses_the_weights(choose, entries):
+    whole, diagonal, data = parts()
+    objective = ln.Objective(whole[:2], data, criterion=Head(whole[2]), parameters=choose(whole))
+    assert torch.equal(objective.point(), flat(whole.parameters())[entries])
+    assert ln.hessian_trace(objective, method="exact").value == pytest.approx(
+        diagonal[entries].sum()
+    )
+
+
+@pytest.mark.parametrize(
+    ("choice", "words"),
+    [("head", "matches no.*0.weight"), ([], "empty"), ([torch.ones(1)], "Tensor")],
+)
+def test_a_choice_of_nothing_is_refused(choice, words):
+    with pytest.raises((ValueError, TypeError), match=words):
+        ln.Objective(mlp(4, 3), blobs(), criterion=F.cross_entropy, parameters=choice)
+
+
+@pytest.mark.parametrize("where", ["criterion", "closure", "head alone", "two optimizers"])
+def test_a_monitor_measures_the_weights_that_the_optimizers_train(where):
+    whole, diagonal, data = parts()
+    first, last = (torch.optim.SGD(whole[place].parameters()) for place in (0, 2))
+    every = torch.optim.SGD(whole.parameters())
+    model, criterion, optimizer = {
+        "criterion": (whole[:2], Head(whole[2]), every),
+        "closure": (whole[:2], lambda z, y: F.cross_entropy(whole[2](z), y), every),
+        "head alone": (whole, F.cross_entropy, last),
+        "two optimizers": (whole, F.cross_entropy, [first, last]),
+    }[where]
+    tracker = ln.Tracker(model, [exact()], data=data, criterion=criterion, optimizer=optimizer)
+    truth = diagonal[25 * (where == "head alone") :].sum()
+    assert tracker.measure()[TRACE] == pytest.approx(truth)
