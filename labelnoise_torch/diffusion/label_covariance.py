@@ -16,6 +16,7 @@ from .examples import examples_in, taken_twice
 _SAME_RTOL = 1e-6  # weights that were computed in float32 agree to this
 # On a batch taken twice, a term of a mean has half its weight, and a term of a sum all of it.
 _BETWEEN_MEAN_AND_SUM = 0.75
+_DIVISOR_SHARE = 0.05  # by which one flip may move the divisor, if batches are of another size
 
 _Term = tuple[LossCall, Tensor, Root]  # with its scale in the loss over all the data
 
@@ -65,6 +66,7 @@ class LabelCovariance:
         examples = examples_in(loss, batch)
         if not self._examples and examples != self._examples_per_step:
             _refuse_a_sum(loss, batch, examples, self._examples_per_step)
+            _refuse_a_moving_divisor(batch, examples, self._examples_per_step)
         self._examples += examples
         self._has_noise |= any(call.noise for call in batch.convex_calls)
         self._ratios += [_ratios(*term) for term in self._terms(batch)]
@@ -105,3 +107,15 @@ def _refuse_a_sum(loss: PointLoss, batch: BatchLoss, examples: int, wanted: floa
             f"batch_size={wanted:g}. Give the Objective batches of the size that training uses, "
             "or average the loss."
         )
+
+
+def _refuse_a_moving_divisor(batch: BatchLoss, examples: int, wanted: float) -> None:
+    for call in (call for call in batch.convex_calls if call.depends_on_batching):
+        weight, labels = call.options["weight"], call.target.flatten()
+        typical = weight[labels[(labels >= 0) & (labels < len(weight))]].mean()
+        if weight.max() - weight.min() > _DIVISOR_SHARE * min(examples, wanted) * typical:
+            raise AssumptionError(
+                f"Under class weights, flips move the divisor of a batch's loss, so that of "
+                f"batches of {examples} is not that of batch_size={wanted:g}. Give the Objective "
+                "batches of the size that training uses."
+            )

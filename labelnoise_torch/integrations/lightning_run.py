@@ -66,6 +66,9 @@ class LightningRun(Run):
         batch = before(trainer.precision_plugin.convert_input(batch), 0)
         return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 
+    def announce(self, batch: Any, index: int) -> None:
+        self.model.on_train_batch_start(batch, index)
+
     def reachable(self) -> list[Any]:
         schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
         return [self.trainer.datamodule, self.trainer.callbacks, *schedulers]
@@ -153,6 +156,7 @@ class Driver(Callback):
         surround(trainer.strategy, "training_step", self._training_step, self._undo)
         # Before any hook of validation, which may swap the weights for their average.
         surround(trainer.fit_loop.epoch_loop.val_loop, "run", self._validate, self._undo)
+        surround(trainer.fit_loop.epoch_loop, "advance", self._advance, self._undo)
         self._readers.install(self._undo)
 
     def __reduce__(self) -> Any:
@@ -179,6 +183,10 @@ class Driver(Callback):
     def _on_batch(self, batch: Any, index: int) -> None:
         self._watch.before_batch(batch, index)
         self._watch.count_examples(batch)
+
+    def _advance(self, advance: Callable[..., Any], *args: Any) -> Any:
+        self._watch.between_batches()
+        return advance(*args)
 
     def _validate(self, validate: Callable[[], Any]) -> Any:
         self._readers.before_validation()

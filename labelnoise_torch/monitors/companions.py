@@ -2,7 +2,8 @@
 
 They belong to that batch, and are kept with it. A schedule is set in the same way, and belongs to
 the present. The run shows which is which: a batch's own number keeps going up and down, or comes
-back with its batch in the next epoch. A schedule does neither.
+back with its batch in the next epoch. A schedule does neither. Nor can what was set before a batch
+was fetched belong to it.
 """
 
 from collections.abc import Sequence
@@ -96,7 +97,7 @@ class Companions:
             if not self._courses[place].is_irregular:
                 self._courses[place].add(value, index)
 
-    def after_batch(self) -> None:
+    def between_batches(self) -> None:
         if self._batches < _BATCHES_TO_DECIDE:
             self._after_step = attributes_of(self._modules)
 

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from ..objective.ranks import PeerFailedError
 from .dashboard import write_layout
 from .moment import Moment
@@ -74,6 +76,8 @@ class Points:
                 prepared = subject.prepare(stage)
             if not is_preview and not prepared.is_whole:
                 self._run.notify(_notice(subject, prepared))
+            if left_out := _left_out(self._run, stage.weights):
+                self._run.notify(left_out)
             for monitor, note in notes.items():
                 occasion = Occasion(self._run, moment.step, prepared, note)
                 with self._schedule.own_work(monitor), self.measuring([monitor], moment.step):
@@ -98,6 +102,15 @@ class Points:
             run.write(metrics, position)
         for board, _ in run.boards():
             board.flush()
+
+
+def _left_out(run: Run, weights: list[Tensor]) -> str | None:
+    measured = set(map(id, weights))
+    others = [
+        n for n, p in run.model.named_parameters() if p.requires_grad and id(p) not in measured
+    ]
+    notice = "The monitors leave out {} parameter(s) that no optimizer trains, such as {}."
+    return notice.format(len(others), others[0]) if others else None
 
 
 def _notice(subject: Subject, prepared: Prepared) -> str:

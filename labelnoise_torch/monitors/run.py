@@ -76,6 +76,9 @@ class Run(ABC):
         """From a batch as a loader yields it to one as the step receives it."""
         return batch
 
+    def announce(self, batch: Any, index: int) -> None:  # noqa: B027
+        """Run the model's own hook that comes right before a step."""
+
     def criteria(self) -> list[nn.Module]:
         """The modules of the loss that are not part of the model."""
         return [each for each in self.losses if isinstance(each, nn.Module)]

@@ -105,8 +105,7 @@ class Subject:
 
     def start_sample(self) -> None:
         self._modules = self._run.modules()
-        is_watched = self._data is None and self._run.is_checkable
-        self.companions = Companions(self._modules if is_watched else [])
+        self.companions = Companions(self._modules if self._run.is_checkable else [])
         if self._data is None:
             census, length = self._run.census(), self._run.length()
             epochs = (length.steps or 0) * length.batches_in_step / (census.batches or math.inf)
@@ -125,8 +124,8 @@ class Subject:
 
     def _portions(self, stage: Stage) -> tuple[list[Portion], Iterable[Any] | None]:
         """The batches that are held, and the stream of all if there are more."""
+        names = self.companions.names()
         if self.sample is not None:
-            names = self.companions.names()
             return [
                 replace(each, companions={n: v for n, v in each.companions.items() if n in names})
                 for each in self.sample.portions()
@@ -136,7 +135,11 @@ class Subject:
             with Isolation(stage.reach, stage.values):
                 before = attributes_of(self._modules)
                 batch = self._run.transfer(kept(batch))
-                return Portion(batch, BatchIndex(index), rebound(self._modules, before))
+                own = rebound(self._modules, before)
+                if not names <= own.keys():
+                    self._run.announce(batch, index)
+                    own |= {key: v for key, v in self.companions.present().items() if key in names}
+                return Portion(batch, BatchIndex(index), own)
 
         if self._given is None:
             self._given = self._read(mixed=False)

@@ -116,13 +116,17 @@ class Watch:
     def after_batch(self, loss: Any = None) -> None:
         """With the loss that the real step returned. The modules' modes are those of training."""
         self._training = _in_train_mode(self.run)
-        for subject in self._subjects:
-            subject.companions.after_batch()
+        self.between_batches()
         if self._real is not None and self._real.loss is None and isinstance(loss, Tensor):
             self._real.moment.training = self._training
             self._real.loss = loss.detach().clone() if loss.isfinite().all() else None
         if self._start is not None:
             self._start.moment.training = self._training
+
+    def between_batches(self) -> None:
+        """As late as possible before any of the user's code sees the next batch."""
+        for subject in self._subjects:
+            subject.companions.between_batches()
 
     def after_step(self, ends_epoch: bool = False) -> dict[str, float]:
         """Measure what is due. Returns the metrics of this step."""

@@ -99,14 +99,16 @@ class Weighted(Classifier):
 
 
 @pytest.mark.parametrize("own", [(3, 1), (6, 5, 4, 3, 2, 1), (*range(1, 13),), (1, 1, 4, 1)])
-def test_a_number_that_comes_back_with_its_batch_stays_with_it(own):
+@pytest.mark.parametrize("is_given", [False, True], ids=["sample", "data"])
+def test_a_number_that_comes_back_with_its_batch_stays_with_it(own, is_given):
     size = 24 // len(own)
 
     def weighted(net, x, y):
         return own[int((x[0].float() == X).all(1).nonzero()) // size] * smoothed(net, x, y)
 
     module = Weighted(lambda index, step: own[index])
-    runner = watched(module, exact(999), data=loader(batch_size=size), max_epochs=3)
+    data = loader(batch_size=size)
+    runner = watched(module, exact(999, data=data if is_given else None), data=data, max_epochs=3)
     for net, found in zip(
         (Classifier().net, module.net), runner.series[TRACE].values(), strict=True
     ):
@@ -121,3 +123,17 @@ def test_a_schedule_has_its_present_value_though_it_turns(schedule):
         module := Weighted(lambda index, step: schedule(step)), exact(999), max_steps=20
     )
     assert runner.last / schedule(19) == true_trace(module.net)
+
+
+def test_a_number_that_is_set_after_each_step_has_its_present_value():
+    class Normalised(Classifier):
+        scale = 1.0
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.scale = 1 + self.global_step % 2 + self.global_step / 10
+
+        def training_step(self, batch, batch_idx):
+            return self.scale * super().training_step(batch, batch_idx)
+
+    runner = watched(module := Normalised(lr=0.01), exact(999), max_steps=12)
+    assert runner.last / 2.2 == true_trace(module.net)

@@ -214,6 +214,16 @@ def test_class_weights_move_the_divisor(weights, labels, options):
     torch.testing.assert_close(objective.gradient(), gradient(model, mean))
 
 
+def test_the_limit_under_class_weights_needs_batches_of_the_runs_size():
+    model, data = mlp(3, 8, 3), (torch.randn(4, 3), torch.tensor([0, 0, 1, 2]))
+    criterion = nn.CrossEntropyLoss(torch.tensor([1.0, 2, 5]))
+    objective = ln.Objective(model, data, criterion=criterion)
+    x = ln.Manifold(objective.under(FLIP)).project(rtol=1e-3)
+    assert ln.LimitingDiffusion(objective, FLIP, batch_size=4).drift(x).total.norm() > 0
+    with pytest.raises(ln.AssumptionError, match="batches of the size that training uses"):
+        ln.LimitingDiffusion(objective, FLIP, batch_size=2).drift(x)
+
+
 @pytest.mark.parametrize(
     "by_hand", [lambda z, y: (z - y).square().mean(), lambda z, y: (y - z).abs().sum(), torch.dist]
 )

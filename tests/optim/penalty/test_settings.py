@@ -239,7 +239,7 @@ class Penalised(Classifier):
 
     def on_train_epoch_start(self):
         if self.current_epoch == 1:
-            self.optimizers().penalty = ln.TracePenalty(0.02, every=5)
+            self.optimizers().penalty = ln.TracePenalty(0.02, every=3)
 
 
 @pytest.mark.filterwarnings("error:.*Monitor. ", "ignore:Be aware")
