@@ -21,6 +21,10 @@ AWKWARD = {
         lambda h: h + F.cosine_similarity(h * ~ZEROED, h.flip(1))[:, None],
         lambda h: h + F.cosine_similarity(h, h.flip(1))[:, None] * ~ZEROED,
     ),
+    "softmax": (
+        lambda h: h.masked_fill(ZEROED, -torch.inf).softmax(1).nan_to_num(),
+        lambda h: h.softmax(1) * ~ZEROED,
+    ),
     "sinc": (lambda h: torch.sinc(h * ~ZEROED), lambda h: torch.where(ZEROED, 1, torch.sinc(h))),
     "logaddexp": (
         lambda h: torch.logaddexp(h, h.flip(1).masked_fill(ZEROED, -1e4)),
@@ -71,7 +75,7 @@ def test_the_penalty_on_swin_v2_with_padded_windows():
     assert penalised_gradient(model, lambda net: F.cross_entropy(net(x), y)).isfinite().all()
 
 
-@pytest.mark.parametrize("name", AWKWARD)
+@pytest.mark.parametrize("name", sorted(AWKWARD.keys() - {"softmax"}))  # whose NaN no trace meets
 def test_the_trace_and_the_top_eigenvalue(name):
     (x, y), (model, twin) = blobs(), map(Net, AWKWARD[name])
     hessian = dense_hessian(twin, lambda: F.cross_entropy(twin(x), y))

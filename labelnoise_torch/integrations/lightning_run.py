@@ -67,7 +67,7 @@ class LightningRun(Run):
         return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 
     def announce(self, batch: Any, index: int) -> None:
-        self.model.on_train_batch_start(batch, index)
+        self.trainer.lightning_module.on_train_batch_start(batch, index)
 
     def reachable(self) -> list[Any]:
         schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]

@@ -39,7 +39,7 @@ class BinaryCrossEntropy(LossCall):
 
     def _bits(self, target: Tensor, flip: float) -> Bits:
         takes_logits = self.function is not F.binary_cross_entropy
-        return Bits(target, flip, is_certain(self.input) if takes_logits else None)
+        return Bits(target, flip, is_certain(self.input) if takes_logits else self.input == 0)
 
     def _option(self, name: str) -> Tensor | float:
         value = self.options.get(name)

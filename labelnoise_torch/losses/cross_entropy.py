@@ -10,10 +10,10 @@ from ..support.randomness import signs
 from .class_weights import inverse_divisors
 from .family import LossCall, Root
 from .laws import Classes, Law, Levels, Rows, widened
-from .masks import RULED_OUT
 from .softmax_root import SoftmaxRoot
 
 _HALF_ROUNDING = 0.05  # log-probabilities from half precision are normalised within this
+_VANISHED = -1e3  # a logit whose probability is zero, even in float64
 
 
 class CrossEntropy(LossCall):
@@ -214,10 +214,11 @@ class CrossEntropy(LossCall):
     def ideal(self) -> Tensor:
         total = self._masses.sum(-1, keepdim=True)
         ideal = torch.where(total > 0, (self._masses / total).log(), 0.0)
-        if self._possible is None:
-            return ideal
-        # A class that is ruled out has got as low as it needs to.
-        return torch.where(self._possible | ideal.isfinite(), ideal, -2 * RULED_OUT)
+        return ideal if self.ruled_out is None else ideal.masked_fill(self.ruled_out, _VANISHED)
+
+    @property
+    def ruled_out(self) -> Tensor | None:  # type: ignore[override]
+        return None if self._possible is None else ~self._possible & (self._masses == 0)
 
     def excess(self) -> Tensor:
         gap = self.ideal() - self.outputs.detach().log_softmax(-1)

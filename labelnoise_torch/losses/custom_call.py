@@ -15,10 +15,10 @@ from .autodiff import AutodiffCall, Outcomes, slope
 from .blocks import Blocks, times
 from .custom import LEVEL_NAMES, CustomLoss, custom_loss, losses_by_example
 from .laws import PADDING, Bits, Classes, Gaussian, Law, Levels, Rows, real_law, widened
-from .masks import is_certain
+from .masks import is_certain, possible_classes
 from .minimiser import minimiser
 from .padding import Stretch, padding_of, within
-from .targets import ONE_HOT, axis_of_classes, class_axis
+from .targets import ONE_HOT, axis_of_classes, check_values, class_axis
 from .trials import is_additive, is_rounding, smoothness
 
 _MOST_COMBINATIONS = 256  # of the outcomes of one example's labels, where those interact
@@ -27,6 +27,7 @@ _LARGEST_AVERAGE = 2**24
 # The same, times the size of a block: the work for the Hessian in the outputs.
 _LARGEST_HESSIAN = 2**28
 _LARGEST_BLOCK = 512
+_MOST_CLASSES_TRIED = 1024  # one by one, for a mask inside the function
 _AWAY = 2.0  # how far the outputs move for a second trial: past the bend of a hinge
 
 
@@ -70,13 +71,14 @@ class CustomCall(AutodiffCall):
             if self.level_name == "std":
                 return real_law(target, noise, held)
             return Bits(target, flip, held | (target.shape == output and is_certain(self.input)))
-        if target.shape == output and len(output) > 1 and output[1:].numel() > 1:
+        # One output is one class only in the last batch of a contrastive loss.
+        is_lone_row = output == (1, 1) and target.is_floating_point()
+        if target.shape == output and len(output) > 1 and (output[1:].numel() > 1 or is_lone_row):
             if not target.is_floating_point():
                 raise ValueError(ONE_HOT)
             axis = self.remembered(("axis", len(output)), partial(class_axis, target))
             return Rows(target, flip, axis, self.possible_classes(self.input.movedim(axis, -1)))
         found = None if target.is_floating_point() else axis_of_classes(output, target.shape)
-        # One output is one class only in the last batch of a contrastive loss.
         if found is not None and (output[found] > 1 or len(target) == 1):
             return self._indices(self.input.movedim(found, -1), flip)
         raise ValueError(
@@ -88,12 +90,40 @@ class CustomCall(AutodiffCall):
     def _indices(self, logits: Tensor, flip: float) -> Classes:
         """A class that the function ignores is padding: no label leaves it, or lands on it."""
         classes, possible = logits.shape[-1], self.possible_classes(logits)
+        if (by_function := self._possible_by_function()) is not None:
+            possible = by_function if possible is None else possible & by_function
         if not (padding := self._padding(classes)):
             return Classes(self.target, flip, classes, possible=possible)
         counted = ~within(padding, torch.arange(classes, device=logits.device))
         possible = counted.expand(logits.shape) if possible is None else possible & counted
         held = within(padding, self.target)
         return Classes(self.target, flip, classes, possible=possible, held=held)
+
+    def _possible_by_function(self) -> Tensor | None:
+        """For a function that masks classes itself, or is given probabilities: such a class has
+        no gradient, and a huge loss. That takes a run for each class, once it is seen to be so."""
+        outputs, labels = widened(self.input.detach()), self.target
+        if outputs.dim() != 2 or outputs.shape[1] > _MOST_CLASSES_TRIED:
+            return None
+
+        @torch.enable_grad()
+        def possible() -> Tensor:
+            point = outputs.detach().requires_grad_()
+            is_felt = slope(self.terms(point, labels), point).nan_to_num() != 0
+            if outputs.is_cpu and is_felt.all():
+                return is_felt
+            each = (torch.full_like(labels, label) for label in range(outputs.shape[1]))
+            losses = torch.stack([self.terms(outputs, target).detach() for target in each], 1)
+            return is_felt | possible_classes(-losses.nan_to_num(math.inf, math.inf))
+
+        masks = self.remembered(("masks", self._code), lambda: not possible().all())
+        return possible() if masks else None
+
+    def check(self, noise: Levels) -> None:
+        law = self.law(noise)
+        if isinstance(law, Bits):
+            law = Bits(self.target.masked_fill(within(self._padding(), self.target), 0), law.level)
+        check_values(law)
 
     def terms(self, outputs: Tensor, target: Tensor) -> Tensor:
         with self.context():

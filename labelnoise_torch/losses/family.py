@@ -87,6 +87,7 @@ class LossCall(ABC):
     # Likewise: the context in which a user's function runs.
     batch_index = 0
     is_training_step = False  # so it must not wait for an accelerator
+    ruled_out: Tensor | None = None  # the outputs that are masked, and so have no misfit
     depends_on_batching = False  # under its noise, no weights make it the loss of one large batch
     shares_labels = False  # an earlier call has had the same draw
     context: Callable[[], AbstractContextManager[Any]] = nullcontext

@@ -7,8 +7,9 @@ the other ``A − 1`` with ``p / (A − 1)``.
 import torch
 from torch import Tensor
 
-# A logit that lies this far below another has a probability of zero, even in float64.
-RULED_OUT = 745.0
+# A logit this far below another is masked. Those of CLIP span at most 200, and a mask of -1e4 is
+# still 500 below after a temperature of 20.
+RULED_OUT = 300.0
 
 
 def possible_classes(logits: Tensor) -> Tensor:

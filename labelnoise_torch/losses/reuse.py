@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from ..support.arguments import METADATA, tensors_in, value_sources
@@ -41,7 +42,11 @@ _CARRYING_SOME = {
 }
 _MULTIPLYING = frozenset(["mul", "rmul", "imul", "div", "truediv", "pow", "matmul", "dot"])
 _SHIFTING = _MULTIPLYING | {"add", "radd", "iadd", "sub", "isub", "where", "scatter", "setitem"}
-_MEETING = frozenset(["sub", "rsub", "dist", "pairwise_distance", "gather", "mul", "rmul"])
+# Where outputs meet their targets in a loss that is written by hand, with the level that suits it.
+_MEETING = {
+    **dict.fromkeys(["sub", "rsub", "dist", "pairwise_distance"], "std"),
+    **dict.fromkeys(["gather", "getitem", "mul", "rmul"], "flip"),
+}
 _LEAVING_OUT = frozenset(["masked_fill", "invert", "logical_not"])
 COMPARISONS = frozenset(["eq", "ne", "gt", "ge", "lt", "le"])
 _VALIDITY = frozenset(["isnan", "isinf", "isfinite", "isin"])
@@ -56,7 +61,7 @@ class _Operation:
     results: list[Region]
     nodes: list[Node]
     constant: float | None  # that a comparison is made with
-    has_data: bool = False  # among its sources
+    meets_data: bool = False  # its sources are data, and what the model has computed
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,8 +121,11 @@ class TargetUses:
         storages = {region.storage for region in before}
         is_view = len(before) == 1 and all(region.storage in storages for region in after)
         if before and after and not is_view:
-            has_data = any(not each.requires_grad and each.numel() > 1 for each in sources)
-            self._operations.append(_Operation(name, before, after, nodes, constant, has_data))
+            is_data = (
+                not s.requires_grad and s.numel() > 1 and s.dtype != torch.bool for s in sources
+            )
+            meets_data = any(is_data) and any(each.grad_fn is not None for each in sources)
+            self._operations.append(_Operation(name, before, after, nodes, constant, meets_data))
 
     def outside(self) -> list[Node]:
         """The nodes that have read a clean target, or have multiplied two draws of it."""
@@ -143,7 +151,7 @@ class TargetUses:
             found += operation.nodes
         return found
 
-    def other_terms(self) -> list[Node]:
+    def other_terms(self) -> list[tuple[str, Node]]:
         """The nodes at which outputs meet data, as in a loss that is written by hand, and that
         neither lead into a perturbed call nor follow from one."""
         upstream, following, found = self._upstream(), Marked[bool](), []
@@ -151,8 +159,8 @@ class TargetUses:
         for operation in self._operations:
             if id(operation) in perturbed or following.among(operation.sources):
                 following.add(operation.results, True)
-            elif operation.has_data and operation.name in _MEETING:
-                found += [node for node in operation.nodes if node not in upstream]
+            elif operation.meets_data and (level := _MEETING.get(operation.name)):
+                found += [(level, node) for node in operation.nodes if node not in upstream]
         return found
 
     def _is_margin(self, operation: _Operation, marks: list[_Mark]) -> bool:

@@ -19,6 +19,13 @@ class Segment:
     place: int  # among the calls of its batch
     ideal: Tensor
     root: Root
+    ruled_out: Tensor | None
+
+    def misfit(self, outputs: Tensor) -> Tensor:
+        gap = outputs - self.ideal
+        return self.root.transpose(
+            gap if self.ruled_out is None else gap.masked_fill(self.ruled_out, 0)
+        )
 
 
 class Residual:
@@ -40,7 +47,7 @@ class Residual:
             if not ideal.isfinite().all():
                 raise AssumptionError(NO_MINIMISER)
             place = batch.calls.index(call)
-            segments.append(Segment(place, ideal, call.root(scale, ideal)))
+            segments.append(Segment(place, ideal, call.root(scale, ideal), call.ruled_out))
         start = self._length
         self._length += sum(segment.root.shape.numel() for segment in segments)
         self.rows[batch.index] = slice(start, self._length)
@@ -60,8 +67,7 @@ class Residual:
 
     def of(self, batch: BatchLoss) -> Tensor:
         pieces = [
-            s.root.transpose(batch.calls[s.place].outputs - s.ideal).reshape(-1)
-            for s in self.by_batch[batch.index]
+            s.misfit(batch.calls[s.place].outputs).reshape(-1) for s in self.by_batch[batch.index]
         ]
         whole = torch.cat(pieces)
         return whole if self.offset is None else whole - self.offset[self.rows[batch.index]]

@@ -15,6 +15,13 @@ _WAYS_TO_CONNECT = f"""Connect it in one of three ways:
 The first two need a call of {KNOWN_LOSSES}, or of their modules.
 A loss inside nn.DataParallel runs in other threads, out of reach: use DistributedDataParallel."""
 
+_MISSED = (
+    "{0}= reached no known loss, so a term that is written by hand stays clean. Write it with "
+    "torch's loss functions or as a CustomLoss, or call optimizer.perturb(target) for each target. "
+    "If it is meant to stay clean, leave {0}= out."
+)
+_PATIENCE = 100  # steps
+
 
 class LabelChannel:
     """What the steps so far have shown of the user's losses."""
@@ -22,8 +29,8 @@ class LabelChannel:
     primary_levels = frozenset[str]()  # those that have gone to a primary loss
     reused_beside: str | None = None  # a loss whose clean target has reached the gradient too
     confirmed: LabelNoise | None = None  # the noise of the last step, which has passed its checks
-    # On the first step: the levels that have gone to a loss, and whether it has any other term.
-    levels, has_other_term = frozenset[str](), False
+    levels = frozenset[str]()  # those that have gone to a loss
+    hand_written = frozenset[str]()  # those that would suit a term written by hand, on a first step
 
     def __init__(self, streams: Streams) -> None:
         self.streams = streams
@@ -41,23 +48,19 @@ class LabelChannel:
     def mark_reached(self, _: Any) -> None:
         self.reached = True
 
-    def mark_other_term(self, _: Any) -> None:
-        self.has_other_term = True
+    def mark_by_hand(self, level: str, _: Any) -> None:
+        self.hand_written |= {level}
 
     def _require_each_level(self, noise: LabelNoise) -> None:
-        """A level that meets no loss at all is harmless: a later batch may be of another task."""
-        unused = [
-            name for name in ("std", "flip") if getattr(noise, name) and name not in self.levels
-        ]
-        has_other_term, self.has_other_term = self.has_other_term, False
-        if unused and self.levels and has_other_term:
-            self.reached = False
-            raise ValueError(
-                f"{unused[0]}= reached no known loss, and the loss has a term written by hand, "
-                "which would stay clean. No weight was changed. Write that term with torch's loss "
-                "functions or as a CustomLoss, or call optimizer.perturb(target) for each target. "
-                f"If it is meant to stay clean, leave {unused[0]}= out."
-            )
+        """A level that meets no loss at first may meet one in a batch of another task."""
+        hand_written, self.hand_written = self.hand_written, frozenset()
+        for name in ("std", "flip") if self.levels else ():
+            is_unused = bool(getattr(noise, name)) and name not in self.levels
+            if is_unused and name in hand_written:
+                self.reached = False
+                raise ValueError(f"{_MISSED.format(name)} No weight was changed.")
+            if is_unused and self.streams.step == _PATIENCE:
+                warnings.warn(_MISSED.format(name), stacklevel=1)
 
     def confirm(self, noise: LabelNoise) -> None:
         """Called before the weights change. Only a first step is stopped: later ones may be
@@ -70,7 +73,7 @@ class LabelChannel:
                 raise RuntimeError(f"{message} No weight was changed.")
             warnings.warn(message, stacklevel=1)
         if self.reached:
-            if not self.has_ever_reached:
+            if noise.std and noise.flip:
                 self._require_each_level(noise)
             self.has_ever_reached, self.confirmed = True, noise
         elif self.has_ever_reached:

@@ -68,7 +68,7 @@ class _Perturber(LossInterceptor):
         if call.is_primary and call.level_name not in lead.labels.primary_levels:
             self._put_first(call.level_name, members)
         law = call.law(noise)
-        if noise is not lead.labels.confirmed:
+        if noise != lead.labels.confirmed:
             law.require_signal()
         is_provisional = not call.is_primary and not lead.labels.has_ever_reached
         if self.uses is not None and not is_provisional:
@@ -76,11 +76,11 @@ class _Perturber(LossInterceptor):
         loss = call.on_noisy(drawn := law.drawn(lead.generator_for(call.target)))
         for run, _ in members:
             self.served.add(channel := run.labels)
+            channel.levels |= {call.level_name}
             if channel.has_ever_reached:
                 channel.reached = True  # a hook at every step would cost more than the noise
             else:
                 loss.register_hook(channel.mark_reached)
-                channel.levels |= {call.level_name}
         if is_provisional:
             self._provisional += (_Provisional(call, noise),)
             loss = self._provisional[-1].either(loss, clean())
@@ -134,8 +134,8 @@ class _Perturber(LossInterceptor):
         for node in self.uses.outside():
             node.register_prehook(partial(_note_reuse, list(self.served), self.uses.names))
         for channel in (each for each in self.served if not each.has_ever_reached):
-            for node in self.uses.other_terms():
-                node.register_prehook(channel.mark_other_term)
+            for level, node in self.uses.other_terms():
+                node.register_prehook(partial(channel.mark_by_hand, level))
         if ends_pass:  # a context may stay open for a whole run
             is_watched, settled = (
                 any(r.labels.is_watched for r, _ in self.members),
@@ -253,7 +253,7 @@ def by_hand(run: NoisyRun, target: Tensor, classes: int | None, logits: Tensor |
             "already perturbed for you. Leave out module= (or noisy()) and use perturb() alone."
         )
     law = law_of(target, classes, logits, noise)
-    if noise is not channel.confirmed:
+    if noise != channel.confirmed:
         law.require_signal()
     if not channel.has_ever_reached:
         check_values(law)

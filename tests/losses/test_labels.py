@@ -51,10 +51,12 @@ def bits(z, y, valid):
         (squares, -100, lambda y: y != -100),
         (squares, -999, lambda y: y != -999),
         (squares, 0, lambda y: y > 0),
-        (squares, 900, lambda y: (y > -50) & (y < 80)),
+        (squares, 80, lambda y: (y > -50) & (y < 80)),
+        (squares, 0, lambda y: y.bool()),
+        (squares, -999, lambda y: ~y.isclose(torch.tensor(-999.0))),
+        (bits, 2, lambda y: y != 2),
         (bits, -100, lambda y: y != -100),
         (bits, -1, lambda y: y >= 0),
-        (bits, 0.5, lambda y: y != 0.5),
     ],
 )
 def test_padding_of_a_custom_loss_stays_padding(terms, mark, is_valid):
@@ -86,7 +88,14 @@ def by_mask(z, y):
     return F.cross_entropy(z, y, reduction="none") * (y != 0)
 
 
-@pytest.mark.parametrize("terms", [nn.CrossEntropyLoss(reduction="none", ignore_index=0), by_mask])
+@pytest.mark.parametrize(
+    "terms",
+    [
+        nn.CrossEntropyLoss(reduction="none", ignore_index=0),
+        by_mask,
+        nn.CrossEntropyLoss(torch.tensor([0.0, 1, 1]).double(), reduction="none"),
+    ],
+)
 def test_a_class_that_a_custom_loss_ignores_is_neither_left_nor_chosen(terms):
     criterion, y, z = ln.CustomLoss(terms, labels="classes"), torch.arange(3), torch.randn(3, 3)
     slopes = draws(lambda z, _: criterion(z, y), z, FLIP, 30)[1]
@@ -115,6 +124,16 @@ MASKED = {
     "custom": lambda z, _: ln.CustomLoss(PLAIN, labels="classes")(z, LABELS) * 5 / 4,
     "by hand": lambda z, o: (
         -z.log_softmax(1).gather(1, o.perturb(LABELS[:4], 4, logits=z[:4])[:, None]).mean()
+    ),
+    "probabilities": lambda z, _: ln.CustomLoss(
+        lambda p, y: -p.gather(1, y[:, None]).log(), labels="classes"
+    )(z[:4].softmax(1), LABELS[:4]),
+    "inside": lambda z, _: (
+        ln.CustomLoss(lambda z, y: PLAIN(z - 1e4 * ~POSSIBLE, y), labels="classes")(
+            z * POSSIBLE, LABELS
+        )
+        * 5
+        / 4
     ),
     "rows": lambda z, _: F.cross_entropy(z[:4], ROWS),
     "kl": lambda z, _: F.kl_div(z[:4].log_softmax(1), ROWS, reduction="batchmean"),
@@ -148,11 +167,11 @@ def test_a_binary_label_that_the_model_rules_out_is_not_flipped():
     torch.testing.assert_close(expected(loss, z, FLIP)[0], (F.softplus(z[0]) - 0.3) / 2)
 
 
-def test_the_trace_and_the_distance_with_masked_classes():
+def test_the_trace_the_distance_and_the_limit_with_masked_classes():
     model, x = mlp(3, 6, 4), torch.randn(4, 3)
 
-    def logits(model):
-        return model(x).masked_fill(~POSSIBLE[:4], -1e4)
+    def logits(model, fill=-1e4):
+        return model(x).masked_fill(~POSSIBLE[:4], fill)
 
     objective = ln.Objective(
         model, [()], loss_fn=lambda m, _: F.cross_entropy(logits(m), LABELS[:4])
@@ -162,6 +181,11 @@ def test_the_trace_and_the_distance_with_masked_classes():
     assert abs(found.value - truth) <= 4 * found.stderr + 1e-6
     fit(model, loss)
     assert ln.Manifold(objective.under(FLIP)).distance().value < 1e-5
+    infinite = ln.Objective(
+        model, [()], loss_fn=lambda m, _: F.cross_entropy(logits(m, -torch.inf), LABELS[:4])
+    )
+    drifts = (ln.LimitingDiffusion(each, FLIP).drift().total for each in (objective, infinite))
+    torch.testing.assert_close(*drifts)
 
 
 @pytest.mark.parametrize(("last", "flip"), [(1, 0.2), (2, 0.6)])

@@ -39,7 +39,7 @@ def test_every_batch_of_a_fixed_order_is_penalised_in_its_turn(every, batches):
     is_penalised = (slopes(model, loss, 240, penalty=penalty) != clean).any(1)
     assert (is_penalised.view(-1, every).sum(1) == 1).all()
     shares = is_penalised.view(-1, batches).float().mean(0) * every
-    assert ((shares - 1).abs() < 0.2).all()
+    assert ((shares - 1).abs() < 0.6).all()
 
 
 @pytest.mark.parametrize("start", ["warm-up", "adafactor"])
@@ -91,6 +91,7 @@ class Scaled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, factor):
         ctx.factor = factor
+        ctx.save_for_backward(x)
         return x.clone()
 
     @staticmethod
@@ -103,7 +104,22 @@ def by_hook(x):
     return x
 
 
+def by_module_hook(x):
+    (layer := nn.Identity()).register_full_backward_hook(lambda _, found, given: (-given[0],))
+    return layer(x)
+
+
+class Doubled(Scaled):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return factor * x
+
+
 REVERSALS = {
+    "module hook": by_module_hook,
+    "straight through": lambda x: (negated := -x) + (x - negated).detach(),
+    "data": lambda x: 2 * x.data - x,
     "function": lambda x: Scaled.apply(x, -1.0),
     "damping": lambda x: Scaled.apply(x, 0.1),
     "hook": by_hook,
@@ -128,11 +144,12 @@ def test_a_head_behind_a_gradient_reversal_is_left_out_of_the_penalty(name):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_hook_that_only_looks_and_a_plain_detach_keep_the_penalty():
+def test_true_derivatives_keep_the_penalty():
     model = mlp(4, 5, 3)
 
     def loss():
         (hidden := model[:2](X)).register_hook(lambda gradient: gradient.clone())
+        hidden = 0.99 * Doubled.apply(hidden, 2.0) + 0.01 * torch.ones_like(hidden)
         return F.cross_entropy(model[2](hidden + (hidden.round() - hidden).detach() * 1e-9), Y)
 
     assert (slopes(model, loss, penalty=PENALTY) != slopes(model, loss))[0, :20].all()

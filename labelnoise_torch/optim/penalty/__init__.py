@@ -5,9 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ...support.checks import count, non_negative
-
-# Its multiples spread evenly, also if only every n-th is taken, as an epoch of n turns does.
-_GOLDEN = (5**0.5 - 1) / 2
+from ...support.randomness import mix
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ torch.serialization.add_safe_globals([TracePenalty])  # it may be among a module
 def is_penalised(step: int, every: int) -> bool:
     """One step of each ``every`` in a row. The very first is one, so that faults show at once."""
     turn, place = divmod(step, every)
-    return place == int(turn * _GOLDEN % 1 * every)
+    return place == (mix("penalty", turn) % every if turn and every > 1 else 0)
 
 
 def check_penalty(penalty: object) -> TracePenalty | None:

@@ -10,7 +10,7 @@ from ...losses.interception import all_options
 from ...objective.elementary import WRITTEN_OUT
 from ...objective.kernels import SETTING_FOR, plain_attention
 from ...support.internals import after_this_backward, is_checkpointed
-from .reversal import WATCHED, Reversals
+from .reversal import Reversals
 
 # What a backward pass has set. It is closed at the end of that pass, or by a context if that fails.
 _during_backward = ExitStack()
@@ -45,9 +45,7 @@ class Kernels(TorchFunctionMode):
         elif func in SETTING_FOR:
             with SETTING_FOR[func]():
                 return func(*args, **(kwargs or {}))
-        elif func in WATCHED:
-            return self.reversals.call(func, args, kwargs or {})
-        return func(*args, **all_options(func, kwargs))
+        return self.reversals.call(func, args, all_options(func, kwargs))
 
     def resume(self) -> None:
         """For the rest of this backward pass, if checkpointing will run the model again in it."""

@@ -24,7 +24,6 @@ from .guards import refuse_unreliable, refusing_missing_derivatives
 from .kernels import Kernels
 from .norm import SquaredNorm
 from .parallel import Parallel
-from .reversal import has_reversing_function
 from .undefined import drop_undefined_slopes
 
 _NOT_GATHERED = "Some FSDP2 modules were not called as module(...), so their weights were not seen."
@@ -70,13 +69,11 @@ class Term:
             # would run a checkpointed part once more.
             by_example = is_shared and not self._kernels.runs_again
             norm = SquaredNorm(call.outputs, graph, leaves, self._parallel, by_example)
-            reversals, by_hooks = self._kernels.reversals, self._kernels.reversals.by_hooks
-            if not (parts := norm.parts(probe)):
+            with self._kernels.reversals.watching(graph):
+                parts = norm.parts(probe)
+            if not parts:
                 return loss
-            is_reversed = reversals.by_hooks > by_hooks or not reversals.nodes.isdisjoint(
-                graph.inputs
-            )
-            if is_reversed or has_reversing_function(graph, call.remembered):
+            if self._kernels.reversals.lie_in(graph, call.remembered):
                 self._channel.left_out = _REVERSED.format(call.name)
                 return loss
             drop_undefined_slopes(parts, graph)

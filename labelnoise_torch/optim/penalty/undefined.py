@@ -20,7 +20,8 @@ _COMMON = kinds(
     "MaxPool2DWithIndicesBackward AvgPool2DBackward SliceBackward SelectBackward "
     "EmbeddingDenseBackward"
 )
-_SAFE = LINEAR | KINKED | frozenset(BILINEAR) | _COMMON | {"AccumulateGrad"}
+_SAFE = LINEAR | KINKED | frozenset(BILINEAR) | {"AccumulateGrad"}
+_MASKING = kinds("NanToNum Where MaskedFill IndexPut")
 _PRODUCTS = kinds("Mul")
 _PASSING_ON = _PRODUCTS | kinds("Add Sub Rsub Neg")
 
@@ -29,12 +30,14 @@ def drop_undefined_slopes(parts: Sequence[Tensor], forward: Graph) -> None:
     """In the nodes that the first backward pass over ``forward`` has made for these ``parts``."""
     made = Graph([part.grad_fn for part in parts], [], stop=forward.inputs)
     unsafe: set[Node] = set()
+    # A forward pass with masks may hold a NaN itself, as the softmax of a masked row does.
+    safe = _SAFE if forward.kinds & _MASKING else _SAFE | _COMMON
     for node, inputs in made.inputs.items():
         name = kind(node)
         # A product may have kept a NaN that a mask removes further on.
-        if name not in _SAFE or (name in _PASSING_ON and not unsafe.isdisjoint(inputs)):
+        if name not in safe or (name in _PASSING_ON and not unsafe.isdisjoint(inputs)):
             unsafe.add(node)
-            if name not in _SAFE or name in _PRODUCTS:
+            if name not in safe or name in _PRODUCTS:
                 node.register_hook(_defined)
 
 
