@@ -1,4 +1,4 @@
-"""Attributes that a hook sets on a module for each batch, such as mixup's weight.
+"""Attributes that a hook sets for each batch, such as mixup's weight.
 
 They belong to that batch, and are kept with it. A schedule is set in the same way, and belongs to
 the present. The run shows which is which: a batch's own number keeps going up and down, or comes
@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .rows import kept
 
-Place = tuple[int, str]  # the number of a module, and the name of an attribute
+Place = tuple[int, str]  # the number of a dictionary that the model reaches, and a key in it
 # Points wait for so many batches. A random number then passes for a schedule once in 10⁸ runs.
 _BATCHES_TO_DECIDE = 16
 # After so many, nothing more is read: reading a number may wait for the device.
@@ -26,20 +26,30 @@ _BATCHES_WATCHED = 1000
 _TURNING = 1 / 6
 
 
-def attributes_of(modules: Sequence[nn.Module]) -> list[dict[str, Any]]:
-    return [dict(vars(module)) for module in modules]
+def attributes_of(dicts: Sequence[dict]) -> list[dict[str, Any]]:
+    return [dict(each) for each in dicts]
 
 
-def rebound(modules: Sequence[nn.Module], before: list[dict[str, Any]]) -> dict[Place, Any]:
-    """The plain values among the modules' attributes that are not those of ``before``."""
+def rebound(dicts: Sequence[dict], before: list[dict[str, Any]]) -> dict[Place, Any]:
+    """The plain values among these attributes that are not those of ``before``."""
     return {
         (place, name): value
-        for place, (module, old) in enumerate(zip(modules, before, strict=True))
-        for name, value in vars(module).items()
+        for place, (now, old) in enumerate(zip(dicts, before, strict=True))
+        for name, value in now.items()
         if value is not old.get(name) and name != "training"
-        if isinstance(value, Tensor | np.ndarray | Number | list | tuple)
-        if not getattr(value, "requires_grad", False)
+        if all(map(_is_plain, _parts(value)))
     }
+
+
+def _parts(value: Any) -> list[Any]:
+    if type(value) is dict:
+        return [each for each in value.values() if not isinstance(each, str | None)]
+    return [value]
+
+
+def _is_plain(value: Any) -> bool:
+    is_data = isinstance(value, Tensor | np.ndarray | Number | list | tuple)
+    return is_data and not getattr(value, "requires_grad", False)
 
 
 @dataclass
@@ -57,11 +67,14 @@ class _Course:
 
     def add(self, value: Any, index: int) -> None:
         try:
-            now = torch.as_tensor(value, device="cpu").to(torch.float64, copy=True)
+            parts = (torch.as_tensor(each, device="cpu") for each in _parts(value))
+            now = torch.cat([torch.zeros(0), *(each.double().flatten() for each in parts)])
         except (TypeError, ValueError, RuntimeError):
             now = None
         if now is None or (self.last is not None and now.shape != self.last.shape):
-            self.is_irregular = True
+            # A history only grows.
+            self.is_irregular = now is None or self.last is None or now.numel() < self.last.numel()
+            self.last, self.direction, self.by_index = now, 0, {}
             return
         if self.last is not None and (move := (now - self.last).sign()).any():
             self.moves += 1
@@ -83,15 +96,15 @@ class _Course:
 
 
 class Companions:
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self._modules, self._after_step = modules, attributes_of(modules)
+    def __init__(self, dicts: Sequence[dict]) -> None:
+        self._dicts, self._after_step = dicts, attributes_of(dicts)
         self._courses: dict[Place, _Course] = {}
         self._batches = 0
 
     def before_batch(self, index: int) -> None:
         self._batches += 1
         if self._batches <= _BATCHES_TO_DECIDE:
-            for place in rebound(self._modules, self._after_step):
+            for place in rebound(self._dicts, self._after_step):
                 self._courses.setdefault(place, _Course())
         for place, value in self._values().items() if self._batches <= _BATCHES_WATCHED else ():
             if not self._courses[place].is_irregular:
@@ -99,10 +112,10 @@ class Companions:
 
     def between_batches(self) -> None:
         if self._batches < _BATCHES_TO_DECIDE:
-            self._after_step = attributes_of(self._modules)
+            self._after_step = attributes_of(self._dicts)
 
     def _values(self) -> dict[Place, Any]:
-        owners = ((place, vars(self._modules[place[0]])) for place in self._courses)
+        owners = ((place, self._dicts[place[0]]) for place in self._courses)
         return {place: own[place[1]] for place, own in owners if place[1] in own}
 
     def present(self) -> dict[Place, Any]:

@@ -35,8 +35,11 @@ class Stage:
     shapes: frozenset[torch.Size]  # of the tensors that the step keeps, such as a carried state
 
     def state(self) -> ModelState:
+        """In the modes of training, with dropout still on."""
         run = self.run
-        return ModelState(run.model, run.criteria(), self.weights, self.reach, self.values)
+        state = ModelState(run.model, run.criteria(), self.weights, self.reach, self.values)
+        others = state.in_train_mode.difference(state.own_modules)
+        return state.in_modes(self.training | others)
 
 
 def _reshard(model: nn.Module) -> None:
@@ -78,7 +81,7 @@ class Moment:
         self.slow_time = next((each.slow_time for each in run.noisy_runs()), None)
         optimizers = [part for each in run.optimizers() for part in nested(each)]
         self._reach = Reach(self._roots, apart=optimizers)
-        self._earlier = self._reach.snapshot() if keeps else None
+        self._earlier = self._reach.snapshot(is_kept=True) if keeps else None
         self._copies = {} if self._earlier is None else _copies(self._earlier, self._weights)
 
     @property

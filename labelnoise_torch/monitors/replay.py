@@ -53,8 +53,8 @@ class _Substituting(TorchFunctionMode):
         self._stand_ins = stand_ins
 
     def _swapped(self, value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(self._swapped, value))
+        if type(value) is tuple or isinstance(value, list):
+            return (tuple if type(value) is tuple else list)(map(self._swapped, value))
         return self._stand_ins.get(id(value), value)
 
     def __torch_function__(
@@ -76,7 +76,7 @@ def check_replay(run: Run, real: RealStep, stage: Stage) -> None:
 
 def _compare(run: Run, real: RealStep, stage: Stage) -> None:
     assert real.loss is not None
-    state = stage.state().in_modes(stage.training)
+    state = stage.state()
     x, expected = state.point(), real.loss.item()
     if any(map(spans_ranks, stage.training)):
         return  # the real step's statistics came from all ranks

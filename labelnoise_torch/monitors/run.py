@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..objective.ranks import Ranks
 from ..objective.selection import modules_of
+from ..objective.snapshot import Snapshot
 from ..optim.nesting import run_in
 from ..optim.run import NoisyRun
 from .census import Census
@@ -89,15 +90,17 @@ class Run(ABC):
     def weights(self) -> list[Tensor]:
         """Those that the optimizers train, wherever they lie.
 
-        An optimizer that has none of the loss's own, as one that steps on copies does, tells
+        An optimizer that has none that the loss reaches, as one that steps on copies does, tells
         nothing. Then these are all that require a gradient.
         """
         own = [p for module in self.modules() for p in module.parameters(recurse=False)]
         groups = [group for each in self.optimizers() for group in each.param_groups]
         trained = [p for group in groups for p in group["params"] if p.requires_grad]
-        if set(map(id, own)).isdisjoint(map(id, trained)):
-            return [p for p in own if p.requires_grad]
-        return trained
+        keys = set(map(id, trained))
+        is_reached = not keys.isdisjoint(map(id, own)) or not keys.isdisjoint(
+            Snapshot([self.model, *self.losses], apart=self.optimizers()).values
+        )
+        return trained if is_reached else [p for p in own if p.requires_grad]
 
     def reachable(self) -> list[Any]:
         """What a step may write into, besides the model and the optimizers."""

@@ -20,6 +20,7 @@ from ..objective.merging import batches_at_once
 from ..objective.modes import ModeFinder
 from ..objective.objective import Objective, assembled
 from ..objective.ranks import Ranks
+from ..objective.snapshot import Snapshot
 from ..support.randomness import borrowed_global_state
 from .budget import Budget, budget_for
 from .companions import Companions, Place, attributes_of, rebound
@@ -104,8 +105,8 @@ class Subject:
         return self.sample is not None and self.is_filling and self.sample.is_empty
 
     def start_sample(self) -> None:
-        self._modules = self._run.modules()
-        self.companions = Companions(self._modules if self._run.is_checkable else [])
+        self._dicts = Snapshot(self._run.modules()).dicts()
+        self.companions = Companions(self._dicts if self._run.is_checkable else [])
         if self._data is None:
             census, length = self._run.census(), self._run.length()
             epochs = (length.steps or 0) * length.batches_in_step / (census.batches or math.inf)
@@ -118,7 +119,7 @@ class Subject:
     def _loss(self, item: tuple[Any, int, dict[Place, Any]]) -> Any:
         batch, index, companions = with_own_objects(item)
         for (place, name), value in companions.items():
-            vars(self._modules[place])[name] = value
+            self._dicts[place][name] = value
         loss_fn = self.wish.loss_fn
         return loss_fn(self._run.model, batch) if loss_fn else self._run.loss(batch, int(index))
 
@@ -133,9 +134,9 @@ class Subject:
 
         def transfer(batch: Any, index: int) -> Portion:
             with Isolation(stage.reach, stage.values):
-                before = attributes_of(self._modules)
+                before = attributes_of(self._dicts)
                 batch = self._run.transfer(kept(batch))
-                own = rebound(self._modules, before)
+                own = rebound(self._dicts, before)
                 if not names <= own.keys():
                     self._run.announce(batch, index)
                     own |= {key: v for key, v in self.companions.present().items() if key in names}
@@ -158,8 +159,8 @@ class Subject:
     def _alone(self, stage: Stage, portions: list[Portion]) -> tuple[Objective, Hashable]:
         """The loss on these batches as they were trained on, and a mark of its form."""
         objective = assembled(stage.state(), [portion.item for portion in portions], self._loss)
-        uses_statistics = self.wish.batch_statistics
-        objective._state, form = self._finder.find(objective, stage.training, uses_statistics)
+        training, uses_statistics = objective._state.training, self.wish.batch_statistics
+        objective._state, form = self._finder.find(objective, training, uses_statistics)
         return objective, (form, frozenset(map(id, stage.weights)), stage.shapes)
 
     def size_up(self, stage: Stage) -> None:

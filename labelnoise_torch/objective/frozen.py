@@ -123,6 +123,8 @@ class _Shared(Tensor):
     ) -> Any:
         if getattr(func, "__name__", "") in _ESCAPING:
             args = (_mapped(args[0], _Shared.private), *args[1:])
+        elif func is Tensor.__format__:
+            args = (args[0].read(), *args[1:])
         elif func == _SET_DATA:
             args = (args[0], _mapped(args[1], _Shared.private))
             func = _Shared.become if isinstance(args[0], _Shared) else func

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ..support.checks import base_named
+from ..support.internals import dress_as
 from .frozen import is_unwritten, stand_in
-from .snapshot import Snapshot
+from .snapshot import LAZY, TABLE, Snapshot
 
 ASK_FOR_LOSS = "Pass loss_fn=lambda module, batch: ... in its place."
 # A larger array is made read-only, and nothing larger is kept for a point that is measured later.
@@ -45,8 +47,8 @@ class Reach:
     roots: Callable[[], list[Any]]
     apart: Collection[Any] = ()
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot(self.roots(), self.apart)
+    def snapshot(self, is_kept: bool = False) -> Snapshot:
+        return Snapshot(self.roots(), self.apart, is_kept)
 
 
 class Isolation:
@@ -95,28 +97,31 @@ class Isolation:
     def _isolate(self) -> None:
         for key in self.snapshot.drop_extensions():
             self.stand_ins.pop(key, None)
-        self.stand_ins |= {key: self._made(value) for key, value in self.snapshot.values.items()}
+        self._make_stand_ins()
         self.snapshot.restore(self.stand_ins)
         self._is_on = self._is_fresh = True
 
+    def _make_stand_ins(self) -> None:
+        self.stand_ins |= {key: self._made(value) for key, value in self.snapshot.values.items()}
+
     def _made(self, original: Any) -> Any:
         value = self._earlier.get(id(original), original)
+        earlier: Any = self.stand_ins.get(id(original))
         if isinstance(original, Tensor):
-            own = self.stand_ins.get(id(original))
-            if not is_unwritten(own):
-                own = self._tensor(original, value)
-            if own is not original:
-                vars(own).update(vars(original))  # as the scale of a quantised weight
+            own = earlier if is_unwritten(earlier) else self._tensor(original, value)
+            dress_as(own, original)
             return own
         if isinstance(value, np.ndarray):
             return value.copy("K") if value.size <= LARGEST_COPY else _read_only(value)
-        if isinstance(value, io.IOBase):
-            return Sink()
-        if isinstance(value, Iterator):
+        if base_named(value, TABLE):
+            return value.copy(deep=value.size <= LARGEST_COPY)
+        if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             return _Replayed(value)
-        if type(value) in (dict, defaultdict):
-            return _LongDict(value, self._entered)
-        return _LongList(value, self._entered) if type(value) in (list, tuple) else value
+        if type(value) not in LAZY:
+            return Sink()
+        if earlier is not None and not earlier.is_written and len(earlier) == len(value):
+            return earlier
+        return (_LongDict if isinstance(value, dict) else _LongList)(value, self._entered)
 
     def _tensor(self, original: Tensor, value: Tensor) -> Tensor:
         own = stand_in(value.detach().to(original.device), value.dtype)
@@ -134,7 +139,17 @@ class Isolation:
         return self.snapshot.swapped([item], self.stand_ins)[0]
 
 
-class _LongList(list):
+class _Long:
+    """A copy of a long container. It is kept until it is written."""
+
+    is_written = False
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.is_written = True
+        super().__setitem__(key, value)  # type: ignore[misc]
+
+
+class _LongList(_Long, list):
     def __init__(self, items: Any, entered: Callable[[Any], Any]) -> None:
         super().__init__(items)
         self._entered, self._originals = entered, items
@@ -150,7 +165,7 @@ class _LongList(list):
         return (self[place] for place in range(len(self)))
 
 
-class _LongDict(defaultdict):
+class _LongDict(_Long, defaultdict):
     def __init__(self, items: Any, entered: Callable[[Any], Any]) -> None:
         super().__init__(getattr(items, "default_factory", None), items)
         self._entered, self._originals = entered, items
@@ -161,6 +176,10 @@ class _LongDict(defaultdict):
 
     def get(self, key: Any, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        super().setdefault(key, default)
+        return self[key]
 
     def values(self) -> Any:
         return [self[key] for key in self]
@@ -195,6 +214,7 @@ class _Replayed:
         self._own = self._own or copied_iterator(self._start)
         if self._own is None:
             raise RuntimeError(
-                f"The loss reads an iterator, which a measurement would advance. {ASK_FOR_LOSS}"
+                "The loss reads an iterator, which a measurement would advance. Put what it gives "
+                "into the batches, or measure a loss_fn= that does without it."
             )
         return next(self._own)

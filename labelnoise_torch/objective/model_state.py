@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..support.regions import Marked, regions_of
 from .batches import with_gradient
 from .frozen import stand_in
 from .isolation import Isolation, Reach
@@ -62,8 +63,10 @@ class ModelState:
         named = named_weights(model, criteria, weights)
         self.names, self.parameters = list(named), list(named.values())
         self.sizes = [p.numel() for p in self.parameters]
-        self.modules, self._reach = modules_of(model, *criteria), reach
-        self._slots = [dict(module._parameters) for module in self.modules]
+        self.own_modules, self._reach = modules_of(model, *criteria), reach
+        # With those that the loss reaches in other ways, as a teacher in a list.
+        self.modules = list(dict.fromkeys([*self.own_modules, *reach.snapshot().modules]))
+        self._slots = [dict(module._parameters) for module in self.own_modules]
         self._is_recurrent = any(isinstance(module, nn.RNNBase) for module in self.modules)
         self._borrowed = dict(earlier or {})  # also gathered values, and those of rank 0
         self.training: Modes = frozenset()
@@ -139,7 +142,7 @@ class ModelState:
             return self
         buffers = {
             id(buffer): buffer
-            for module in self.modules
+            for module in self.own_modules
             for name, buffer in module.named_buffers(recurse=False)
             if buffer.is_floating_point() and name not in module._non_persistent_buffers_set
         }
@@ -173,7 +176,7 @@ class ModelState:
                 yield held
 
     def _refuse_stale(self) -> None:
-        for module, slots in zip(self.modules, self._slots, strict=True):
+        for module, slots in zip(self.own_modules, self._slots, strict=True):
             for name, value in module._parameters.items():
                 if isinstance(value, nn.Parameter) and value is not slots.get(name):
                     raise RuntimeError(
@@ -193,8 +196,32 @@ class Held(Isolation):
         # A real copy is quicker to read, so only a large frozen base does without one.
         self._copies_fixed = may_follow_training([*self._fixed.values()], state.parameters)
         slots = (s for m in self.snapshot.modules for s in (m._parameters, m._buffers))
-        self._in_modules = {id(tensor) for each in slots for tensor in each.values()}
+        self._in_modules = {id(t): t for each in slots for t in each.values() if t is not None}
         self._unshared: list[tuple[Tensor, Tensor, Tensor]] = []  # leaf, start and own memory
+
+    @functools.cached_property
+    def _views(self) -> dict[int, tuple[Tensor, Tensor]]:
+        """Tensors that share memory with a module's, such as those of a kept ``state_dict``."""
+        values = self.snapshot.values
+        loose = [
+            t for k, t in values.items() if isinstance(t, Tensor) and k not in self._in_modules
+        ]
+        owners = Marked[Tensor]()
+        for tensor in self._in_modules.values() if loose else ():
+            owners.add(regions_of(tensor) if tensor.is_contiguous() else [], tensor)
+        found = ((tensor, owners.among(regions_of(tensor))) for tensor in loose)
+        return {id(t): (t, own[0]) for t, own in found if len(own) == 1 and _lies_in(t, own[0])}
+
+    def _make_stand_ins(self) -> None:
+        super()._make_stand_ins()
+        for key, (view, owner) in self._views.items():
+            if id(owner) in self._leaves and not view.requires_grad:
+                self.unshare()
+            own = self.stand_ins[id(owner)]
+            offset = view.storage_offset() - owner.storage_offset() + own.storage_offset()
+            with torch.enable_grad():
+                own = own if view.requires_grad else own.detach()
+                self.stand_ins[key] = own.as_strided(view.shape, view.stride(), offset)
 
     def unshare(self) -> None:
         """The leaves are pieces of the point, which a layer that writes to its weight must not
@@ -228,6 +255,11 @@ class Held(Isolation):
         if is_fixed or not original.requires_grad:
             return own
         return with_gradient(own) if self._is_functional else own.requires_grad_()
+
+
+def _lies_in(view: Tensor, owner: Tensor) -> bool:
+    (inner,), (outer,) = regions_of(view), regions_of(owner)
+    return view.dtype == owner.dtype and outer.offset <= inner.offset and inner.end <= outer.end
 
 
 def spans_ranks(module: nn.Module) -> bool:

@@ -65,7 +65,8 @@ def _kept(module: nn.Module) -> list[Tensor]:
     """What could be the running statistics of a layer that is not torch's."""
     if type(module).__module__.startswith("torch.nn."):
         return []
-    held = [*module._buffers.values(), *vars(module).values()]
+    frozen = [p for p in module.parameters(recurse=False) if not p.requires_grad and p.dim() < 2]
+    held = [*module._buffers.values(), *vars(module).values(), *frozen]
     return [t for t in held if isinstance(t, Tensor) and t.is_floating_point() and t.is_leaf]
 
 
@@ -124,7 +125,10 @@ def as_trained(objective: "Objective", training: Modes, batch_statistics: bool) 
             found = [[module in each for module in state.modules] for each in sets]
             break
     # All ranks take the same, as some may have no data.
-    if found := next(filter(None, objective._ranks.gather(found)), None):
+    founds = objective._ranks.gather(found)
+    if found := next(
+        (each for each in founds if each and len(each[0]) == len(state.modules)), None
+    ):
         return state.in_modes(*(frozenset(compress(state.modules, each)) for each in found))
     norms = torch_norms(training)
     return state.in_modes(training if batch_statistics else training - norms, norms)

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from .findings import Findings
 from .hessian import hessian
 from .isolation import Reach
 from .loaders import as_batches, may_be_one_batch
-from .model_state import ModelState, Modes, is_held
+from .model_state import ModelState, is_held
 from .modes import as_trained
 from .pieces import within_memory
 from .point_loss import PointLoss
@@ -65,7 +65,7 @@ class Objective:
     _batches: Iterable[Any]
     _findings_by_noise: dict[LabelNoise | None, Findings]
     # The three above that change with the model's modes. A copy that does not follow them has none.
-    _by_modes: dict[Modes, tuple[ModelState, Iterable[Any], Any]] | None = None
+    _by_modes: dict[Hashable, tuple[ModelState, Iterable[Any], Any]] | None = None
 
     def __init__(
         self,
@@ -105,19 +105,24 @@ class Objective:
             self._assemble(state, [data], loss_of, ranks, weight_fn)
         self._uses_statistics = flag("batch_statistics", batch_statistics)
         self._mixed = partial(batched, True) if isinstance(data, DataLoader) else None
-        self._by_modes = {frozenset(): (state, self._batches, self._findings_by_noise)}
+        self._by_modes = {None: (state, self._batches, self._findings_by_noise)}
 
     def _follow_modes(self) -> None:
         """Take up the modes that the model is in now. Each set of them is tried once."""
         if self._by_modes is None or is_held():
             return
-        if (training := self._state.in_train_mode) not in self._by_modes:
+        training = self._state.in_train_mode
+        # A schedule may raise a rate of dropping from zero.
+        rates = (v for m in self._state.modules for v in vars(m).values() if type(v) is float)
+        if (key := (training, *rates) if training else None) not in self._by_modes:
+            for old in [*self._by_modes][1:-1]:
+                del self._by_modes[old]
             plain = self._copy()
-            plain._state, plain._batches, _ = self._by_modes[frozenset()]
+            plain._state, plain._batches, _ = self._by_modes[None]
             state = as_trained(plain, training, self._uses_statistics)
             batches = self._mixed() if state.statistics and self._mixed else plain._batches
-            self._by_modes[training] = state, batches, defaultdict(Findings)
-        self._state, self._batches, self._findings_by_noise = self._by_modes[training]
+            self._by_modes[key] = state, batches, defaultdict(Findings)
+        self._state, self._batches, self._findings_by_noise = self._by_modes[key]
 
     def _copy(self) -> "Objective":
         """A copy that stays in the present modes."""

@@ -6,15 +6,16 @@ hooks keep pointing at the original.
 """
 
 import copy
+import dis
+import gc
 import io
 import sys
 import threading
 from argparse import Namespace
-from collections import OrderedDict, UserDict, UserList, deque
+from collections import OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import islice
+from itertools import chain, islice
 from operator import is_
 from types import (
     BuiltinMethodType,
@@ -30,21 +31,37 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
 from ..support.randomness import generator_rewinder
+from .holders import (
+    CELL,
+    DEFAULTS,
+    CacheHolder,
+    ClassHolder,
+    DictHolder,
+    GlobalsHolder,
+    Holder,
+    SlotsHolder,
+)
 
 # A longer container is mostly data or a log, so its items are entered only when they are read.
 _LONGEST = 1000
 _DEEPEST = 4  # objects of libraries within one another; modules and the user's own do not count
 _ATOMS = frozenset([str, int, float, bool, bytes, type(None)])
-_MODULE_DICTS = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
+_MODULE_DICTS = {"_parameters", "_buffers", "_modules"} | {
+    f"_{way}_{kind}" for way in ("forward", "backward") for kind in ("hooks", "pre_hooks")
+}
 # No step reads or writes a module's other hooks.
 _MODULE_HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
 # These belong to the framework, and other threads may be at work in them.
 _NOT_ENTERED = (
-    *("Accelerator", "CallbackHandler", "DataLoader", "DeviceMesh", "Fabric", "FSDPState"),
-    *("LightningOptimizer", "Logger", "Strategy", "SummaryWriter", "Thread", "Trainer", "tqdm"),
+    *("Accelerator", "CallbackHandler", "DeviceMesh", "Fabric", "FSDPState", "LightningOptimizer"),
+    *("Strategy", "Thread", "Trainer"),
 )
+OUTLETS, TABLE = ("IOBase", "Logger", "SummaryWriter", "tqdm"), "NDFrame"
+LAZY = (list, tuple, dict, defaultdict)  # the long containers that get a stand-in
+_CACHE = type(lru_cache(print))
 _SHARED_WITH_THREADS = (type(threading.Lock()), type(threading.RLock()), threading.Thread)
 _RECORDS = (nn.Module, Namespace, SimpleNamespace, UserDict, UserList)
 _OURS = __name__.partition(".")[0]
@@ -52,7 +69,6 @@ _OURS = __name__.partition(".")[0]
 _LIBRARIES = frozenset(
     ["torch", "torchvision", "transformers", "peft", "timm", "lightning", "pytorch_lightning"]
 ) | {_OURS, *sys.stdlib_module_names}
-_MISSING = object()
 
 
 def _package(module_name: Any) -> str:
@@ -83,119 +99,69 @@ def _slots_of(kind: type) -> tuple[Any, ...]:
     return tuple(v for own in owners for v in own.values() if type(v) is MemberDescriptorType)
 
 
+@lru_cache(maxsize=1024)
+def _is_value(kind: type) -> bool:
+    is_named = any(base.__name__ in (*OUTLETS, TABLE) for base in kind.__mro__)
+    return is_named or issubclass(kind, Tensor | np.ndarray | io.IOBase)
+
+
 @lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> tuple[str, ...]:
-    """The globals and the attributes that this code mentions."""
-    inner = (name for each in code.co_consts if type(each) is CodeType for name in _names_in(each))
-    return tuple(dict.fromkeys([*code.co_names, *inner]))
+def _names_in(code: CodeType, operation: str) -> tuple[str, ...]:
+    """Those that this code mentions, in instructions whose name has ``operation`` in it."""
+    own = [step.argval for step in dis.get_instructions(code) if operation in step.opname]
+    inner = (_names_in(each, operation) for each in code.co_consts if type(each) is CodeType)
+    return tuple(dict.fromkeys(name for name in chain(own, *inner) if isinstance(name, str)))
 
 
-class _Holder:
-    """A place for state, with the ``keys`` and ``items`` that it had when it was found."""
-
-    def __init__(self, owner: Any, keys: Any = None) -> None:
-        self.owner, self.keys = owner, keys
-        self.items = self.read()
-        self.is_loose: bool | None = None  # whether any item needs a stand-in, once that is known
-
-    def read(self) -> list[Any]:
-        return list(self.owner)
-
-    def write(self, items: list[Any]) -> None:
-        self.owner.clear()
-        self.owner.update(items) if isinstance(self.owner, set) else self.owner.extend(items)
-
-    def holds(self, items: list[Any]) -> bool:
-        now = self.read()
-        return len(now) == len(items) and all(map(is_, now, items))
-
-
-class _Dict(_Holder):
-    """Its keys are items too, as the state of an optimizer is kept by tensor."""
-
-    def holds(self, items: list[Any]) -> bool:
-        return super().holds(items) if items else not self.owner
-
-    def read(self) -> list[Any]:
-        if type(self.owner) is dict:
-            return [*self.owner, *self.owner.values()]
-        base: Any = OrderedDict if isinstance(self.owner, OrderedDict) else dict
-        return [*base.keys(self.owner), *base.values(self.owner)]
-
-    def write(self, items: list[Any]) -> None:
-        # A subclass may forbid its own methods, or give them another meaning.
-        base: Any = OrderedDict if isinstance(self.owner, OrderedDict) else dict
-        base.clear(self.owner)
-        pairs = zip(items, items[len(items) // 2 :], strict=False)
-        if base is dict:
-            dict.update(self.owner, pairs)
-        for key, value in pairs:
-            base.__setitem__(self.owner, key, value)
-
-
-class _Globals(_Holder):
-    def read(self) -> list[Any]:
-        return [self.owner.get(name, _MISSING) for name in self.keys]
-
-    def write(self, items: list[Any]) -> None:
-        for name, item in zip(self.keys, items, strict=True):
-            self.owner.pop(name, None) if item is _MISSING else self.owner.update({name: item})
-
-
-class _Class(_Holder):
-    def read(self) -> list[Any]:
-        own = {name: item for name, item in vars(self.owner).items() if not name.startswith("__")}
-        return [*own, *own.values()]
-
-    def write(self, items: list[Any]) -> None:
-        now, then = (dict(zip(e, e[len(e) // 2 :], strict=False)) for e in (self.read(), items))
-        for name in now.keys() - then.keys():
-            type.__delattr__(self.owner, name)
-        for name, item in then.items():
-            if now.get(name, _MISSING) is not item:
-                type.__setattr__(self.owner, name, item)
-
-
-class _Slots(_Holder):
-    """Its keys are descriptors, which also get past a frozen class."""
-
-    def read(self) -> list[Any]:
-        items = [_MISSING] * len(self.keys)
-        for place, slot in enumerate(self.keys):
-            with suppress(AttributeError, ValueError):  # a slot or a cell that is not set yet
-                items[place] = slot.__get__(self.owner)
-        return items
-
-    def write(self, items: list[Any]) -> None:
-        for slot, item, now in zip(self.keys, items, self.read(), strict=True):
-            if item is not now:
-                slot.__delete__(self.owner) if item is _MISSING else slot.__set__(self.owner, item)
-
-
-_CELL = (vars(CellType)["cell_contents"],)
-_DEFAULTS = tuple(vars(FunctionType)[name] for name in ("__defaults__", "__kwdefaults__"))
+def _is_long(value: Any) -> bool:
+    return type(value) in LAZY and len(value) > _LONGEST
 
 
 class Snapshot:
     """The holders and the generators that can be reached from ``roots``, but not through ``apart``.
 
     ``values`` has, by ``id``, what can change without its holder changing: tensors, arrays,
-    iterators, files, and long containers. Their contents are not kept here.
+    tables, iterators, files, loggers and long containers. Their contents are not kept here,
+    but for the long containers of a snapshot that ``is_kept`` while training goes on.
     """
 
-    def __init__(self, roots: Iterable[Any], apart: Collection[Any] = ()) -> None:
+    def __init__(
+        self, roots: Iterable[Any], apart: Collection[Any] = (), is_kept: bool = False
+    ) -> None:
+        self._is_kept = is_kept
         self.values: dict[int, Any] = {}
         self.modules: list[nn.Module] = []
         self.reached: dict[int, Any] = {id(each): each for each in apart}
-        self._holders: list[_Holder] = []
+        self._holders: list[Holder] = []
         self._generators: list[tuple[Any, Callable[[], Any]]] = []
         self._tuples: set[int] = set()
+        self._foreign_names: set[tuple[int, str]] = set()
         roots = [root for root in roots if root is not None]
         self._packages = {_package(getattr(root, "__module__", None)) for root in roots}
         self._packages -= _LIBRARIES
         self._roots = set(map(id, roots))
+        self._leave_to_other_threads(roots)
         self._walk(roots)
         self._sizes = [len(part) for part in self._parts()]
+
+    def _leave_to_other_threads(self, roots: list[Any]) -> None:
+        """What the user's own threads reach may change meanwhile, and must not be put back."""
+        others = (each for each in threading.enumerate() if each is not threading.current_thread())
+        targets = [(getattr(each, "_target", None), getattr(each, "_args", ())) for each in others]
+        if starts := [
+            each for each in targets if self._is_own(getattr(each[0], "__module__", "sys"))
+        ]:
+            theirs = copy.copy(self)
+            theirs.values, theirs.modules, theirs._holders, theirs._generators = {}, [], [], []
+            theirs.reached = {id(root): root for root in roots}
+            theirs._walk(starts)
+            for holder in theirs._holders if not theirs.modules else ():
+                if isinstance(holder, GlobalsHolder):
+                    pairs = zip(holder.keys, holder.items, strict=True)
+                    names = (name for name, item in pairs if type(item) in _ATOMS)
+                    self._foreign_names.update((id(holder.owner), name) for name in names)
+                elif isinstance(holder.owner, dict | list | set | deque):
+                    self.reached[id(holder.owner)] = holder.owner
 
     def _parts(self) -> tuple[Any, ...]:
         return self._holders, self._generators, self.modules, self.values, self.reached
@@ -212,20 +178,22 @@ class Snapshot:
     def _is_own(self, module_name: Any) -> bool:
         return (package := _package(module_name)) in self._packages or _is_local(package)
 
-    def _hold(self, holder: _Holder) -> list[Any]:
+    def _hold(self, holder: Holder) -> list[Any]:
         self._holders.append(holder)
         return holder.items
 
     def _visit(self, value: Any, depth: int) -> tuple[Iterable[Any], int]:
         """What the value leads to, and at which depth."""
         kind: Any = type(value)
-        if issubclass(kind, Tensor | np.ndarray | io.IOBase):
+        if _is_value(kind):
             self.values[id(value)] = value
             return (), depth
-        if issubclass(kind, dict | list | set | deque | tuple):
+        if issubclass(kind, dict | list | set | deque | tuple | frozenset):
             return self._container(value), depth
         if issubclass(kind, nn.Module):
             return self._module(value), 0
+        if issubclass(kind, DataLoader) and id(value) not in self._roots:
+            return [getattr(each, "generator", None) for each in (value, value.sampler)], depth
         if rewind := generator_rewinder(value):
             self._generators.append((value, rewind))
             return (), depth
@@ -243,26 +211,26 @@ class Snapshot:
         return self._object(value) if depth < _DEEPEST else (), depth + 1
 
     def _container(self, value: Any) -> Iterable[Any]:
-        is_plain = type(value) in (dict, list, tuple, OrderedDict)
-        others = [] if is_plain else self._object(value)
-        if isinstance(value, tuple):
+        if _is_long(value) and not self._is_kept:
+            self.values[id(value)] = value
+            return ()
+        others = [] if type(value) in (dict, list, tuple, OrderedDict) else self._object(value)
+        if isinstance(value, tuple | frozenset):
             self._tuples.add(id(value))
-            items: Any = value
+            items = list(value)
         else:
-            items = self._hold((_Dict if isinstance(value, dict) else _Holder)(value))
-        if len(value) <= _LONGEST:
-            return [*items, *others]
-        self.values[id(value)] = value
-        return others
+            items = self._hold((DictHolder if isinstance(value, dict) else Holder)(value))
+        items = [item for item in items if type(item) not in _ATOMS]
+        return () if _is_long(value) and _is_long(items) else items + others
 
     def _module(self, module: nn.Module) -> Iterable[Any]:
         self.modules.append(module)
         attributes = vars(module)
-        self._hold(_Dict(attributes))
+        self._hold(DictHolder(attributes))
         children = [type(module)]
         for name, value in attributes.items():
             if name in _MODULE_DICTS and isinstance(value, dict):
-                children += self._hold(_Dict(value))  # of any length
+                children += self._hold(DictHolder(value))  # of any length
             elif name not in _MODULE_HOOKS:
                 children.append(value)
         return children
@@ -270,39 +238,60 @@ class Snapshot:
     def _object(self, value: Any) -> list[Any]:
         kind: Any = type(value)
         children = [kind, getattr(value, "__dict__", None)]
+        if issubclass(kind, Dataset):  # whose long lists are the data
+            own = getattr(value, "__dict__", {}).values()
+            self.reached.update((id(each), each) for each in own if _is_long(each))
         if slots := _slots_of(kind):
-            children += self._hold(_Slots(value, slots))
+            children += self._hold(SlotsHolder(value, slots))
         return children
 
     def _code(self, value: Any) -> Iterable[Any] | None:
         """For functions and classes in all their forms; ``None`` for anything else."""
         kind = type(value)
         if kind is FunctionType:
-            children = [*(value.__closure__ or ()), *self._hold(_Slots(value, _DEFAULTS))]
+            children = [*(value.__closure__ or ()), *self._hold(SlotsHolder(value, DEFAULTS))]
             if self._is_own(value.__globals__.get("__name__")):
-                children += [vars(value), *self._named(value.__globals__, value.__code__, set())]
+                children += [vars(value), *self._named(value)]
             return children
+        if kind is _CACHE:
+            self._hold(CacheHolder(value))
+            held = gc.get_referents(value)
+            return [e for each in held for e in (each.values() if type(each) is dict else [each])]
         if kind is CellType:
-            return self._hold(_Slots(value, _CELL))
+            return self._hold(SlotsHolder(value, CELL))
         if issubclass(kind, type):
             if not self._is_own(value.__module__):
                 return [base for base in value.__mro__ if self._is_own(base.__module__)]
-            special = [v for n, v in vars(value).items() if n != "__init__" and callable(v)]
-            return [*self._hold(_Class(value)), *special, *value.__bases__]
+            special = [each for each in vars(value).values() if callable(each)]
+            return [*self._hold(ClassHolder(value)), *special, *value.__bases__]
         if kind in (MethodType, BuiltinMethodType, staticmethod, classmethod, property):
             return [getattr(value, name, None) for name in ("__self__", "__func__", "fget", "fset")]
         if issubclass(kind, partial):
             return [value.func, value.args, value.keywords]
         return () if issubclass(kind, ModuleType) else None
 
-    def _named(self, namespace: dict[str, Any], code: CodeType, seen: set[int]) -> list[Any]:
-        """The globals that the code names, also as attributes of the user's other files."""
-        seen.add(id(namespace))
-        found = list(self._hold(_Globals(namespace, _names_in(code))))
-        for file in [each for each in found if type(each) is ModuleType]:
-            if id(vars(file)) not in seen and self._is_own(file.__name__):
-                found += self._named(vars(file), code, seen)
+    def _named(self, function: FunctionType) -> list[Any]:
+        """The globals that it names, also as attributes of the user's other files."""
+        code = function.__code__
+        # A constructor mostly names the data, which no step writes.
+        names = _names_in(code, "STORE_GLOBAL" if code.co_name == "__init__" else "GLOBAL")
+        found = self._globals(function.__globals__, names)
+        found += map(sys.modules.get, _names_in(code, "IMPORT_NAME"))
+        seen = set()
+        for each in found:  # which grows meanwhile
+            if type(each) is ModuleType and each not in seen and self._is_own(each.__name__):
+                seen.add(each)
+                parts = (_names_in(code, way) for way in ("ATTR", "METHOD", "IMPORT_FROM"))
+                found += self._globals(vars(each), chain(*parts))
         return found
+
+    def _globals(self, namespace: dict[str, Any], names: Iterable[str]) -> list[Any]:
+        own = [name for name in names if (id(namespace), name) not in self._foreign_names]
+        return list(self._hold(GlobalsHolder(namespace, own))) if own else []
+
+    def dicts(self) -> list[dict]:
+        """All that were reached, with those behind the attributes of objects."""
+        return [holder.owner for holder in self._holders if isinstance(holder, DictHolder)]
 
     def as_it_is_now(self) -> "Snapshot":
         """The same holders, even those that the roots no longer reach."""
@@ -314,7 +303,7 @@ class Snapshot:
     def renew(self) -> bool:
         """Take the generators as they are now. Returns whether the rest is still as it was."""
         self._generators = [(g, generator_rewinder(g) or old) for g, old in self._generators]
-        return all(h.holds(h.items) for h in self._holders if id(h.owner) not in self.values)
+        return all(h.holds(h.items) for h in self._holders)
 
     def restore(self, stand_ins: Mapping[int, Any] | None = None) -> None:
         """Put everything back, or in its place the stand-in that goes by its ``id``."""
@@ -322,15 +311,12 @@ class Snapshot:
         for _, rewind in self._generators:
             rewind()
 
-    def _fill(self, holders: list[_Holder], stand_ins: Mapping[int, Any] | None) -> None:
+    def _fill(self, holders: list[Holder], stand_ins: Mapping[int, Any] | None) -> None:
         for holder in holders:
             items = holder.items
-            if stand_ins and id(holder.owner) not in stand_ins:
-                if holder.is_loose is not False:
-                    items = self.swapped(items, stand_ins)
-                    holder.is_loose = holder.is_loose or not all(map(is_, items, holder.items))
-            elif stand_ins and stand_ins[id(holder.owner)] is not holder.owner:
-                continue  # a long container, which no one reaches meanwhile
+            if stand_ins and holder.is_loose is not False:
+                items = self.swapped(items, stand_ins)
+                holder.is_loose = holder.is_loose or not all(map(is_, items, holder.items))
             if not holder.holds(items):
                 holder.write(items)
 
@@ -353,14 +339,17 @@ class Snapshot:
                 part.popitem() if isinstance(part, dict) else part.pop()
         return dropped
 
-    def swapped(self, items: list[Any], stand_ins: Mapping[int, Any]) -> list[Any]:
-        if self._tuples.isdisjoint(ids := list(map(id, items))):
-            return list(map(stand_ins.get, ids, items))
-        return [self._swapped(item, stand_ins) for item in items]
+    def swapped(self, items: Iterable[Any], stand_ins: Mapping[int, Any]) -> list[Any]:
+        return [
+            stand_ins.get(id(item), item)
+            if type(item) is not int and id(item) not in self._tuples
+            else self._rebuilt(item, stand_ins)
+            for item in items
+        ]
 
-    def _swapped(self, item: Any, stand_ins: Mapping[int, Any]) -> Any:
-        if id(item) in stand_ins or id(item) not in self._tuples:
-            return stand_ins.get(id(item), item)
+    def _rebuilt(self, item: Any, stand_ins: Mapping[int, Any]) -> Any:
+        if type(item) is int:  # code may know its weights by their id
+            return id(stand_ins[item]) if item in stand_ins else item
         parts = self.swapped(item, stand_ins)
         if all(map(is_, parts, item)):
             return item

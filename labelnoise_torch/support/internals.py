@@ -90,6 +90,14 @@ def gathered_stand_ins(module: Any) -> Iterator[tuple[int, Tensor]]:
             yield id(_read(each, "sharded_param")), _read(each, "_unsharded_param")
 
 
+def dress_as(stand_in: Tensor, original: Tensor) -> None:
+    """Give it the original's attributes, as the scale of a quantised weight, and its look of a
+    ``Parameter`` to ``isinstance``."""
+    vars(stand_in).update(vars(original))
+    if isinstance(original, torch.nn.Parameter):
+        stand_in._is_param = True  # type: ignore[attr-defined]
+
+
 def version(tensor: Tensor) -> object:
     """Differs between two calls if the tensor was written in between, or if that is unknown."""
     return getattr(tensor, "_version", object())

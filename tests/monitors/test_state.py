@@ -7,6 +7,7 @@ import functools
 import itertools
 import random
 import sys
+import threading
 import types
 
 import numpy as np
@@ -99,6 +100,12 @@ def on_a_function(value):
     return by_name(function)
 
 
+def in_a_cache(value):
+    box = functools.lru_cache(lambda: [])
+    box().append(value)
+    return (lambda: box()[0]), (lambda new: box().__setitem__(0, new))
+
+
 def in_a_default(value):
     def read(held=[value]):  # noqa: B006
         return held[0]
@@ -117,6 +124,8 @@ PLACES = {
     "dict": lambda value: by_key({"key": value}, "key"),
     "long dict": lambda value: by_key({**dict.fromkeys(range(2000)), "key": value}, "key"),
     "deque": lambda value: by_key(collections.deque([value]), 0),
+    "long deque": lambda value: by_key(collections.deque([value, *range(2000)]), 0),
+    "cache": in_a_cache,
     "closure": in_closure,
     "global": functools.partial(in_a_file, reach="own"),
     "other file": functools.partial(in_a_file, reach="other"),
@@ -168,6 +177,7 @@ class Stateful(Classifier):
 @settings(max_examples=12)
 @given(STATES)
 @example([(kind, ["list"]) for kind in KINDS])
+@example([(kind, ["long list"]) for kind in KINDS])
 @example([("tensor", [place]) for place in PLACES] + [("number", [place]) for place in PLACES])
 def test_a_run_is_the_same_with_the_monitors_on_and_off(states):
     options = {"data": loader(8), "max_steps": 4}
@@ -268,3 +278,63 @@ def test_a_layer_that_writes_to_its_weight_is_measured_as_it_steps(write):
     trace = ln.hessian_trace(objective.under(ln.LabelNoise(flip=0.2)), method="exact").value
     assert trace / 2 == true_trace(plain, (x, y), lambda net, x, y: loss(net(x), y))
     assert torch.equal(flat(model.parameters()), before)
+
+
+def by_cache(model):
+    cached = functools.lru_cache(lambda model: [model[0].weight])
+    return lambda: cached(model)
+
+
+def by_id(model):
+    ids = {id(model[0].weight)}
+    return lambda: [p for p in model.parameters() if id(p) in ids]
+
+
+def by_view(model):
+    views = [model[0].weight.t()]
+    return lambda: views
+
+
+def by_type(model):
+    return lambda: [p for p in model.parameters() if isinstance(p, nn.Parameter) and p.dim() > 1]
+
+
+@pytest.mark.parametrize("way", [by_cache, by_id, by_view, by_type])
+def test_a_loss_finds_its_weights_however_it_picks_them(way):
+    picked = way(model := mlp(4, 3))
+    objective = ln.Objective(model, [()], loss_fn=lambda *_: picked()[0].square().sum())
+    assert [ln.hessian_trace(objective).value for _ in range(2)] == [24, 24]
+    picked()[0].sum().backward()
+    assert model[0].weight.grad.all()
+
+
+def test_an_average_through_kept_state_dicts_moves_the_teacher_that_the_loss_reads():
+    model, teacher = mlp(4, 3), mlp(4, 3)
+    pairs = [*zip(teacher.state_dict().values(), model.state_dict().values(), strict=True)]
+
+    def loss_fn(model, batch):
+        for mean, weight in pairs:
+            mean.lerp_(weight, 0.5)
+        return F.mse_loss(model(X), teacher(X).detach())
+
+    found = ln.Objective(model, [()], loss_fn=loss_fn).loss()
+    torch.testing.assert_close(found, loss_fn(model, ()).detach())
+
+
+def test_what_another_thread_writes_meanwhile_is_kept():
+    items, asked, answered = [], threading.Semaphore(0), threading.Semaphore(0)
+
+    def produce():
+        asked.acquire()
+        items.append(1)
+        answered.release()
+
+    def loss_fn(model, batch):
+        if not items:
+            asked.release()
+            answered.acquire(timeout=5)
+        return model(X).square().mean()
+
+    threading.Thread(target=produce, daemon=True).start()
+    ln.Objective(mlp(4, 3).eval(), [()], loss_fn=loss_fn).loss()
+    assert items == [1]

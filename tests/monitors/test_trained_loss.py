@@ -177,6 +177,21 @@ def test_what_a_hook_sets_for_a_batch_stays_with_it(data):
     assert runner.last == true_trace(module.net, loss=weighted, batch_size=4)
 
 
+def test_a_new_dictionary_for_each_batch_stays_with_it():
+    class Mixes(Classifier):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.mix = {"kind": "mixup", "weight": batch[0].abs().mean().item()}
+
+        def training_step(self, batch, batch_idx):
+            return self.mix["weight"] * super().training_step(batch, batch_idx)
+
+    def weighted(net, x, y):
+        return x.abs().mean() * smoothed(net, x, y)
+
+    runner = watched(module := Mixes(), exact(99), max_epochs=2)
+    assert runner.last == true_trace(module.net, loss=weighted, batch_size=4)
+
+
 def test_lazy_layers_and_layers_that_thaw():
     class Thaws(Classifier):
         def on_train_batch_start(self, batch, batch_idx):

@@ -133,7 +133,7 @@ def test_a_choice_of_nothing_is_refused(choice, words):
         ln.Objective(mlp(4, 3), blobs(), criterion=F.cross_entropy, parameters=choice)
 
 
-@pytest.mark.parametrize("where", ["criterion", "closure", "head alone", "two optimizers"])
+@pytest.mark.parametrize("where", ["criterion", "closure", "head alone", "probe", "two optimizers"])
 def test_a_monitor_measures_the_weights_that_the_optimizers_train(where):
     whole, diagonal, data = parts()
     first, last = (torch.optim.SGD(whole[place].parameters()) for place in (0, 2))
@@ -142,8 +142,18 @@ def test_a_monitor_measures_the_weights_that_the_optimizers_train(where):
         "criterion": (whole[:2], Head(whole[2]), every),
         "closure": (whole[:2], lambda z, y: F.cross_entropy(whole[2](z), y), every),
         "head alone": (whole, F.cross_entropy, last),
+        "probe": (whole[:2], lambda z, y: F.cross_entropy(whole[2](z), y), last),
         "two optimizers": (whole, F.cross_entropy, [first, last]),
     }[where]
     tracker = ln.Tracker(model, [exact()], data=data, criterion=criterion, optimizer=optimizer)
-    truth = diagonal[25 * (where == "head alone") :].sum()
+    truth = diagonal[25 * (optimizer is last) :].sum()
     assert tracker.measure()[TRACE] == pytest.approx(truth)
+
+
+def test_a_layer_in_a_closure_is_switched_off_once_it_begins_to_drop():
+    from timm.layers import DropPath
+
+    model, drop, (x, y) = mlp(4, 3), DropPath(0.0), blobs()
+    objective = ln.Objective(model, (x, y), criterion=lambda z, y: F.cross_entropy(drop(z), y))
+    before, drop.drop_prob = objective.loss(), 0.5
+    assert objective.loss() == before == F.cross_entropy(model(x), y)
