@@ -67,8 +67,8 @@ class _Course:
 
     def add(self, value: Any, index: int) -> None:
         try:
-            parts = (torch.as_tensor(each, device="cpu") for each in _parts(value))
-            now = torch.cat([torch.zeros(0), *(each.double().flatten() for each in parts)])
+            parts = (torch.as_tensor(each, device="cpu") for each in _parts(value) or [0])
+            now = torch.cat([each.double().flatten() for each in parts])
         except (TypeError, ValueError, RuntimeError):
             now = None
         if now is None or (self.last is not None and now.shape != self.last.shape):

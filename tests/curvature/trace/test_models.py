@@ -26,7 +26,7 @@ def assert_covers(estimate, truth):
 def test_model(name):
     model, batch = build(name)
     hessian = dense_hessian(model, lambda: cross_entropy(model, batch))
-    objective = ln.Objective(model.train(), batch, loss_fn=cross_entropy)
+    objective = ln.Objective(model.train(), batch, loss_fn=cross_entropy, batch_statistics=False)
     v = torch.randn(len(hessian))
     torch.testing.assert_close(objective.hvp(v), hessian @ v, rtol=1e-5, atol=1e-6)
 
