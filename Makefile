@@ -2,16 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test bench-env
+.PHONY: demo test test-long bench-env
 
 demo: $(VENV)/.demo
 	$(BIN)/labelnoise demo
 
-test: $(VENV)/.dev $(VENV)/.bench
+test: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m "not long"
+
+test-long: $(VENV)/.dev $(VENV)/.bench
+	$(BIN)/pytest -n 2 -m long
 
 bench-env: $(VENV)/.bench
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.long
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 COMMANDS = [
     "trace",

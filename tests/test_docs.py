@@ -48,6 +48,7 @@ def test_language_model_example(tmp_path, monkeypatch, capsys):
     assert "curvature/trace:" in capsys.readouterr().out
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebook(path, tmp_path, monkeypatch):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")

@@ -109,6 +109,7 @@ def runs_and_truth(model, batches, loss, seeds, **options):
     return runs, hessian.trace().item() / len(batches)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CASES)
 def test_two_standard_errors_cover_the_truth(name, monkeypatch):
     problem, options, route = CASES[name]
