@@ -9,17 +9,22 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+from .stored.class_names import install_stand_ins
+
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from . import problems
-    from .curvature.diagonal import Diagonal, hessian_diagonal
-    from .curvature.spectrum import SpectralDensity, spectral_density, top_eigenvalues
-    from .curvature.trace import hessian_trace
-    from .curvature.trace.estimate import Estimate
-    from .diffusion.drift import Drift
-    from .diffusion.limit import LimitingDiffusion
-    from .diffusion.trajectory import Trajectory
+    from .curvature import (
+        Diagonal,
+        Estimate,
+        SpectralDensity,
+        hessian_diagonal,
+        hessian_trace,
+        spectral_density,
+        top_eigenvalues,
+    )
+    from .diffusion import Drift, LimitingDiffusion, Trajectory
     from .integrations.callbacks import (
         HessianTraceMonitor,
         LimitMonitor,
@@ -29,15 +34,11 @@ if TYPE_CHECKING:
     from .integrations.hugging_face import attach
     from .integrations.tracker import Tracker
     from .linalg.lanczos import Eigenpairs
-    from .losses.custom import CustomLoss
-    from .manifold.distance import Distance
-    from .manifold.errors import AssumptionError
-    from .manifold.manifold import Diagnosis, Manifold
+    from .losses import CustomLoss
+    from .manifold import AssumptionError, Diagnosis, Distance, Manifold
     from .noise import CovarianceNoise, IsotropicNoise, LabelNoise
-    from .objective.objective import Objective
-    from .objective.ranks import PeerFailedError
-    from .optim.penalty import TracePenalty
-    from .optim.wrapper import NoisyOptimizer
+    from .objective import Objective, PeerFailedError
+    from .optim import NoisyOptimizer, TracePenalty
 
 __all__ = [
     "AssumptionError",
@@ -74,35 +75,35 @@ __all__ = [
 
 # Imported on first use: `labelnoise --help` needs no torch, and a plain loop needs no Lightning.
 _HOMES = {
-    "AssumptionError": "manifold.errors",
+    "AssumptionError": "manifold",
     "CovarianceNoise": "noise",
-    "CustomLoss": "losses.custom",
-    "Diagnosis": "manifold.manifold",
-    "Diagonal": "curvature.diagonal",
-    "Distance": "manifold.distance",
-    "Drift": "diffusion.drift",
+    "CustomLoss": "losses",
+    "Diagnosis": "manifold",
+    "Diagonal": "curvature",
+    "Distance": "manifold",
+    "Drift": "diffusion",
     "Eigenpairs": "linalg.lanczos",
-    "Estimate": "curvature.trace.estimate",
+    "Estimate": "curvature",
     "HessianTraceMonitor": "integrations.callbacks",
     "IsotropicNoise": "noise",
     "LabelNoise": "noise",
     "LimitMonitor": "integrations.callbacks",
-    "LimitingDiffusion": "diffusion.limit",
-    "Manifold": "manifold.manifold",
+    "LimitingDiffusion": "diffusion",
+    "Manifold": "manifold",
     "ManifoldDistanceMonitor": "integrations.callbacks",
-    "NoisyOptimizer": "optim.wrapper",
-    "Objective": "objective.objective",
-    "PeerFailedError": "objective.ranks",
-    "SpectralDensity": "curvature.spectrum",
+    "NoisyOptimizer": "optim",
+    "Objective": "objective",
+    "PeerFailedError": "objective",
+    "SpectralDensity": "curvature",
     "SpectrumMonitor": "integrations.callbacks",
-    "TracePenalty": "optim.penalty",
+    "TracePenalty": "optim",
     "Tracker": "integrations.tracker",
-    "Trajectory": "diffusion.trajectory",
+    "Trajectory": "diffusion",
     "attach": "integrations.hugging_face",
-    "hessian_diagonal": "curvature.diagonal",
-    "hessian_trace": "curvature.trace",
-    "spectral_density": "curvature.spectrum",
-    "top_eigenvalues": "curvature.spectrum",
+    "hessian_diagonal": "curvature",
+    "hessian_trace": "curvature",
+    "spectral_density": "curvature",
+    "top_eigenvalues": "curvature",
 }
 
 
@@ -118,9 +119,11 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
+install_stand_ins()
+
 # A checkpoint with a noise among its hyperparameters loads only once torch knows these classes.
 # The command has no such checkpoint, and starts sooner without torch.
 _is_run_as_module = ("-m", __name__) in pairwise(sys.orig_argv)
 if not _is_run_as_module and Path(*sys.argv[:1]).stem != "labelnoise":
     import_module(".noise", __name__)
-    import_module(".optim.penalty", __name__)
+    import_module(".optim", __name__)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .support.checks import non_negative
+from .support.validation import non_negative
 
 _DISTRIBUTIONS = ("rademacher", "gaussian")
 

@@ -1,5 +1,6 @@
 import ast
 import configparser
+import graphlib
 import inspect
 import re
 import subprocess
@@ -17,26 +18,50 @@ LAYERS = [
     "__main__",
     "demo",
     "problems",
-    "callbacks",
     "integrations",
     "monitors",
     "diffusion",
     "manifold",
     "curvature",
+    "accelerators",
     "optim",
     "per_example",
     "objective",
     "linalg",
     "noise",
     "losses",
+    "stored",
     "support",
 ]
 
 
+# Their files stand alone, and are imported one by one. Other floors are entered at __init__.py.
+TOOLBOXES = {"demo", "integrations", "accelerators", "linalg", "stored", "support"}
+TREES = {path: ast.parse(path.read_text("utf-8")) for path in sorted(PACKAGE.rglob("*.py"))}
+
+
+def module_of(path):
+    parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
+    return parts[:-1] if parts[-1] == "__init__" else parts
+
+
+MODULES = {module_of(path): path for path in TREES}
+every_floor = pytest.mark.parametrize("layer", LAYERS)
+
+
+def files_of(layer):
+    return [path for path in TREES if module_of(path)[1:2] == (layer,)]
+
+
+def nodes(paths, kind):
+    return [(path, n) for path in paths for n in ast.walk(TREES[path]) if isinstance(n, kind)]
+
+
 def imports(path):
-    """Each import as a tuple of names, those of this package resolved from its root."""
+    """Each import as a tuple of names, those of this package resolved from its root. Those inside
+    functions count too, and those for type hints."""
     folder = path.relative_to(PACKAGE.parent).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+    for node in ast.walk(TREES[path]):
         if isinstance(node, ast.Import):
             yield from (tuple(alias.name.split(".")) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -45,16 +70,89 @@ def imports(path):
             yield from ((*base, *module, alias.name) for alias in node.names)
 
 
-@pytest.mark.parametrize("layer", LAYERS)
+def own_imports(path):
+    """The modules of this package that a file imports, each with the name that it takes."""
+    for name in imports(path):
+        if name[0] == "labelnoise_torch" and name[1] != "__version__":
+            is_module = name in MODULES and (len(name) == 2 or name[1] == module_of(path)[1])
+            yield name if is_module else name[:-1], name[-1]
+
+
+@every_floor
 def test_imports_point_down(layer):
-    paths = [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]
-    assert paths
-    for path in paths:
+    assert files_of(layer)
+    for path in files_of(layer):
+        for module, name in own_imports(path):
+            assert LAYERS.index(module[1]) >= LAYERS.index(layer), (path, module)
+            assert not name.startswith("_"), (path, name)
+            assert module[1] in (layer, *TOOLBOXES) or len(module) == 2, (path, module)
         for name in imports(path):
-            if name[0] == "labelnoise_torch" and name[1] != "__version__":
-                assert LAYERS.index(name[1]) >= LAYERS.index(layer), (path, name)
             if name[0] in ("lightning", "pytorch_lightning", "transformers"):
                 assert layer in ("integrations", "demo"), (path, name)
+
+
+def test_training_needs_nothing_that_measures():
+    floors = {module[1] for path in files_of("optim") for module, _ in own_imports(path)}
+    assert floors <= {"optim", "per_example", "noise", "losses", "stored", "support"}
+
+
+@every_floor
+def test_no_files_import_in_a_circle(layer):
+    needs = {module_of(p): {module for module, _ in own_imports(p)} for p in files_of(layer)}
+    assert list(graphlib.TopologicalSorter(needs).static_order())
+
+
+def private_members(layer):
+    """The names with an underscore that the classes of a floor define."""
+    found = set()
+    for _, owner in nodes(files_of(layer), ast.ClassDef):
+        for line in owner.body:
+            targets = getattr(line, "targets", [getattr(line, "target", None)])
+            found |= {getattr(line, "name", ""), *(getattr(t, "id", "") for t in targets)}
+    for _, node in nodes(files_of(layer), ast.Attribute):
+        if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            found.add(node.attr)
+    return {name for name in found if re.match("_[^_]", name)}
+
+
+PRIVATE_MEMBERS = {layer: private_members(layer) for layer in LAYERS}
+
+
+@every_floor
+def test_no_private_member_of_another_floor_is_used(layer):
+    others = set().union(*(names for floor, names in PRIVATE_MEMBERS.items() if floor != layer))
+    forbidden = others - PRIVATE_MEMBERS[layer] - {"_parameters", "_buffers"}  # a Module has those
+    used = [(p.name, n.attr) for p, n in nodes(files_of(layer), ast.Attribute)]
+    calls = [(p, n) for p, n in nodes(files_of(layer), ast.Call) if "attr" in ast.unparse(n.func)]
+    used += [(p.name, getattr(each, "value", None)) for p, n in calls for each in n.args[1:2]]
+    assert not [use for use in used if use[1] in forbidden]
+
+
+def hands_on(handler):
+    """Whether the handler ends in ``raise``, or in a call that shows the error to the user."""
+    last = ast.unparse(handler.body[-1])
+    return last.startswith("raise") or bool(re.search(rf"report\w*\(.*\b{handler.name}\b", last))
+
+
+@every_floor
+def test_no_error_is_swallowed_whatever_its_kind(layer):
+    """``Attempt`` catches what the user's code raises, and lets a bug of ours through."""
+    for path, handler in nodes(files_of(layer), ast.ExceptHandler):
+        if re.search(r"\b(Base)?Exception\b", ast.unparse(handler.type)):
+            assert hands_on(handler), (path, handler.lineno)
+    for path in files_of(layer):
+        assert not re.search(
+            r"(suppress|Attempt)\([^)]*\b(Base)?Exception", path.read_text("utf-8")
+        )
+
+
+@every_floor
+def test_the_process_is_intruded_on_in_one_file(layer):
+    intrusion = (
+        r"os\.environ|currentframe|_getframe|inspect\.stack|\.f_[a-z]+\b|(patch|setattr)\(torch"
+    )
+    found = [p.name for p in files_of(layer) if re.search(intrusion, p.read_text("utf-8"))]
+    assert found in ([], ["intrusions.py"])
 
 
 def test_every_part_is_a_layer():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import importlib
 import json
 import pickle
 import subprocess
@@ -14,11 +15,12 @@ import torch
 
 import labelnoise_torch as ln
 from labelnoise_torch.__main__ import _parser
+from labelnoise_torch.stored.class_names import STORED_CLASSES
 
-from . import released
+from . import released, store
 from .diffusion.networks import half_squared_error, reference_problem
 from .loops import parts, tracked
-from .training import FLIP, Classifier, loader, trainer
+from .training import FLIP, Classifier, blobs, loader, same_state, trainer
 from .watching import watched
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -29,6 +31,8 @@ DIGESTS = {
     "hyperparameters_v1.ckpt": "e3ac78088253c9fd",
     "interface_v1.json": "11ca531d0639d1d6",
     "objects_v1.pt": "b134320e7c5f160a",
+    "objects_v2.pt": "2cdd733e29449ab4",
+    "objects_v2b.pt": "3d2b88e914a3e7d4",
     "other_states_v1.pt": "395d909488f96561",
     "penalty_v2.pt": "b87de80e29dad72d",
     "tracker_v1.pt": "b0f0b179fea227bd",
@@ -137,6 +141,55 @@ def test_pickled_monitors_work(stored):
     runner = trainer(max_steps=2, callbacks=stored["monitors"])
     runner.fit(Classifier(), loader(4, 2))
     assert {f"a/{key}" for key in INTERFACE["keys"]} <= set(runner.callback_metrics)
+
+
+@pytest.fixture(params=["objects_v2.pt", "objects_v2b.pt"])
+def later(request):
+    return torch.load(FIXTURES / request.param, weights_only=False)
+
+
+def test_a_pickled_optimizer_goes_on_with_its_penalty_and_its_schedule(later):
+    model, optimizer = later["run"]
+    for _ in range(2):
+        released.noisy_step(model, optimizer)
+    torch.testing.assert_close(model.state_dict(), later["next_state"])
+    fresh = ln.NoisyOptimizer(torch.optim.SGD(model.parameters()), FLIP)
+    fresh.load_state_dict(optimizer.state_dict())
+    assert fresh.noise == optimizer.noise == ln.LabelNoise(flip=0.3)
+    assert optimizer.penalty == ln.TracePenalty(0.1, every=2)
+
+
+def test_an_optimizer_pickled_today_goes_on_with_its_run():
+    run = store.penalised_run()
+    copied = pickle.loads(pickle.dumps(run))
+    for each in 2 * [run, copied]:
+        released.noisy_step(*each)
+    assert same_state(run[0], copied[0]) and run[1].slow_time == copied[1].slow_time
+
+
+def test_pickled_monitors_keep_their_state_and_their_arguments(later):
+    for monitor, state in zip(later["monitors"], later["monitor_states"], strict=True):
+        fresh = type(monitor)()
+        fresh.load_state_dict(state)
+        assert repr(monitor.state_dict()) == repr(fresh.state_dict())
+    trainer(max_steps=2, callbacks=list(later["monitors"])).fit(Classifier(), loader(4, 2))
+    for old, new in zip(later["monitors"], store.used_monitors(), strict=True):
+        assert old.state_dict()["latest"] == pytest.approx(new.state_dict()["latest"])
+
+
+def test_a_pickled_loss_and_pickled_results_work(later):
+    outputs, labels = blobs()
+    assert later["loss"](outputs, labels) == store.squared_hinge(outputs, labels).mean()
+    for name, result in released.results().items():
+        assert type(later["results"][name]) is type(result) and str(later["results"][name])
+    assert later["diagonal"].value.sum() == pytest.approx(later["results"]["trace"].value)
+    assert [*map(type, later["errors"])] == [ln.AssumptionError, ln.PeerFailedError]
+
+
+@pytest.mark.parametrize("module", STORED_CLASSES)
+def test_every_class_that_a_pickle_may_name_is_found(module):
+    found = importlib.import_module(f"labelnoise_torch.{module}")
+    assert all(isinstance(getattr(found, name), type) for name in STORED_CLASSES[module].split())
 
 
 def test_a_checkpoint_goes_on_with_its_prediction():

@@ -1,1 +1,32 @@
 """The trace and the spectrum of the Hessian."""
+
+from .diagonal import Diagonal, hessian_diagonal
+from .gauss_newton import WhitenedJacobian, gauss_newton
+from .root_diagonal import FEWEST_GROUPS, UnavailableError, root_diagonal
+from .spectrum import SpectralDensity, spectral_density, top_eigenpairs, top_eigenvalues
+from .trace import hessian_trace, trace_within
+from .trace.estimate import Estimate
+from .trace.sampler import Request
+from .trace.split import NORMS, PARTS
+from .trace.tally import TRUSTED_COUNT
+
+__all__ = [
+    "FEWEST_GROUPS",
+    "NORMS",
+    "PARTS",
+    "TRUSTED_COUNT",
+    "Diagonal",
+    "Estimate",
+    "Request",
+    "SpectralDensity",
+    "UnavailableError",
+    "WhitenedJacobian",
+    "gauss_newton",
+    "hessian_diagonal",
+    "hessian_trace",
+    "root_diagonal",
+    "spectral_density",
+    "top_eigenpairs",
+    "top_eigenvalues",
+    "trace_within",
+]

@@ -9,15 +9,11 @@ from torch import Tensor
 from ..linalg.error_bars import widened_variance
 from ..linalg.hutchinson import exact_diagonal
 from ..linalg.vectors import resolution
-from ..objective.hessian import caveats
-from ..objective.objective import Objective, require_objective
-from ..objective.outcomes import GROUPS
-from ..objective.pieces import within_memory
-from ..objective.point_loss import PointLoss
-from ..support.checks import one_of, tolerance, work_limit
+from ..objective import GROUPS, Objective, ObjectiveSpec, PointLoss, caveats, spec_of, within_memory
 from ..support.memory import require
 from ..support.progress import progress
 from ..support.randomness import generator_for, mix
+from ..support.validation import one_of, tolerance, work_limit
 from .diagonal_sampler import DiagonalSampler
 from .gauss_newton import MATRICES, product_with
 
@@ -88,18 +84,19 @@ def hessian_diagonal(
     >>> hessian_diagonal(bowl).value
     tensor([2., 6.])
     """
-    x = require_objective(objective)._point(x)
+    spec = spec_of(objective)
+    x = spec.checked_point(x)
     matrix, rtol = one_of("matrix", matrix, MATRICES), tolerance("rtol", rtol, allows_zero=True)
     budget, seed = (
         _BUDGET if probes is None else work_limit("probes", probes),
-        objective._seed(seed),
+        spec.shared_seed(seed),
     )
     fix = "Freeze the parameters that you do not need, with requires_grad_(False)."
     require(_VECTORS * len(x), x, f"The diagonal for {len(x):,} parameters", fix)
     is_tiny = len(x) <= min(_TINY, budget)
 
-    def measure(fitting: Objective) -> Diagonal:
-        with fitting._at(x) as loss:
+    def measure(fitting: ObjectiveSpec) -> Diagonal:
+        with fitting.at(x) as loss:
             loss.first()
             if not loss.draws():
                 found = _estimate(loss, matrix, rtol, budget, seed, is_tiny)
@@ -108,7 +105,7 @@ def hessian_diagonal(
             loss.release()
         return _over_draws(fitting, x, matrix, rtol, budget, seed, is_tiny)
 
-    return within_memory(objective, measure, x)
+    return within_memory(spec, measure, x)
 
 
 def _with_caveats(found: Diagonal, loss: PointLoss) -> Diagonal:
@@ -150,13 +147,19 @@ def _exact(loss: PointLoss, matrix: str, spent: int = 0) -> Diagonal:
 
 
 def _over_draws(
-    objective: Objective, x: Tensor, matrix: str, rtol: float, budget: int, seed: int, is_tiny: bool
+    objective: ObjectiveSpec,
+    x: Tensor,
+    matrix: str,
+    rtol: float,
+    budget: int,
+    seed: int,
+    is_tiny: bool,
 ) -> Diagonal:
     """Each group of draws has its own probes, so their scatter holds both kinds of error."""
     mean, squares, spent = torch.zeros_like(x), torch.zeros_like(x), 0
     own_rtol, own_budget = _SHARE * rtol * math.sqrt(GROUPS), max(budget // GROUPS, 1)
     for group in range(GROUPS):
-        with objective._on_draws(group)._at(x) as loss:
+        with objective.on_draws(group).at(x) as loss:
             found = _estimate(loss, matrix, own_rtol, own_budget, mix(seed, group), is_tiny)
             route = "every diagonal entry" if found.route == "exact" else found.route
             found = _with_caveats(replace(found, route=route), loss)

@@ -9,14 +9,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..linalg.hutchinson import hutchinson_probe
-from ..losses.family import Root
-from ..objective.batch_loss import BatchLoss
-from ..objective.batches import batch_size
-from ..objective.graph import backward, flattened
-from ..objective.hessian import batch_hessian
-from ..objective.point_loss import PointLoss
-from ..per_example.directions import for_sampling
-from ..per_example.squares import ExampleSquares, Squares
+from ..losses import Root
+from ..objective import BatchLoss, PointLoss, batch_hessian, batch_size
+from ..per_example import ExampleSquares, Squares, for_sampling
+from ..support.graph import backward, flattened
 from ..support.randomness import signs
 from .gauss_newton import concave_roots, gauss_newton_roots, output_hessian_product
 from .trace.remainder import curved_parameters, is_network_alone
@@ -32,7 +28,7 @@ class GaussNewtonProbes:
         self._split, self._x = loss.state.split, loss.x
         examples = batch_size(batch.batch)
         self._parts = [
-            (sign, ExampleSquares(batch, for_sampling(own, examples), loss.findings, generator))
+            (sign, ExampleSquares(batch, for_sampling(own, examples), loss.checks, generator))
             for sign, own in ((1, roots), (-1, concave_roots(batch, roots)))
             if own
         ]

@@ -9,12 +9,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..linalg.error_bars import widened_variance
-from ..objective.batch_loss import BatchLoss
-from ..objective.batches import batch_size
-from ..objective.hessian import NotFiniteDerivativeError
-from ..objective.loaders import EMPTY
-from ..objective.point_loss import PointLoss
-from ..objective.ranks import Ranks
+from ..objective import EMPTY, BatchLoss, NotFiniteDerivativeError, PointLoss, Ranks, batch_size
 from .diagonal_probes import parts_of
 
 # Of a probe, in backward passes.

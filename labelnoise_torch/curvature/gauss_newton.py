@@ -8,12 +8,17 @@ import torch
 from torch import Tensor
 
 from ..linalg.vectors import Product
-from ..losses.family import LossCall, Root
-from ..losses.registry import KNOWN_LOSSES
-from ..objective.batch_loss import AveragedLoss, BatchLoss
-from ..objective.graph import backward, filled, flattened
-from ..objective.hessian import LEFT_OUT, batch_hessian, is_twice_differentiable, operator
-from ..objective.point_loss import PointLoss
+from ..losses import KNOWN_LOSSES, LossCall, Root
+from ..objective import (
+    LEFT_OUT,
+    AveragedLoss,
+    BatchLoss,
+    PointLoss,
+    batch_hessian,
+    is_twice_differentiable,
+    operator,
+)
+from ..support.graph import backward, filled, flattened
 
 MATRICES = ("hessian", "gauss_newton")
 
@@ -71,7 +76,7 @@ def checked_roots(loss: PointLoss, batch: BatchLoss, needs_products: bool) -> li
 
 
 def _flaw_of_the_loss(loss: PointLoss, batch: BatchLoss) -> str | None:
-    if loss._objective._is_opaque:
+    if loss.is_opaque:
         return (
             "Objective.from_function does not tell the model from its loss. "
             "Use Objective(model, data, criterion=...)."

@@ -8,11 +8,8 @@ from scipy.special import stdtrit
 from torch import Tensor
 from tqdm import tqdm
 
-from ..objective.batch_loss import BatchLoss
-from ..objective.hessian import LEFT_OUT
-from ..objective.loaders import EMPTY
-from ..objective.objective import Objective
-from ..per_example.operands import chunks
+from ..objective import EMPTY, LEFT_OUT, BatchLoss, ObjectiveSpec
+from ..per_example import chunks
 from ..support.memory import is_out_of_memory, require
 from ..support.progress import progress
 from ..support.randomness import generator_for
@@ -41,11 +38,11 @@ class UnavailableError(Exception):
     """Raised on all ranks alike, so that they can go on together."""
 
 
-def root_diagonal(objective: Objective, x: Tensor, probes: int, seed: int) -> RootDiagonal:
+def root_diagonal(objective: ObjectiveSpec, x: Tensor, probes: int, seed: int) -> RootDiagonal:
     """With about ``probes`` passes over each batch. An entry of ``G`` below zero counts as zero."""
     fits = _MOST_GROUPS * len(x) <= _NUMBERS_FOR_MOST
     groups = _MOST_GROUPS if fits and probes >= _MOST_GROUPS else FEWEST_GROUPS
-    with objective._at(x) as loss, progress("root diagonal", unit=" probes") as bar:
+    with objective.at(x) as loss, progress("root diagonal", unit=" probes") as bar:
         generator = generator_for(x.device, seed, "root diagonal", loss.ranks.index)
         sums, failure = _Sums(groups, max(probes // groups, 1), bar), None
 

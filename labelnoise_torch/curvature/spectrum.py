@@ -14,13 +14,18 @@ from ..linalg.lanczos import (
     quadrature,
     require_room_for_eigenpairs,
 )
-from ..objective.hessian import SURROGATE, caveats
-from ..objective.objective import Objective, require_objective
-from ..objective.pieces import within_memory
-from ..objective.point_loss import PointLoss
-from ..support.checks import count, one_of, tolerance, work_limit
+from ..objective import (
+    SURROGATE,
+    Objective,
+    ObjectiveSpec,
+    PointLoss,
+    caveats,
+    spec_of,
+    within_memory,
+)
 from ..support.memory import require
 from ..support.randomness import generator_for
+from ..support.validation import count, one_of, tolerance, work_limit
 from .gauss_newton import MATRICES, product_with
 from .label_error import label_variance
 
@@ -46,8 +51,8 @@ def _has_a_spectrum(loss: PointLoss) -> bool:
     return not is_surrogate
 
 
-def _root(objective: Objective, preconditioner: Tensor) -> Tensor:
-    scales = objective._vector("preconditioner", preconditioner)
+def _root(objective: ObjectiveSpec, preconditioner: Tensor) -> Tensor:
+    scales = objective.checked_vector("preconditioner", preconditioner)
     if not (scales > 0).all():
         raise ValueError(
             "preconditioner must be positive and finite in every entry. For Adam, pass "
@@ -86,18 +91,19 @@ def top_eigenvalues(
     >>> top_eigenvalues(bowl, k=2, seed=0).values.round(decimals=3)
     tensor([6., 2.])
     """
-    x = require_objective(objective)._point(x)
+    spec = spec_of(objective)
+    x = spec.checked_point(x)
     rtol, budget = tolerance("rtol", rtol), work_limit("max_iterations", max_iterations)
     one_of("matrix", matrix, MATRICES)
     if count("k", k) > len(x):
         raise ValueError(f"k={k} is more than the {len(x)} trainable parameters. Lower k.")
     require_room_for_eigenpairs(k, x)
-    root = None if preconditioner is None else _root(objective, preconditioner).to(x)
-    return top_eigenpairs(objective, x, rtol, objective._seed(seed), root, 0.0, k, budget, matrix)
+    root = None if preconditioner is None else _root(spec, preconditioner).to(x)
+    return top_eigenpairs(spec, x, rtol, spec.shared_seed(seed), root, 0.0, k, budget, matrix)
 
 
 def top_eigenpairs(
-    objective: Objective,
+    objective: ObjectiveSpec,
     x: Tensor,
     rtol: float,
     seed: int,
@@ -109,8 +115,8 @@ def top_eigenpairs(
 ) -> Eigenpairs:
     """Those of ``root (H + decay) root``, where both are diagonal; without a root, of ``H``."""
 
-    def measure(fitting: Objective) -> Eigenpairs:
-        with fitting._at(x) as loss:
+    def measure(fitting: ObjectiveSpec) -> Eigenpairs:
+        with fitting.at(x) as loss:
             plain, generator = product_with(loss, matrix), generator_for(x.device, seed)
 
             def product(v: Tensor) -> Tensor:
@@ -201,7 +207,8 @@ def spectral_density(
         matrix: ``"hessian"``, or ``"gauss_newton"`` for ``Jᵀ (∇²ℓ) J``, where ``J`` is the Jacobian
             of the outputs and ``∇²ℓ`` the Hessian of the known losses in them.
     """
-    x = require_objective(objective)._point(x)
+    spec = spec_of(objective)
+    x = spec.checked_point(x)
     probes, steps = work_limit("probes", probes), count("steps", steps)
     one_of("matrix", matrix, MATRICES)
     if steps > max(len(x), _HARMLESS_STEPS):
@@ -210,16 +217,16 @@ def spectral_density(
     depth = min(steps, len(x))
     numbers = depth * (len(x) + 6 * depth) + 4 * probes * steps * _GRID_POINTS
     require(numbers, x, f"probes={probes} with steps={steps}", "Lower steps or probes.")
-    seed = objective._seed(seed)
+    seed = spec.shared_seed(seed)
 
-    def measure(fitting: Objective) -> tuple[Tensor, Tensor]:
-        with fitting._at(x) as loss:
+    def measure(fitting: ObjectiveSpec) -> tuple[Tensor, Tensor]:
+        with fitting.at(x) as loss:
             product, generator = product_with(loss, matrix), generator_for(x.device, seed)
             found = quadrature(product, loss.x, probes, steps, generator)
             _has_a_spectrum(loss)
         return found
 
-    nodes, weights = within_memory(objective, measure, x)
+    nodes, weights = within_memory(spec, measure, x)
     low, high = nodes.min().item(), nodes.max().item()
     width = _WIDTH * (max(high - low, _WIDTH * abs(high)) or 1.0)
     grid = torch.linspace(

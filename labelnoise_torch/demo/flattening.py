@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..integrations.callbacks import HessianTraceMonitor, ManifoldDistanceMonitor
 from ..noise import IsotropicNoise, LabelNoise
-from ..optim.penalty import TracePenalty
+from ..optim import TracePenalty
 from .images import Images
 from .training import History, Learner, Setting, Stage, seeded, train
 

@@ -15,8 +15,7 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 from tqdm import tqdm
 
 from ..noise import Noise
-from ..optim.penalty import TracePenalty
-from ..optim.wrapper import NoisyOptimizer
+from ..optim import NoisyOptimizer, TracePenalty
 from ..support.progress import progress
 from ..support.randomness import borrowed_global_state, generator_for, mix
 

@@ -1,9 +1,24 @@
 """The limit of noisy SGD on the manifold: its drift, and its paths."""
 
-import sys
-from importlib import import_module
+from .drift import Drift
+from .examples import examples_in
+from .limit import LimitingDiffusion
+from .problem import Training
+from .simulation import FLOW_STEPS, simulate
+from .step_rule import Group, StepRule, places_in, read_groups, read_moments
+from .trajectory import Trajectory
 
-# Pickles of the first release look for result types and errors in these modules. The package
-# itself has them all.
-for _gone in ("geometry", "krylov", "landscape"):
-    sys.modules[f"{__name__}.{_gone}"] = import_module("..", __name__)
+__all__ = [
+    "FLOW_STEPS",
+    "Drift",
+    "Group",
+    "LimitingDiffusion",
+    "StepRule",
+    "Training",
+    "Trajectory",
+    "examples_in",
+    "places_in",
+    "read_groups",
+    "read_moments",
+    "simulate",
+]

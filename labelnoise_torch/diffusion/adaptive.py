@@ -16,8 +16,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ..manifold.frame import Frame, ResidualFrame
-from ..manifold.linearisation import Linearisation
+from ..manifold import Frame, Linearisation, ResidualFrame
 from ..support.memory import require
 from ..support.randomness import generator_for, signs
 from .label_skew import LabelSkew

@@ -15,7 +15,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..linalg.relaxation import relaxation_weights
-from ..manifold.frame import Frame
+from ..manifold import Frame
 from .adaptive import AdaptiveModel
 from .dynamics import Dynamics
 from .flow_stepper import FlowStepper

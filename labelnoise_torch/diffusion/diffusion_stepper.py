@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ..manifold.flow import ESCAPE
-from ..manifold.frame import Frame
+from ..manifold import ESCAPE, Frame
 from .dynamics import Dynamics
 from .stepper import ESCAPED, LOST_RANK, Stepper
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..manifold.frame import Frame, ResidualFrame
-from ..manifold.second_derivative import compensation, lyapunov_third, weighted_third
+from ..manifold import Frame, ResidualFrame, compensation, lyapunov_third, weighted_third
 from ..support.memory import require
 from ..support.randomness import generator_for, signs
 

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..manifold.errors import AssumptionError
-from ..manifold.frame import Frame
+from ..manifold import AssumptionError, Frame
 from .drift import Drift
 from .noise_models import NoiseModel, UserFunction
 from .step_rule import StepRule

@@ -2,9 +2,7 @@
 
 import torch
 
-from ..objective.batch_loss import BatchLoss
-from ..objective.batches import batch_size, take
-from ..objective.point_loss import PointLoss
+from ..objective import BatchLoss, PointLoss, batch_size, take
 from ..support.memory import raise_if_out_of_memory
 
 

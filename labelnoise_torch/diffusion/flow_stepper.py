@@ -7,9 +7,7 @@ from tqdm import tqdm
 
 from ..linalg.polynomials import combine
 from ..linalg.step_control import step_factor
-from ..manifold.errors import AssumptionError
-from ..manifold.flow import ESCAPE
-from ..manifold.frame import Frame
+from ..manifold import ESCAPE, AssumptionError, Frame
 from .dynamics import Dynamics, NotFiniteError
 from .stepper import ESCAPED, LOST_RANK, Stepper
 from .tableaux import BOGACKI_SHAMPINE, DORMAND_PRINCE, Tableau

@@ -5,11 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..losses.family import DiagonalRoot, LossCall, Root
-from ..manifold.derivatives import Derivatives
-from ..manifold.errors import AssumptionError
-from ..objective.batch_loss import BatchLoss
-from ..objective.point_loss import PointLoss
+from ..losses import DiagonalRoot, LossCall, Root
+from ..manifold import AssumptionError, Derivatives
+from ..objective import BatchLoss, PointLoss
 from ..support.memory import require
 from .examples import examples_in, taken_twice
 
@@ -36,7 +34,7 @@ class LabelCovariance:
         self._examples, self._has_noise = 0, False
         self._ratios: list[Tensor | None] = []
         self._blocks: list[Tensor] = []
-        with derivatives.objective._at(x, higher_order=True) as loss:
+        with derivatives.objective.at(x, higher_order=True) as loss:
             loss.visit(lambda batch: self._add(loss, batch))
             if not self._has_noise:
                 raise AssumptionError(

@@ -5,9 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..manifold.derivatives import Derivatives
-from ..manifold.precision import HALF_THE_DIGITS, epsilon
-from ..objective.batch_loss import BatchLoss
+from ..manifold import HALF_THE_DIGITS, Derivatives, epsilon
+from ..objective import BatchLoss
 
 
 class LabelSkew:
@@ -29,7 +28,7 @@ class LabelSkew:
                     pieces.append(_rows(blocks.flatten(0, -3), start))
                 start += segment.root.shape.numel()
 
-        with derivatives.objective._at(x, higher_order=True) as loss:
+        with derivatives.objective.at(x, higher_order=True) as loss:
             loss.visit(add)
         pieces = pieces or [_rows(x.new_zeros(0, 1, 1), 0)]
         width = max(values.shape[1] for values, _ in pieces)

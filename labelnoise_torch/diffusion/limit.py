@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..manifold.geometry import SOLVE_RTOL
+from ..manifold import SOLVE_RTOL
 from ..noise import Noise, active, check_noise
-from ..objective.objective import Objective, require_objective
-from ..objective.own_noise import own_noise
-from ..support.checks import MOST_PATHS, positive, tolerance, work_limit
+from ..objective import Objective, ObjectiveSpec, own_noise, plain_spec_of, spec_of
 from ..support.memory import require
+from ..support.validation import MOST_PATHS, positive, tolerance, work_limit
 from .drift import Drift
 from .problem import PROBES, Problem, Training
 from .simulation import FLOW_STEPS, simulate
@@ -55,7 +54,8 @@ class LimitingDiffusion:
         optimizer: torch.optim.Optimizer | None = None,
         probes: int = PROBES,
     ) -> None:
-        self._objective = require_objective(objective).under(noise)
+        plain_spec_of(objective)
+        self._public = objective.under(noise)
         if extra_drift is not None and not callable(extra_drift):
             raise TypeError("extra_drift must be a function of x, such as lambda x: -0.1 * x.")
         self._noise, self._extra_drift = active(check_noise(noise)), extra_drift
@@ -66,10 +66,14 @@ class LimitingDiffusion:
             read_groups(self._optimizer)
             places_in(self._optimizer, self._parameters())
 
+    @property
+    def _objective(self) -> ObjectiveSpec:
+        return spec_of(self._public)
+
     def _parameters(self) -> Sequence[Tensor]:
         """A plain function has a copy of its point, for which the optimizer's one tensor stands."""
-        own = self._objective._state.parameters
-        if self._optimizer is None or not self._objective._is_opaque:
+        own = plain_spec_of(self._public).state.parameters
+        if self._optimizer is None or not plain_spec_of(self._public).is_opaque:
             return own
         given = [p for group in self._optimizer.param_groups for p in group["params"]]
         return given if [p.shape for p in given] == [own[0].shape] else own
@@ -95,7 +99,7 @@ class LimitingDiffusion:
                 parameters.
             seed: Fixes the probes of Adam's drift.
         """
-        x, seed = self._objective._point(x), self._objective._seed(seed)
+        x, seed = self._objective.checked_point(x), self._objective.shared_seed(seed)
         problem = Problem(self._objective, self._training(x), x, SOLVE_RTOL, seed)
         return problem.dynamics.drift(problem.frame_at_the_point(), x.dtype)
 
@@ -123,7 +127,7 @@ class LimitingDiffusion:
             max_steps: The most steps of the gradient flow to ``Φ(x)``. Running out raises
                 ``AssumptionError``.
         """
-        x, seed = self._objective._point(x), self._objective._seed(seed)
+        x, seed = self._objective.checked_point(x), self._objective.shared_seed(seed)
         moments, paths = _checked_times(times), work_limit("paths", paths, MOST_PATHS)
         rtol = None if rtol is None else tolerance("rtol", rtol)
         if observe is None:

@@ -6,10 +6,14 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ..manifold.derivatives import Derivatives
-from ..manifold.frame import Frame, ResidualFrame
-from ..manifold.precision import is_negligible
-from ..manifold.second_derivative import compensation, mixed_and_regularization
+from ..manifold import (
+    Derivatives,
+    Frame,
+    ResidualFrame,
+    compensation,
+    is_negligible,
+    mixed_and_regularization,
+)
 from ..noise import CovarianceNoise, IsotropicNoise, LabelNoise, Noise, factor_at
 from ..support.randomness import normal
 from .drift import isotropic_compensation, isotropic_drifts, label_drift, output_noise_drift

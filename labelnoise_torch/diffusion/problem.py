@@ -8,12 +8,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ..manifold.errors import AssumptionError
-from ..manifold.frame import Frame
-from ..manifold.geometry import Geometry, on_manifold_slack
-from ..manifold.linearisation import Linearisation
+from ..manifold import AssumptionError, Frame, Geometry, Linearisation, on_manifold_slack
 from ..noise import LabelNoise, Noise
-from ..objective.objective import Objective
+from ..objective import ObjectiveSpec
 from .adaptive import AdaptiveModel
 from .adaptive_stepper import AdaptiveStepper
 from .dynamics import Dynamics
@@ -45,7 +42,7 @@ class Problem:
     """``objective`` is under the run's noise, and ``rtol`` is the accuracy of the solves."""
 
     def __init__(
-        self, objective: Objective, training: Training, x: Tensor, rtol: float, seed: int
+        self, objective: ObjectiveSpec, training: Training, x: Tensor, rtol: float, seed: int
     ) -> None:
         self._x, self._rtol, self._training = x, rtol, training
         self.geometry = geometry = Geometry(objective, x, rtol)
@@ -56,7 +53,7 @@ class Problem:
         groups = [
             own if place in derivatives.used else replace(own, decay=0) for place, own in pairs
         ]
-        self._rule = rule = StepRule(groups, objective._state.sizes, start)
+        self._rule = rule = StepRule(groups, objective.state.sizes, start)
         self._adaptive = self._adaptive_model(seed) if rule.is_adaptive else None
         noise: NoiseModel = self._adaptive or model_of(
             training.noise, derivatives, start, training.batch_size, x.dtype

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ..objective.kernels import differentiable_kernels
-from ..objective.objective import Objective
+from ..objective import ObjectiveSpec
+from ..support.kernels import differentiable_kernels
 from ..support.progress import progress
 from ..support.randomness import generator_for
 from .diffusion_stepper import DIFFUSION_RTOL, DiffusionStepper
@@ -21,7 +21,7 @@ _ROUGHEST_FLOW = 0.05  # beyond this rtol, a step's estimate of its own error me
 
 
 def simulate(
-    objective: Objective,
+    objective: ObjectiveSpec,
     training: Training,
     times: list[float],
     x: Tensor,

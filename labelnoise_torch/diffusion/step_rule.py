@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..manifold.errors import AssumptionError
-from ..optim.nesting import run_in
-from ..optim.settings import (
+from ..manifold import AssumptionError
+from ..optim import (
     group_limit,
     is_adaptive,
     is_sgd,
     momentum_of,
     momentum_rate,
     options_of,
+    run_in,
     second_moment,
 )
 

@@ -4,8 +4,7 @@ import math
 
 from tqdm import tqdm
 
-from ..manifold.frame import Frame
-from ..manifold.precision import HALF_THE_DIGITS, epsilon
+from ..manifold import HALF_THE_DIGITS, Frame, epsilon
 from .dynamics import Dynamics
 
 LOST_RANK = "the Hessian lost rank or gained it, or the manifold ended"

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from ..monitors import distance, limit, spectrum, trace
-from ..monitors.monitor import Monitor
-from ..objective.training_step import refuse_unsafe_replay
-from ..support.checks import base_named
+from ..monitors import Monitor, distance, limit, spectrum, trace
+from ..objective import refuse_unsafe_replay
+from ..support.validation import base_named
 from .lightning_run import Callback, Driver
 
 _UNGATHERED_STRATEGIES = ("FSDPStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy")

@@ -9,16 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..losses.interception import perturb_stand_in
-from ..monitors.collection import checked_monitors
-from ..monitors.monitor import Monitor
+from ..losses import perturb_stand_in
+from ..monitors import Monitor, checked_monitors
 from ..noise import Noise, check_noise, on_labels
-from ..optim.nesting import run_in
-from ..optim.penalty import TracePenalty, check_penalty
-from ..optim.perturbing import noisy
-from ..optim.wrapper import NoisyOptimizer
-from ..support.checks import base_named
+from ..optim import NoisyOptimizer, TracePenalty, check_penalty, noisy, run_in
 from ..support.randomness import resolve_seed
+from ..support.validation import base_named
 from .unwrapping import bare_optimizer
 
 _MARK = "_labelnoise_attached"

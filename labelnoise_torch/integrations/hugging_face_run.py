@@ -12,15 +12,10 @@ import torch
 from transformers import TrainerCallback
 from transformers.integrations import TensorBoardCallback
 
-from ..monitors.census import Census, census_of
-from ..monitors.collection import load_states, states_of
-from ..monitors.monitor import Monitor
-from ..monitors.run import Length, Run
-from ..monitors.watch import Watch
-from ..objective.isolation import Sink
-from ..objective.ranks import Ranks
-from ..support.checks import base_named
+from ..monitors import Census, Length, Monitor, Run, Watch, census_of, load_states, states_of
+from ..objective import Ranks, Sink
 from ..support.patching import patch
+from ..support.validation import base_named
 from .unwrapping import bare_model, bare_optimizer
 
 _STATE_FILE = "labelnoise_monitors.pt"

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..monitors.watch import Watch
+from ..monitors import Watch
 from ..support.patching import patch, surround
 
 # With these settings a reader passes over a missing key, which would otherwise end the run.

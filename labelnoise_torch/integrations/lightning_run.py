@@ -11,16 +11,11 @@ import pytorch_lightning
 import torch
 from lightning.pytorch.trainer.states import RunningStage
 
-from ..monitors.census import Census, census_of
-from ..monitors.monitor import Monitor
-from ..monitors.run import Length, Run
-from ..monitors.watch import Watch
-from ..objective.isolation import Isolation, Reach
-from ..objective.ranks import Ranks
-from ..objective.training_step import call_training_step, loss_in, silence, transfer_hook
-from ..optim.trainer import noisy_context
-from ..support.checks import base_named
+from ..monitors import Census, Length, Monitor, Run, Watch, census_of
+from ..objective import Isolation, Ranks, Reach, call_training_step, loss_in, silence, transfer_hook
+from ..optim import noisy_context
 from ..support.patching import patch, surround
+from ..support.validation import base_named
 from .lightning_readers import Readers
 
 

@@ -9,17 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..monitors.census import Census
-from ..monitors.collection import checked_monitors, load_states, states_of
-from ..monitors.given import checked_data
-from ..monitors.monitor import Monitor
-from ..monitors.run import Length, Run
-from ..monitors.watch import Watch
-from ..objective.batches import batch_size
-from ..objective.objective import loss_of_a_batch
-from ..objective.ranks import Ranks
-from ..optim.streams import is_distributed
-from ..support.checks import base_named, count, flag
+from ..monitors import (
+    Census,
+    Length,
+    Monitor,
+    Run,
+    Watch,
+    checked_data,
+    checked_monitors,
+    load_states,
+    states_of,
+)
+from ..objective import Ranks, batch_size, loss_of_a_batch
+from ..optim import is_distributed
+from ..support.validation import base_named, count, flag
 from .unwrapping import bare_model, bare_optimizer
 
 

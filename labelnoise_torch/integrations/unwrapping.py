@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..support.checks import base_named
+from ..support.validation import base_named
 
 _MODEL_WRAPPERS = {
     "DistributedDataParallel": "module",

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
-from ..support.checks import one_of
+from ..support.validation import one_of
 
 LEVEL_NAMES = {"classes": "flip", "binary": "flip", "real": "std"}
 

@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge
 
 from ..support.internals import version
 from ..support.randomness import signs
-from ..support.tape import unguarded
+from ..support.validation import validating
 from .laws import Law, Levels, widened
 from .masks import may_rule_out, possible_classes
 from .targets import check_values
@@ -132,7 +132,7 @@ class LossCall(ABC):
         if self.is_training_step:
             return possible_classes(logits) if not logits.is_cpu or may_rule_out(logits) else None
         key = "is_masked", self.batch_index
-        with suppress(RuntimeError), unguarded():  # under vmap, it is as it was without
+        with suppress(RuntimeError), validating():  # under vmap, it is as it was without
             self.memory[key] = may_rule_out(logits)
         return possible_classes(logits) if self.memory.get(key) else None
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from ..support.internals import argument_of_caller
+from ..support.intrusions import argument_of_caller
 from .family import LossCall
 from .registry import FAMILY_OF
 from .reuse import TargetUses

@@ -11,8 +11,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..support.arguments import METADATA, tensors_in, value_sources
 from ..support.internals import Node
+from ..support.nested import METADATA, tensors_in, value_sources
 from ..support.regions import Marked, Region, regions_of
 from .family import LossCall
 from .laws import Classes, Law, Signs

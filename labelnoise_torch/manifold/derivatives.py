@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 from torch.func import grad, vmap
 
-from ..objective.batch_loss import BatchLoss
-from ..objective.cost import Cost
-from ..objective.graph import NOT_SMOOTH
-from ..objective.hessian import has_second_derivative
-from ..objective.loaders import EMPTY
-from ..objective.merging import batches_at_once
-from ..objective.objective import Objective
-from ..objective.point_loss import PointLoss
+from ..objective import (
+    EMPTY,
+    BatchLoss,
+    Cost,
+    ObjectiveSpec,
+    PointLoss,
+    batches_at_once,
+    has_second_derivative,
+)
+from ..support.graph import NOT_SMOOTH
 from ..support.internals import OperationWatcher
 from .errors import AssumptionError
 from .kinks import has_kink
@@ -43,15 +45,17 @@ class Derivatives:
     that are regular at their minimum. ``irregularity`` says why one is not.
     """
 
-    def __init__(self, objective: Objective, x: Tensor, has_dense_hessian: bool = False) -> None:
+    def __init__(
+        self, objective: ObjectiveSpec, x: Tensor, has_dense_hessian: bool = False
+    ) -> None:
         self.size, self.residual, self._start = len(x), Residual(), x
         self.irregularity: str | None = None
         self.is_differentiable = self._has_residual = True
         self._kinds: set[str] = set()
         self.used: set[int] = set()  # the places of the parameters that get a gradient
-        with objective._at(x, higher_order=True) as loss:
-            self.objective = objective._in_memory(loss)
-            loss, cost, weights = loss.over(self.objective._batches), Cost(), dict[int, float]()
+        with objective.at(x, higher_order=True) as loss:
+            self.objective = objective.in_memory(loss)
+            loss, cost, weights = loss.over(self.objective.batches), Cost(), dict[int, float]()
             with OperationWatcher(cost.add):
                 loss.visit(lambda batch: weights.update({batch.index: batch.weight}))
             if not (total := sum(weights.values())):
@@ -96,8 +100,8 @@ class Derivatives:
             )
 
     def require_smooth(self) -> None:
-        findings, suspects = self.objective._findings, self.suspects
-        if findings.is_smooth:
+        checks, suspects = self.objective.checks, self.suspects
+        if checks.is_smooth:
             return
         if has_kink(self.objective, self._start, _LINES_FOR_SUSPECTS if suspects else 1):
             cause = f", probably from {' or '.join(suspects)}" if suspects else ""
@@ -107,20 +111,20 @@ class Derivatives:
                 f"{cause}. ReLU networks are outside the theory. Use tanh, GELU or softplus, and "
                 "average pooling. The trace and the distance still make sense."
             )
-        findings.is_smooth = not suspects
+        checks.is_smooth = not suspects
 
     def each_batch(self, x: Tensor, skipped: int = 0) -> Iterator[tuple[PointLoss, BatchLoss]]:
         """One at a time. The model is no longer held when a batch is handed out."""
         for index in list(self.shares)[skipped:]:
-            with self.objective._alone_at(x, higher_order=True) as loss:
+            with self.objective.alone_at(x, higher_order=True) as loss:
                 (batch,) = self._batch_losses(loss, [index])
             yield loss, batch
 
     def _over_batches(self, x: Tensor, use: Callable[[BatchLoss], T]) -> list[T]:
-        leaves = self.objective._state.split(x)
-        if self.objective._findings.writes_weights:
+        leaves = self.objective.state.split(x)
+        if self.objective.checks.writes_weights:
             leaves = [leaf.clone() for leaf in leaves]
-        with torch.enable_grad(), self.objective._holding(x, leaves, higher_order=True) as loss:
+        with torch.enable_grad(), self.objective.holding(x, leaves, higher_order=True) as loss:
             return [use(batch) for batch in self._batch_losses(loss, self.shares)]
 
     def value(self, x: Tensor) -> Tensor:

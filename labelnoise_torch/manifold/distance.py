@@ -8,15 +8,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ..curvature.gauss_newton import gauss_newton
+from ..curvature import gauss_newton
 from ..linalg.conjugate_gradients import ConjugateGradients
 from ..linalg.descent import Descent
 from ..linalg.vectors import resolution
-from ..objective.batch_loss import BatchLoss
-from ..objective.hessian import has_second_derivative
-from ..objective.merging import merged
-from ..objective.objective import Objective
-from ..objective.point_loss import PointLoss
+from ..objective import BatchLoss, ObjectiveSpec, PointLoss, has_second_derivative, merged
 from ..support.progress import progress
 from .errors import NO_MINIMISER, AssumptionError
 from .flow import gradient_flow, has_faded_out
@@ -84,7 +80,9 @@ def _is_curved(batch: BatchLoss) -> bool:
 class _Journey:
     """A descent on an objective, and the signs that it has arrived."""
 
-    def __init__(self, objective: Objective, start: Tensor, has_floor: bool, rtol: float) -> None:
+    def __init__(
+        self, objective: ObjectiveSpec, start: Tensor, has_floor: bool, rtol: float
+    ) -> None:
         self._objective, self._start, self._has_floor = objective, start, has_floor
         self._rtol, self._size, self._latest_excess = rtol, 1 + start.norm().item(), math.nan
         self._descent = Descent(self._evaluate, start)
@@ -96,7 +94,7 @@ class _Journey:
             excess = batch.excess() if self._has_floor else x.new_tensor(math.nan)
             return torch.cat([batch.gradient(), batch.value.detach()[None], excess[None]])
 
-        with self._objective._at(x) as loss:
+        with self._objective.at(x) as loss:
             found = loss.mean(on_batch, x.new_empty(len(x) + 2), must_be_finite=x is self._start)
         value, self._latest_excess = found[-2:].tolist()
         return value if found[:-1].sum().isfinite() else math.inf, found[:-2]
@@ -106,7 +104,7 @@ class _Journey:
             has_arrived = self._advance(budget, bar)
             if not has_arrived and self._passes < budget:
                 point = self._descent.point
-                if (wide := self._objective._widest(point)).dtype != point.dtype:
+                if (wide := self._objective.widest(point)).dtype != point.dtype:
                     self._descent.restart(wide)
                     self._excess, self._passes = self._latest_excess, self._passes + 1
                     if not self._length:
@@ -151,25 +149,25 @@ class _Journey:
         self._near_for = self._near_for + 1 if is_near and is_low else 0
 
 
-def descent_distance(objective: Objective, x: Tensor, rtol: float, budget: int) -> Distance:
+def descent_distance(objective: ObjectiveSpec, x: Tensor, rtol: float, budget: int) -> Distance:
     objective = merged(objective, x)
-    with objective._at(x) as loss:
+    with objective.at(x) as loss:
         has_floor = _has_known_floor(loss)
         descends = has_floor or len(x) > DENSE_HESSIAN or not _has_hessian(loss)
     if descends:
         return _Journey(objective, x, has_floor, rtol).run(budget)
     # Without a floor it is hard to tell when a descent has arrived. The flow can, at a price.
-    objective = objective._gathered()
-    x = objective._widest(x)
+    objective = objective.gathered()
+    x = objective.widest(x)
     end = gradient_flow(objective, x, math.inf, _FLOW_SHARE * rtol, budget)
     has_arrived = end.is_finished and not has_faded_out(objective, x, end.point)
     return Distance((end.point - x).norm().item(), has_arrived, end.steps)
 
 
-def linear_distance(objective: Objective, x: Tensor, rtol: float, budget: int) -> Distance:
+def linear_distance(objective: ObjectiveSpec, x: Tensor, rtol: float, budget: int) -> Distance:
     """``‖G⁺ ∇L‖``, in float64: in float32 the flat directions are lost to rounding."""
-    x = objective._widest(x)
-    with merged(objective, x)._at(x) as loss, progress("distance", budget) as bar:
+    x = objective.widest(x)
+    with merged(objective, x).at(x) as loss, progress("distance", budget) as bar:
         if not (
             _has_known_floor(loss) and _has_hessian(loss) and loss.holds_everywhere(_is_curved)
         ):

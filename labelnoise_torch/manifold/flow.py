@@ -16,8 +16,7 @@ from ..linalg.lanczos import Lanczos
 from ..linalg.relaxation import phi
 from ..linalg.step_control import step_factor
 from ..linalg.vectors import Product
-from ..objective.hessian import hessian
-from ..objective.objective import Objective
+from ..objective import ObjectiveSpec, hessian
 from ..support.progress import progress
 from .errors import AssumptionError
 
@@ -72,7 +71,7 @@ class _Exponentials:
 class Rescaled:
     """The loss in the variables ``x / √S``, whose gradient flow is ``−S ∇L``."""
 
-    def __init__(self, objective: Objective, scales: Tensor | None) -> None:
+    def __init__(self, objective: ObjectiveSpec, scales: Tensor | None) -> None:
         self._objective, self.root = objective, 1.0 if scales is None else scales.sqrt()
 
     def gradient(self, point: Tensor) -> Tensor:
@@ -81,7 +80,7 @@ class Rescaled:
     @contextmanager
     def at(self, point: Tensor) -> Iterator[tuple[Tensor, Product]]:
         """The gradient, and the product with the Hessian."""
-        with self._objective._at(self.root * point) as loss:
+        with self._objective.at(self.root * point) as loss:
             product = hessian(loss)
             yield self.root * loss.gradient(), lambda v: self.root * product(self.root * v)
 
@@ -95,7 +94,7 @@ class FlowEnd:
 
 
 def gradient_flow(
-    objective: Objective,
+    objective: ObjectiveSpec,
     start: Tensor,
     duration: float,
     rtol: float,
@@ -191,7 +190,7 @@ def _advance(
     return x, 0.0, step
 
 
-def has_faded_out(objective: Objective, start: Tensor, end: Tensor) -> bool:
+def has_faded_out(objective: ObjectiveSpec, start: Tensor, end: Tensor) -> bool:
     """Whether a descent stopped only because its gradient faded, as on a loss that falls for ever.
 
     Short of a true minimiser there is still a slope, or else the loss rises again behind it.

@@ -9,9 +9,7 @@ from functools import cached_property
 from torch import Tensor
 
 from ..linalg.lanczos import largest_eigenpairs
-from ..objective.hessian import hessian
-from ..objective.merging import merged
-from ..objective.objective import Objective
+from ..objective import ObjectiveSpec, hessian, merged
 from ..support.memory import require
 from ..support.randomness import generator_for
 from .approach import approach, leap
@@ -60,9 +58,9 @@ class Geometry:
     ``scales`` are those of its frames and of its gradient flow.
     """
 
-    def __init__(self, objective: Objective, x: Tensor, rtol: float = SOLVE_RTOL) -> None:
-        objective, self._rtol, self._asked = objective._gathered(), rtol, x.dtype
-        self.start = objective._widest(x)
+    def __init__(self, objective: ObjectiveSpec, x: Tensor, rtol: float = SOLVE_RTOL) -> None:
+        objective, self._rtol, self._asked = objective.gathered(), rtol, x.dtype
+        self.start = objective.widest(x)
         is_small = len(x) <= DENSE_HESSIAN
         self.derivatives = Derivatives(merged(objective, self.start), self.start, is_small)
         self.objective = self.derivatives.objective
@@ -170,7 +168,7 @@ class Geometry:
         if has_faded_out(self.objective, self.start, x):
             raise AssumptionError(NO_MINIMISER)
         options = x, 1, _ROUGH_RTOL, _ROUGH_BUDGET, generator_for(x.device, "saddle")
-        with self.objective._at(x) as loss:
+        with self.objective.at(x) as loss:
             product = hessian(loss)
             top = largest_eigenpairs(product, *options).values.item()
             lowest = -largest_eigenpairs(lambda v: -product(v), *options).values.item()

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..objective.kernels import differentiable_kernels
-from ..per_example.factors import Factor
-from ..per_example.jacobian import ExampleJacobian
+from ..per_example import ExampleJacobian, Factor
+from ..support.kernels import differentiable_kernels
 from ..support.progress import progress
 from ..support.randomness import generator_for, normal
 from .linearisation import Block, Linearisation
@@ -65,7 +64,7 @@ def _by_columns(jacobian: Linearisation, scales: Tensor | None) -> Gram:
 def factored_gram(jacobian: Linearisation, scales: Tensor | None, dtype: torch.dtype) -> Gram:
     """Each round holds the factors of as many batches as fit, and passes the later ones by them."""
     derivatives, flops, orders = jacobian.derivatives, 0, list[Tensor]()
-    split = derivatives.objective._state.split
+    split = derivatives.objective.state.split
     pieces = None if scales is None else split(scales.to(jacobian.dtype))
     matrix = jacobian.x.new_zeros(derivatives.outputs, derivatives.outputs, dtype=dtype)
 

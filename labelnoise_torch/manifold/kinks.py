@@ -10,8 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..objective.objective import Objective
-from ..objective.point_loss import PointLoss
+from ..objective import ObjectiveSpec, PointLoss
 from ..support.memory import raise_if_out_of_memory
 from ..support.randomness import generator_for, normal
 
@@ -26,9 +25,9 @@ _MOST_HALVINGS = 40
 _REACHES = (1.0, 0.1, 0.01)
 
 
-def has_kink(objective: Objective, x: Tensor, lines: int) -> bool:
+def has_kink(objective: ObjectiveSpec, x: Tensor, lines: int) -> bool:
     """On its first batch, along lines through ``x`` on which each signal moves by its own size."""
-    with objective._alone_at(x) as loss:
+    with objective.alone_at(x) as loss:
         index, batch = next(loss.batches())
         spread, generator = loss.spread(), generator_for(x.device, "kinks")
 
@@ -38,7 +37,7 @@ def has_kink(objective: Objective, x: Tensor, lines: int) -> bool:
     def along(direction: Tensor) -> Callable[[float], float]:
         def at(position: float) -> float:
             try:
-                with objective._alone_at(x + position * direction) as there:
+                with objective.alone_at(x + position * direction) as there:
                     return slope(there, direction)
             except (ValueError, RuntimeError, ArithmeticError) as error:  # outside its domain
                 raise_if_out_of_memory(error)

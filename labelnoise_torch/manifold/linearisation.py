@@ -9,14 +9,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..curvature.gauss_newton import WhitenedJacobian
+from ..curvature import WhitenedJacobian
 from ..linalg.vectors import Product
-from ..losses.family import Root
-from ..objective.batch_loss import BatchLoss
-from ..objective.graph import backward, flattened
-from ..per_example.norms import ExampleNorms
-from ..per_example.passes import ExamplePasses
-from ..per_example.squares import ExampleSquares
+from ..losses import Root
+from ..objective import BatchLoss
+from ..per_example import ExampleNorms, ExamplePasses, ExampleSquares
+from ..support.graph import backward, flattened
 from ..support.randomness import generator_for, signs
 from .derivatives import Derivatives
 
@@ -76,7 +74,7 @@ class Linearisation:
 
     def passes(self, kind: type[P], block: Block) -> P:
         generator = generator_for(self.x.device, "separation")
-        return kind(block.batch, block.roots, self.derivatives.objective._findings, generator)
+        return kind(block.batch, block.roots, self.derivatives.objective.checks, generator)
 
     @cached_property
     def residual(self) -> Tensor:
@@ -111,7 +109,7 @@ class Linearisation:
         """``∇ tr(A S Aᵀ)`` with ``S`` held fixed: a sum of per-example norms."""
         weights = None
         if scales is not None:
-            pieces = self.derivatives.objective._state.split(scales)
+            pieces = self.derivatives.objective.state.split(scales)
             lowest, weights = torch.stack([torch.stack(p.aminmax()) for p in pieces]).T
             if not torch.equal(lowest, weights):
                 return self.diagonal_slopes(scales, scales.new_empty(0, 0, len(scales)))[0]

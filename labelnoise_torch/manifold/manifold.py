@@ -6,11 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..curvature.spectrum import top_eigenvalues
-from ..objective.merging import merged
-from ..objective.objective import Objective, require_objective
-from ..objective.own_noise import own_noise
-from ..support.checks import non_negative, one_of, tolerance, work_limit
+from ..curvature import top_eigenvalues
+from ..objective import (
+    Objective,
+    ObjectiveSpec,
+    merged,
+    own_noise,
+    plain_spec_of,
+    spec_of,
+)
+from ..support.validation import non_negative, one_of, tolerance, work_limit
 from .distance import DISTANCES, Distance
 from .errors import AssumptionError
 from .flow import gradient_flow
@@ -58,8 +63,13 @@ class Manifold:
     tensor([0.6000, 0.8000])
     """
 
+    @property
+    def _objective(self) -> ObjectiveSpec:
+        return spec_of(self._public)
+
     def __init__(self, objective: Objective) -> None:
-        self._objective = require_objective(objective)
+        plain_spec_of(objective)
+        self._public = objective
 
     def flow(
         self, duration: float, x: Tensor | None = None, *, rtol: float = 1e-7, max_steps: int = 2000
@@ -72,10 +82,10 @@ class Manifold:
             rtol: The error allowed in each step, against the distance moved.
             max_steps: The most steps of the integrator. Running out raises ``AssumptionError``.
         """
-        x, duration = self._objective._point(x), non_negative("duration", duration)
+        x, duration = self._objective.checked_point(x), non_negative("duration", duration)
         rtol, max_steps = tolerance("rtol", rtol), work_limit("max_steps", max_steps)
-        objective = self._objective._gathered()
-        wide = objective._widest(x)
+        objective = self._objective.gathered()
+        wide = objective.widest(x)
         end = gradient_flow(merged(objective, wide), wide, duration, rtol, max_steps)
         if not end.is_finished:
             raise AssumptionError(
@@ -95,7 +105,7 @@ class Manifold:
             rtol: The error allowed in each step, against the distance moved.
             max_steps: The most steps of the integrator. Running out raises ``AssumptionError``.
         """
-        x = self._objective._point(x)
+        x = self._objective.checked_point(x)
         rtol, max_steps = tolerance("rtol", rtol), work_limit("max_steps", max_steps)
         return Geometry(self._objective, x).limit(rtol, max_steps).to(x.dtype)
 
@@ -118,9 +128,12 @@ class Manifold:
                 ``"linear"`` gives the length of one Gauss-Newton step, which is right only very
                 near the manifold. In mid-run it can be many times too large.
         """
-        x, measure = self._objective._point(x), DISTANCES[one_of("method", method, DISTANCES)]
+        x, measure = (
+            self._objective.checked_point(x),
+            DISTANCES[one_of("method", method, DISTANCES)],
+        )
         rtol, budget = tolerance("rtol", rtol), work_limit("max_iterations", max_iterations)
-        with self._objective._ranks.together():
+        with self._objective.ranks.together():
             return measure(self._objective, x, rtol, budget)
 
     def _frame(self, x: Tensor, must_be_smooth: bool) -> Frame:
@@ -137,7 +150,7 @@ class Manifold:
             v: The flat vector.
             x: A point on the manifold, as from ``project``; by default the model's parameters.
         """
-        x, v = self._objective._point(x), self._objective._vector("v", v)
+        x, v = self._objective.checked_point(x), self._objective.checked_vector("v", v)
         frame = self._frame(x, must_be_smooth=False)
         return frame.tangent(v.to(frame.x)[None, None])[0, 0].to(x.dtype)
 
@@ -149,7 +162,7 @@ class Manifold:
             covariance: ``Σ``, a symmetric ``(D, D)`` matrix.
             x: A point on the manifold, as from ``project``; by default the model's parameters.
         """
-        x = self._objective._point(x)
+        x = self._objective.checked_point(x)
         if not isinstance(covariance, Tensor) or covariance.shape != (len(x), len(x)):
             found = tuple(covariance.shape) if isinstance(covariance, Tensor) else type(covariance)
             raise ValueError(
@@ -181,9 +194,9 @@ class Manifold:
         Args:
             x: The point; by default the model's parameters.
         """
-        x, problems, rank, gap = self._objective._point(x), [], None, None
-        wide = self._objective._widest(x)
-        top = top_eigenvalues(self._objective, wide, rtol=_STABILITY_RTOL, seed=0).values.item()
+        x, problems, rank, gap = self._objective.checked_point(x), [], None, None
+        wide = self._objective.widest(x)
+        top = top_eigenvalues(self._public, wide, rtol=_STABILITY_RTOL, seed=0).values.item()
         try:
             geometry = Geometry(self._objective, wide)
             if noise := own_noise(geometry.objective, wide):

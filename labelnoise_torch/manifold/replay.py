@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ..accelerators.tape import OtherPathError, Tape
 from ..support.memory import raise_if_out_of_memory
-from ..support.tape import OtherPathError, Tape, unguarded
+from ..support.validation import validating
 from .derivatives import Derivatives
 from .gram import factored_gram
 from .linearisation import Linearisation
@@ -37,7 +38,7 @@ class Replayed:
 
     def _function(self, rows: Tensor) -> list[Tensor]:
         jacobian = Linearisation(self._derivatives, rows[0])
-        with unguarded():  # the model's own branches are all in its forward pass
+        with validating():  # the model's own branches are all in its forward pass
             gram = factored_gram(jacobian, self._scales, rows.dtype).matrix
             factor, failure = torch.linalg.cholesky_ex(gram)
 
@@ -50,7 +51,7 @@ class Replayed:
     def _tried_tape(self, rows: Tensor, truth: Function) -> Tape | None:
         """If it agrees with the truth at a point far from its own."""
         far = rows.clone()
-        with self._derivatives.objective._alone_at(rows[0]) as loss:
+        with self._derivatives.objective.alone_at(rows[0]) as loss:
             far[0] = loss.distant_point(0.1)
         try:
             tape, rtol = Tape(self._function, rows), epsilon(rows, HALF_THE_DIGITS)

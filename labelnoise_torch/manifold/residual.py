@@ -7,8 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..losses.family import Root
-from ..objective.batch_loss import BatchLoss
+from ..losses import Root
+from ..objective import BatchLoss
 from .errors import NO_MINIMISER, AssumptionError
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..objective.cost import Cost
+from ..objective import Cost
 from .run import Length
 
 # Writing one number to memory takes as long as this many floating-point operations.

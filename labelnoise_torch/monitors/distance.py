@@ -3,12 +3,9 @@
 from typing import Any
 
 from ..linalg.lbfgs import memory_size
-from ..manifold.distance import DISTANCES
-from ..manifold.errors import AssumptionError
-from ..manifold.manifold import Manifold
-from ..objective.batch_loss import BatchLoss
-from ..objective.objective import Objective
-from ..support.checks import one_of, tolerance, work_limit
+from ..manifold import DISTANCES, AssumptionError, Manifold
+from ..objective import BatchLoss, ObjectiveSpec, objective_of
+from ..support.validation import one_of, tolerance, work_limit
 from .monitor import LossFunction, Monitor, NoiseChoice, Occasion, with_shared_arguments
 
 # What an iteration of the descent spends on each step that it remembers.
@@ -68,9 +65,9 @@ class ManifoldDistanceMonitor(Monitor):
             None if max_iterations is None else work_limit("max_iterations", max_iterations)
         )
 
-    def _measure(self, occasion: Occasion, objective: Objective) -> dict[str, float]:
+    def _measure(self, occasion: Occasion, objective: ObjectiveSpec) -> dict[str, float]:
         metrics = {}
-        with objective._at(objective.point()) as loss:
+        with objective.at(objective.point()) as loss:
             if loss.holds_everywhere(lambda batch: batch.is_plain_sum and batch.has_floor):
                 excess = loss.mean(BatchLoss.excess, loss.x.new_zeros(()))
                 metrics["manifold/excess_loss"] = excess.item()
@@ -80,7 +77,7 @@ class ManifoldDistanceMonitor(Monitor):
         affordable = min(self._affordable(occasion, each, 10, 500), max(int(spare), 10))
         budget = self._budget or affordable
         try:
-            distance = Manifold(objective).distance(
+            distance = Manifold(objective_of(objective)).distance(
                 rtol=self._rtol, max_iterations=budget, method=self._method
             )
         except AssumptionError as error:

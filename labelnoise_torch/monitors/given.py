@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from ..objective.batches import batch_size
-from ..objective.loaders import as_batches, is_one_share, known_length
+from ..objective import as_batches, batch_size, is_one_share, known_length
 from ..support.randomness import borrowed_global_state, rewound_generators
 from .rows import kept
 from .sample import Portion

@@ -8,19 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..curvature.root_diagonal import root_diagonal
-from ..curvature.trace import hessian_trace
-from ..diffusion.step_rule import Group, places_in, read_groups, read_moments
-from ..manifold.errors import AssumptionError
+from ..curvature import hessian_trace, root_diagonal
+from ..diffusion import Group, places_in, read_groups, read_moments
+from ..manifold import AssumptionError
 from ..noise import LabelNoise, Noise, active
-from ..objective.objective import Objective
-from ..objective.own_noise import own_noise
-from ..objective.selection import named_weights
-from ..optim.record import is_storable
-from ..optim.run import NoisyRun
-from ..optim.settings import is_adaptive
-from ..support.checks import MOST_PATHS, non_negative, tolerance, work_limit
+from ..objective import ObjectiveSpec, named_weights, objective_of, own_noise
+from ..optim import NoisyRun, is_adaptive, is_storable
 from ..support.randomness import mix
+from ..support.validation import MOST_PATHS, non_negative, tolerance, work_limit
 from .moment import gathered
 from .monitor import LossFunction, Monitor, NoiseChoice, Occasion, with_shared_arguments
 from .prediction import Prediction, Stretch, advance, projected, require_predictable, training_of
@@ -170,7 +165,7 @@ class LimitMonitor(Monitor):
         self._sealed = self._stretches[-1] if self._stretches else None
         return self._points is not None, self._sealed
 
-    def _measure(self, occasion: Occasion, objective: Objective) -> dict[str, float]:
+    def _measure(self, occasion: Occasion, objective: ObjectiveSpec) -> dict[str, float]:
         run, (has_begun, last) = occasion.run, occasion.note
         groups = self._groups(run)
         if not run.ranks.first(has_begun and self._points is not None):
@@ -179,7 +174,7 @@ class LimitMonitor(Monitor):
         stretches, self._stretches = self._stretches[:due], self._stretches[due:]
         training, self._training = self._training, frozenset()
         try:
-            objective, noisy = objective._gathered(), run.noisy_runs()[0]
+            objective, noisy = objective.gathered(), run.noisy_runs()[0]
             if reason := own_noise(objective, objective.point(), training):
                 raise AssumptionError(f"This run is outside the theory. {reason}")
             require_predictable(objective, noisy, self._noise(run))
@@ -202,7 +197,7 @@ class LimitMonitor(Monitor):
 
     def _predict(
         self,
-        objective: Objective,
+        objective: ObjectiveSpec,
         run: NoisyRun,
         groups: list[Group],
         stretches: list[Stretch],
@@ -221,12 +216,15 @@ class LimitMonitor(Monitor):
                 advance(objective, training, prediction, *options),
                 stretch.mean_groups(),
             )
-        own = [groups[place] for place in places_in(run.inner, objective._state.parameters)]
+        own = [groups[place] for place in places_in(run.inner, objective.state.parameters)]
         project = partial(projected, objective, own, prediction.moments, self._rtol)
         if not stretches:
             prediction = replace(prediction, points=torch.stack([*map(project, prediction.points)]))
         points = prediction.points
-        traces = [hessian_trace(objective, p, rtol=_TRACE_RTOL, seed=0).value for p in points]
+        traces = [
+            hessian_trace(objective_of(objective), p, rtol=_TRACE_RTOL, seed=0).value
+            for p in points
+        ]
         gap = (points - project(x)).square().sum(1).mean().sqrt()
         metrics = {"limit/trace": sum(traces) / len(traces), "limit/gap": gap.item()}
         if groups[0].forgetting:

@@ -9,13 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..objective.isolation import LARGEST_COPY, Reach, Sink, copied_iterator
-from ..objective.model_state import ModelState, Modes, may_follow_training
-from ..objective.snapshot import Snapshot
-from ..optim.gradients import is_sharded
-from ..optim.nesting import nested
+from ..objective import (
+    LARGEST_COPY,
+    ModelState,
+    Modes,
+    Reach,
+    Snapshot,
+    copied_iterator,
+    may_follow_training,
+)
+from ..optim import is_sharded, nested
+from ..support.intrusions import without_barriers
 from ..support.memory import usable_bytes
-from ..support.patching import patch
 from .run import Run
 
 # A measurement holds the gathered weights, a working copy, and at least this many vectors.
@@ -113,8 +118,7 @@ class Moment:
                 values[id(tensor)] = gathered(values.get(id(tensor), tensor).detach())
             run.quieten(self.clock, is_checked, stack)
             _drop_distributed_hooks(run.model)
-            # A barrier has no tensor, so no mode would see it.
-            patch(torch.distributed, "barrier", Sink(), stack)
+            stack.enter_context(without_barriers())
             tensors = (each for each in snapshot.values.values() if isinstance(each, Tensor))
             shapes = frozenset(each.shape for each in tensors if not each.requires_grad)
             yield Stage(run, self._weights, self.training, self._reach, values, shapes)

@@ -18,9 +18,9 @@ from ..noise import (
     check_noise,
     on_labels,
 )
-from ..objective.objective import Objective
-from ..support.checks import count, flag
+from ..objective import ObjectiveSpec
 from ..support.memory import is_out_of_memory
+from ..support.validation import count, flag
 from .given import checked_data
 from .run import Run
 from .subject import Prepared, Wish
@@ -120,7 +120,7 @@ class Monitor:
     def _note(self, run: Run) -> Any:
         """What the measurement needs of the optimizer, which may have moved on by then."""
 
-    def _measure(self, occasion: Occasion, objective: Objective) -> dict[str, float]:
+    def _measure(self, occasion: Occasion, objective: ObjectiveSpec) -> dict[str, float]:
         raise NotImplementedError
 
     def _take(self, occasion: Occasion) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..objective.ranks import PeerFailedError
+from ..objective import PeerFailedError
 from .dashboard import write_layout
 from .moment import Moment
 from .monitor import Monitor, Occasion

@@ -8,18 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..diffusion.examples import examples_in
-from ..diffusion.problem import Training
-from ..diffusion.simulation import FLOW_STEPS, simulate
-from ..diffusion.step_rule import Group, StepRule, places_in
-from ..manifold.errors import AssumptionError
-from ..manifold.geometry import Geometry
-from ..manifold.linearisation import Linearisation
+from ..diffusion import FLOW_STEPS, Group, StepRule, Training, examples_in, places_in, simulate
+from ..manifold import AssumptionError, Geometry, Linearisation
 from ..noise import CovarianceNoise, LabelNoise, Noise
-from ..objective.batches import batch_size
-from ..objective.objective import Objective
-from ..optim.record import describe, is_storable, rebuild
-from ..optim.run import NoisyRun
+from ..objective import ObjectiveSpec, batch_size
+from ..optim import NoisyRun, describe, is_storable, rebuild
 from ..support.randomness import mix
 
 # Within a stretch, the share by which a setting may differ from that of its first step. The mean
@@ -115,7 +108,7 @@ class Prediction:
 
 
 def training_of(
-    objective: Objective,
+    objective: ObjectiveSpec,
     run: NoisyRun,
     stretch: Stretch,
     prediction: Prediction,
@@ -123,14 +116,14 @@ def training_of(
 ) -> Training:
     _require_same_parameters(objective, run, stretch.noise)
     x, groups = prediction.points[0], stretch.mean_groups()
-    with objective._at(x) as loss:
+    with objective.at(x) as loss:
         # A language model's batch size counts tokens.
         rows_each = loss.mean(
             lambda batch: x.new_tensor(batch_size(batch.batch) / examples_in(loss, batch)),
             x.new_zeros(()),
         )
     size = round(stretch.time / stretch.time_per_example / rows_each.item(), 4)
-    places = places_in(run.inner, objective._state.parameters)
+    places = places_in(run.inner, objective.state.parameters)
     if max(places) >= len(groups):
         raise AssumptionError("The optimizer has gained parameters.")
     return Training(
@@ -139,7 +132,7 @@ def training_of(
 
 
 def advance(
-    objective: Objective,
+    objective: ObjectiveSpec,
     training: Training,
     prediction: Prediction,
     time: float,
@@ -166,10 +159,10 @@ def advance(
 
 
 def projected(
-    objective: Objective, groups: list[Group], moments: Tensor | None, rtol: float, x: Tensor
+    objective: ObjectiveSpec, groups: list[Group], moments: Tensor | None, rtol: float, x: Tensor
 ) -> Tensor:
     """``Φ(x)`` for an optimizer with these settings of each parameter, and this ``v``."""
-    geometry, sizes = Geometry(objective, x), objective._state.sizes
+    geometry, sizes = Geometry(objective, x), objective.state.sizes
     if all(group.rate for group in groups):  # as they are not at the start of a warm-up
         rule, start = StepRule(groups, sizes, geometry.start), geometry.start
         if rule.is_adaptive and (moments is None or moments.isnan().any()):
@@ -179,14 +172,14 @@ def projected(
     return geometry.limit(rtol, FLOW_STEPS).to(x.dtype)
 
 
-def require_predictable(objective: Objective, run: NoisyRun, noise: Noise | None) -> None:
+def require_predictable(objective: ObjectiveSpec, run: NoisyRun, noise: Noise | None) -> None:
     """Raise for a model or an optimizer that no amount of data would make predictable."""
     _require_same_parameters(objective, run, noise)
     Geometry(objective, objective.point()).derivatives.require_smooth()
 
 
-def _require_same_parameters(objective: Objective, run: NoisyRun, noise: Noise | None) -> None:
-    parameters = objective._state.parameters
+def _require_same_parameters(objective: ObjectiveSpec, run: NoisyRun, noise: Noise | None) -> None:
+    parameters = objective.state.parameters
     if not set(map(id, parameters)) <= set(map(id, run.trainable())):
         raise AssumptionError("Some trainable parameters are not in the optimizer. Freeze them.")
     is_reordered = list(map(id, run.trainable())) != list(map(id, parameters))

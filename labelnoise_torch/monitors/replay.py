@@ -9,14 +9,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..losses.interception import all_options
-from ..objective.batches import prepared
-from ..objective.graph import backward
-from ..objective.isolation import ASK_FOR_LOSS
-from ..objective.kernels import has_refused_autocast
-from ..objective.model_state import spans_ranks
-from ..objective.objective import assembled
-from ..optim.gradients import is_sharded
+from ..losses import all_options
+from ..objective import ASK_FOR_LOSS, ObjectiveSpec, prepared, spans_ranks
+from ..optim import is_sharded
+from ..support.graph import backward
+from ..support.intrusions import has_refused_autocast
 from ..support.randomness import borrowed_global_state, generator_for, normal
 from .moment import Moment, Stage
 from .rows import with_own_objects
@@ -80,13 +77,15 @@ def _compare(run: Run, real: RealStep, stage: Stage) -> None:
     x, expected = state.point(), real.loss.item()
     if any(map(spans_ranks, stage.training)):
         return  # the real step's statistics came from all ranks
-    objective = assembled(state, [], lambda batch: run.loss(with_own_objects(batch), real.index))
+    objective = ObjectiveSpec(
+        state, [], lambda batch: run.loss(with_own_objects(batch), real.index)
+    )
     # A measurement refuses calls that wait for other ranks, which the replays would really make.
-    with objective._alone_at(x) as loss:
+    with objective.alone_at(x) as loss:
         loss.evaluate(real.batch, 0)
 
     def replayed(point: Tensor, seed: int | None = None) -> float:
-        with objective._alone_at(point) as held, borrowed_global_state(x.device) as set_seed:
+        with objective.alone_at(point) as held, borrowed_global_state(x.device) as set_seed:
             held.isolation.rewind()
             held.isolation.unshare()
             real.rewind_generators() if seed is None else set_seed(seed)

@@ -11,7 +11,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from ..objective.batches import batch_size, map_tensors
+from ..objective import batch_size, map_tensors
 
 
 class _OpaqueType(type):

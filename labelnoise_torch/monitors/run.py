@@ -10,11 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..objective.ranks import Ranks
-from ..objective.selection import modules_of
-from ..objective.snapshot import Snapshot
-from ..optim.nesting import run_in
-from ..optim.run import NoisyRun
+from ..objective import Ranks, Snapshot, modules_of
+from ..optim import NoisyRun, run_in
 from .census import Census
 
 

@@ -5,8 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..objective.batches import BatchIndex, batch_size
-from ..objective.ranks import Ranks
+from ..objective import BatchIndex, Ranks, batch_size
 from .census import Census
 from .companions import Place
 from .rows import fingerprints, has_sorted_labels, kept

@@ -9,10 +9,10 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from ..curvature.spectrum import SpectralDensity, spectral_density, top_eigenpairs
-from ..objective.objective import Objective
-from ..optim.settings import Preconditioner, is_preconditioned, preconditioner_of, stability_limit
-from ..support.checks import flag, tolerance
+from ..curvature import SpectralDensity, spectral_density, top_eigenpairs
+from ..objective import ObjectiveSpec, objective_of
+from ..optim import Preconditioner, is_preconditioned, preconditioner_of, stability_limit
+from ..support.validation import flag, tolerance
 from .moment import gathered
 from .monitor import LossFunction, Monitor, NoiseChoice, Occasion, with_shared_arguments
 from .run import Run
@@ -76,7 +76,7 @@ class SpectrumMonitor(Monitor):
             return None, None
         return stability_limit(optimizer), preconditioner_of(optimizer)
 
-    def _measure(self, occasion: Occasion, objective: Objective) -> dict[str, float]:
+    def _measure(self, occasion: Occasion, objective: ObjectiveSpec) -> dict[str, float]:
         limit, preconditioner = occasion.note
         # Gathering comes first, while the ranks are still in step.
         scales = None if preconditioner is None else _flat(preconditioner.scales, objective)
@@ -94,15 +94,21 @@ class SpectrumMonitor(Monitor):
         )
         if self._density and is_affordable and occasion.run.ranks.total(len(occasion.run.boards())):
             steps = self._affordable(occasion, passes_each=8, least=10, most=30)
-            density = spectral_density(objective, probes=2, steps=steps, seed=occasion.step)
+            density = spectral_density(
+                objective_of(objective), probes=2, steps=steps, seed=occasion.step
+            )
             if occasion.run.boards():
                 occasion.images["curvature/density"] = _picture(density, limit)
         return metrics
 
     def _top(
-        self, occasion: Occasion, objective: Objective, root: Tensor | None, decay: Tensor | float
+        self,
+        occasion: Occasion,
+        objective: ObjectiveSpec,
+        root: Tensor | None,
+        decay: Tensor | float,
     ) -> float:
-        x = objective._point(None)
+        x = objective.checked_point(None)
         top = top_eigenpairs(objective, x, self._rtol, occasion.step, root, decay)
         if not top.converged:
             message = f"the top eigenvalue at step {occasion.step} has not converged. Raise rtol."
@@ -110,9 +116,9 @@ class SpectrumMonitor(Monitor):
         return top.values.item()
 
 
-def _flat(values: dict[int, Tensor], objective: Objective) -> Tensor:
+def _flat(values: dict[int, Tensor], objective: ObjectiveSpec) -> Tensor:
     """From a value for each parameter that moves, by its ``id``."""
-    state, zero = objective._state, torch.zeros((), device="cpu")
+    state, zero = objective.state, torch.zeros((), device="cpu")
     pieces = [
         gathered(values.get(id(p), zero)).to(state.device, state.dtype).expand(p.shape)
         for p in state.parameters

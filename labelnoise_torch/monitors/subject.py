@@ -11,16 +11,19 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ..objective.batches import BatchIndex, batch_size
-from ..objective.cost import cost_of_first_batch
-from ..objective.findings import Findings
-from ..objective.isolation import Isolation
-from ..objective.loaders import as_batches
-from ..objective.merging import batches_at_once
-from ..objective.modes import ModeFinder
-from ..objective.objective import Objective, assembled
-from ..objective.ranks import Ranks
-from ..objective.snapshot import Snapshot
+from ..objective import (
+    BatchIndex,
+    CheckCache,
+    Isolation,
+    ModeFinder,
+    ObjectiveSpec,
+    Ranks,
+    Snapshot,
+    as_batches,
+    batch_size,
+    batches_at_once,
+    cost_of_first_batch,
+)
 from ..support.randomness import borrowed_global_state
 from .budget import Budget, budget_for
 from .companions import Companions, Place, attributes_of, rebound
@@ -58,7 +61,7 @@ class Prepared:
     """So many ``passes`` of its gradient, or operations on ``vectors`` of the model's size, would
     take as long as the whole run."""
 
-    objective: Objective
+    objective: ObjectiveSpec
     passes: float
     vectors: float
     examples: int
@@ -74,8 +77,8 @@ class Subject:
         self._given: Given | None = None
         self._budget: Budget | None = None
         self._at_once, self._batch_size, self._shape = 1, 1, Shape()
-        self._key: object = None  # while this stays the same, so do the shape and the findings
-        self._findings: dict[Any, Findings] = defaultdict(Findings)
+        self._key: object = None  # while this stays the same, so do the shape and the checks
+        self._checks: dict[Any, CheckCache] = defaultdict(CheckCache)
         self.failure: Exception | None = None  # which ends its measurements for the rest of the run
         self.sample: Sample | None = None
         self.has_doubts = False  # on any rank, about which attributes belong to a batch
@@ -145,7 +148,7 @@ class Subject:
         if self._given is None:
             self._given = self._read(mixed=False)
             first = self._given.portions(transfer)[:1] if isinstance(self._data, DataLoader) else []
-            if first and self._alone(stage, first)[0]._state.statistics:
+            if first and self._alone(stage, first)[0].state.statistics:
                 self._given = self._read(mixed=True)
         stream = None if self._given.stream is None else Streamed(self._given.stream, transfer)
         return self._given.portions(transfer), stream
@@ -156,11 +159,12 @@ class Subject:
         share = None if wish.needs_all or not wish.examples else -(-wish.examples // ranks)
         return Given(as_batches(self._data, run.has_criterion, mixed, ranks > 1), share, self._size)
 
-    def _alone(self, stage: Stage, portions: list[Portion]) -> tuple[Objective, Hashable]:
+    def _alone(self, stage: Stage, portions: list[Portion]) -> tuple[ObjectiveSpec, Hashable]:
         """The loss on these batches as they were trained on, and a mark of its form."""
-        objective = assembled(stage.state(), [portion.item for portion in portions], self._loss)
-        training, uses_statistics = objective._state.training, self.wish.batch_statistics
-        objective._state, form = self._finder.find(objective, training, uses_statistics)
+        objective = ObjectiveSpec(stage.state(), [portion.item for portion in portions], self._loss)
+        training, uses_statistics = objective.state.training, self.wish.batch_statistics
+        state, form = self._finder.find(objective, training, uses_statistics)
+        objective = replace(objective, state=state)
         return objective, (form, frozenset(map(id, stage.weights)), stage.shapes)
 
     def size_up(self, stage: Stage) -> None:
@@ -169,9 +173,9 @@ class Subject:
             seed(0)
             self._size_up(self._alone(stage, self._portions(stage)[0])[0])
 
-    def _size_up(self, objective: Objective) -> None:
+    def _size_up(self, objective: ObjectiveSpec) -> None:
         x, ranks, found = objective.point(), self._run.ranks, None
-        with objective._alone_at(x) as loss:
+        with objective.alone_at(x) as loss:
             if (first := loss.first()) is not None:
                 cost = cost_of_first_batch(loss.over([first.batch]))
                 at_once = 1 if first.has_batch_statistics else batches_at_once(cost, x.device)
@@ -201,16 +205,16 @@ class Subject:
             key = form, id(self.sample), [(e.index, e.rows, [*e.companions]) for e in portions]
             # Trials that span the ranks are repeated on all of them or on none.
             if self._run.ranks.total(key != self._key):
-                self._key, self._findings = key, defaultdict(Findings)
+                self._key, self._checks = key, defaultdict(CheckCache)
                 self._shape = Shape() if stream else shape_for(objective, portions, self._at_once)
-        renewed = {noise: each.at_a_later_step() for noise, each in self._findings.items()}
-        self._findings = defaultdict(Findings, renewed)
+        renewed = {noise: each.at_a_later_step() for noise, each in self._checks.items()}
+        self._checks = defaultdict(CheckCache, renewed)
         if self._budget is None:
             raise ValueError("No batch has had a loss so far. Pass data= with batches that do.")
         return self._prepared(objective, portions, stream, self._budget)
 
     def _prepared(
-        self, alone: Objective, portions: list[Portion], stream: Any, budget: Budget
+        self, alone: ObjectiveSpec, portions: list[Portion], stream: Any, budget: Budget
     ) -> Prepared:
         batches = self._shape.of(portions)
         examples, pieces = sum(map(batch_size, batches)), len(batches)
@@ -221,8 +225,8 @@ class Subject:
         is_whole = source is not None and source.is_whole and not (self.wish.needs_all and is_uncut)
         ranks = self._run.ranks
         is_shared = self.sample is not None or not self.wish.needs_all
-        objective = alone._on(stream or batches, ranks if is_shared else Ranks())
-        objective._findings_by_noise = self._findings
+        objective = alone.on(stream or batches, ranks if is_shared else Ranks())
+        objective = replace(objective, checks_by_noise=self._checks)
         shares = ranks.gather(
             (budget.passes(examples / self._batch_size, pieces), examples, is_whole)
         )

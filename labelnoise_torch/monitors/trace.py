@@ -6,14 +6,18 @@ from typing import Any
 
 from torch import Tensor
 
-from ..curvature.root_diagonal import FEWEST_GROUPS, UnavailableError, root_diagonal
-from ..curvature.trace import trace_within
-from ..curvature.trace.sampler import Request
-from ..curvature.trace.split import NORMS, PARTS
-from ..curvature.trace.tally import TRUSTED_COUNT
-from ..objective.hessian import DETACHED, SURROGATE
-from ..objective.objective import Objective
-from ..support.checks import flag, tolerance, work_limit
+from ..curvature import (
+    FEWEST_GROUPS,
+    NORMS,
+    PARTS,
+    TRUSTED_COUNT,
+    Request,
+    UnavailableError,
+    root_diagonal,
+    trace_within,
+)
+from ..objective import DETACHED, SURROGATE, ObjectiveSpec
+from ..support.validation import flag, tolerance, work_limit
 from .monitor import LossFunction, Monitor, NoiseChoice, Occasion, with_shared_arguments
 from .run import Run
 
@@ -80,13 +84,13 @@ class HessianTraceMonitor(Monitor):
         is_off = not self._root_diagonal and key.removeprefix(self._prefix) in _ROOT_KEYS
         return not is_off and super()._logs(key)
 
-    def _measure(self, occasion: Occasion, objective: Objective) -> dict[str, float]:
+    def _measure(self, occasion: Occasion, objective: ObjectiveSpec) -> dict[str, float]:
         probes = self._probes or self._affordable(occasion, passes_each=2.5, least=4, most=64)
         # Under batch statistics, fewer probes of the norms give only a worst-case error bar.
         budgets = dict.fromkeys(PARTS, probes) | dict.fromkeys(
             NORMS, self._probes or max(probes, TRUSTED_COUNT)
         )
-        x, seed = objective._point(None), occasion.step
+        x, seed = objective.checked_point(None), occasion.step
         trace = trace_within(objective, x, "auto", Request("hessian", self._rtol, budgets, seed))
         for caveat in (DETACHED, SURROGATE):
             if caveat in trace.route:
@@ -111,7 +115,7 @@ class HessianTraceMonitor(Monitor):
             metrics[_SAMPLE_KEY] = trace.sample_stderr
         return metrics | (self._roots(occasion, objective, x) if self._root_diagonal else {})
 
-    def _roots(self, occasion: Occasion, objective: Objective, x: Tensor) -> dict[str, float]:
+    def _roots(self, occasion: Occasion, objective: ObjectiveSpec, x: Tensor) -> dict[str, float]:
         probes = self._probes or self._affordable(occasion, 10, least=FEWEST_GROUPS, most=8)
         try:
             found = root_diagonal(objective, x, min(probes, _MOST_ROOT_PROBES), occasion.step)

@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..objective.batches import batch_size
-from ..objective.model_state import refuse_unmeasurable
-from ..objective.ranks import PeerFailedError
+from ..objective import PeerFailedError, batch_size, refuse_unmeasurable
 from ..support.memory import usable_bytes
 from ..support.randomness import global_rewinder
 from .moment import Moment, require_room_to_gather

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..losses.targets import check_values
+from ..losses import check_values
 from .batch_loss import AveragedLoss, BatchLoss
 from .label_trials import LabelledBatch, Run, or_else
 from .outcomes import GROUPS, Pace
@@ -35,17 +35,17 @@ class Route:
 
 def average(batch: LabelledBatch, group: int | None, elsewhere: Elsewhere) -> BatchLoss:
     """With a ``group``, a sampled mean rests on those draws alone. ``elsewhere`` is for trials."""
-    inside, findings = batch.inside, batch.findings
+    inside, checks = batch.inside, batch.checks
     if inside.is_skipped or not inside.value.requires_grad:
         return inside
-    route = findings.routes.get(batch.form)
-    if findings.weigh is None:  # their trials need a loss that has no sampling error
+    route = checks.routes.get(batch.form)
+    if checks.weigh is None:  # their trials need a loss that has no sampling error
         inside.awaits_average = not batch.is_plain and route != Route()
         return inside
     if route is None:
         if not batch.can_be_tried():
             return inside
-        route = findings.routes[batch.form] = _find_route(batch, elsewhere)
+        route = checks.routes[batch.form] = _find_route(batch, elsewhere)
     if route.at_mean:
         loss = batch.at_mean()
         loss.find_mean = None if route.pace is None else partial(_mean, batch, route, None)
@@ -68,7 +68,7 @@ def _holds(batch: LabelledBatch, elsewhere: Elsewhere, trial: Callable[[Any], bo
     if not trial(batch):
         return False
     with elsewhere() as run:
-        far = or_else(None, partial(LabelledBatch, run, batch.noise, batch.findings))
+        far = or_else(None, partial(LabelledBatch, run, batch.noise, batch.checks))
         return far is None or far.form != batch.form or not far.is_finite() or trial(far)
 
 

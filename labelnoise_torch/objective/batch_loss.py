@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ..losses.family import LossCall, Root
+from ..losses import LossCall, Root
+from ..support.graph import Graph, backward, flattened, kind
 from ..support.internals import Node, UnreadableError, output_shape, saved
 from .batches import batch_size
-from .graph import Graph, backward, flattened, kind
 
 _MEAN = 1  # torch's number for reduction="mean"
 

@@ -35,11 +35,11 @@ class Cost:
 
 def cost_of_first_batch(loss: "PointLoss") -> Cost:
     """torch's ``FlopCounterMode`` hooks into modules, which breaks a loss that calls ``grad``."""
-    if loss.findings.cost is None:
+    if loss.checks.cost is None:
         cost = Cost()
         index, batch = next(loss.batches(), (0, None))
         if batch is not None:
             with OperationWatcher(cost.add):
                 loss.evaluate(batch, index)
-        loss.findings.cost = cost
-    return loss.findings.cost
+        loss.checks.cost = cost
+    return loss.checks.cost

@@ -19,14 +19,14 @@ from ..support.memory import is_out_of_memory, raise_if_out_of_memory
 from ..support.progress import progress
 from .batch_loss import BatchLoss
 from .batches import Pieces
-from .findings import Findings
+from .checks import CheckCache
 from .forecast import heeding
 from .point_loss import PointLoss
 from .ranks import PeerFailedError
 from .weights import equal_weights, find_weights, given_weight
 
 if TYPE_CHECKING:
-    from .objective import Objective
+    from .spec import ObjectiveSpec
 
 # Of the second point, against the weights that keep the size of a signal. A head of zeros, or a
 # loss of zero, hides how examples interact. Much further off, a deep network magnifies rounding.
@@ -49,15 +49,17 @@ class Cut:
 
     size: int
     scale: float
-    findings: Findings
+    checks: CheckCache
 
-    def of(self, objective: "Objective") -> "Objective":
-        other = objective._on(Pieces(objective._batches, self.size))
-        # No default: under another noise, the pieces have not been tried.
-        other._findings_by_noise = {objective._noise: self.findings}
-        if self.scale != 1:
-            other._loss_of = partial(_scaled, objective._loss_of, self.scale)
-        return other
+    def of(self, objective: "ObjectiveSpec") -> "ObjectiveSpec":
+        loss_of = objective.loss_of
+        return replace(
+            objective,
+            batches=Pieces(objective.batches, self.size),
+            # No default: under another noise, the pieces have not been tried.
+            checks_by_noise={objective.noise: self.checks},
+            loss_of=loss_of if self.scale == 1 else partial(_scaled, loss_of, self.scale),
+        )
 
 
 def _scaled(loss_of: Callable[[Any], Any], scale: float, batch: Any) -> Any:
@@ -84,13 +86,13 @@ class _Seen:
 class Cutter:
     """Tries sizes for one objective near ``x``. All ranks call it together."""
 
-    def __init__(self, objective: "Objective", x: Tensor) -> None:
+    def __init__(self, objective: "ObjectiveSpec", x: Tensor) -> None:
         self._objective, self._x = objective, x
         self._wholes: dict[tuple[str, int], float | None] = {}
 
     def cut(self, size: int) -> Cut:
         """Raises ``UncuttableError``, or runs out of memory if the pieces are still too large."""
-        if self._objective._state.statistics:
+        if self._objective.state.statistics:
             raise UncuttableError("norm layers take their statistics over the whole batch")
         try:
             return self._cut(size)
@@ -101,18 +103,18 @@ class Cutter:
             raise UncuttableError(f"the loss fails on a part of a batch ({cause})") from None
 
     def _cut(self, size: int) -> Cut:
-        findings, weight_fn = Findings(may_merge=False), self._objective._weight_fn
-        objective = Cut(size, 1.0, findings).of(self._objective)
-        objective._state = objective._state.as_on_first_rank(objective._ranks)
-        with objective._alone_at(self._x) as loss:
+        checks, weight_fn = CheckCache(may_merge=False), self._objective.weight_fn
+        objective = Cut(size, 1.0, checks).of(self._objective)
+        objective = replace(objective, state=objective.state.as_on_first_rank(objective.ranks))
+        with objective.alone_at(self._x) as loss:
             if weight_fn is not None:
                 # The user's weights may be the count that the loss divides by, and may not.
-                findings.weigh = partial(_or_zero, weight_fn)
+                checks.weigh = partial(_or_zero, weight_fn)
                 if (cut := self._tried(loss, size)) is not None:
                     return cut
-                findings.weigh = None
-            findings.weigh = find_weights(loss)
-            cut = None if findings.depends_on_batching else self._tried(loss, size)
+                checks.weigh = None
+            checks.weigh = find_weights(loss)
+            cut = None if checks.depends_on_batching else self._tried(loss, size)
             if loss.draws():
                 raise UncuttableError("the loss is averaged over draws of the labels of each batch")
         if cut is None:
@@ -121,7 +123,7 @@ class Cutter:
 
     def _tried(self, loss: PointLoss, size: int) -> Cut | None:
         loss.release()
-        rule, ranks = loss.findings.weigh, loss.ranks
+        rule, ranks = loss.checks.weigh, loss.ranks
         assert rule is not None
         is_sum, here = rule is equal_weights, self._seen(loss, "here")
         rtol = torch.finfo(loss.x.dtype).eps ** _DIGITS
@@ -138,15 +140,15 @@ class Cutter:
             for share, seen in batches
             for _ in seen.weights
         ]
-        if self._objective._weight_fn is not None:
-            loss.findings.weigh = lambda piece: factors[piece.index] * rule(piece)
+        if self._objective.weight_fn is not None:
+            loss.checks.weigh = lambda piece: factors[piece.index] * rule(piece)
         # A mean over the sums of pieces falls short of the mean over the sums of batches.
         scale = ranks.total(sum(factors)) / (ranks.total(sum(shares)) or 1) if is_sum else 1.0
-        return Cut(size, scale, loss.findings)
+        return Cut(size, scale, loss.checks)
 
     def _weights_of_wholes(self, loss: PointLoss, seen: list[_Seen]) -> list[float]:
         """Without a ``weight_fn``, sums weigh equally, and the counts of a mean need no help."""
-        if (weight_fn := self._objective._weight_fn) is None:
+        if (weight_fn := self._objective.weight_fn) is None:
             return [float(any(each.weights)) for each in seen]
         return [
             0.0 if each.whole is None else given_weight(weight_fn, batch, index)
@@ -236,8 +238,8 @@ def _whole_value(loss: PointLoss, batch: Any, index: int) -> float | None:
     def value(way: AbstractContextManager[Any]) -> float | None:
         # What an evaluation without activations finds out must not be kept.
         own = copy.copy(loss)
-        own.findings = replace(loss.findings, routes=dict(loss.findings.routes))
-        own.findings.memories = {key: dict(each) for key, each in own.findings.memories.items()}
+        own.checks = replace(loss.checks, routes=dict(loss.checks.routes))
+        own.checks.memories = {key: dict(each) for key, each in own.checks.memories.items()}
         with heeding(None), way:
             return _value(own.evaluate(batch, index))
 

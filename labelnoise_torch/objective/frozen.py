@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..support.arguments import tensors_in
 from ..support.internals import can_wrap_tensors, without_storage, written_by
+from ..support.nested import tensors_in
 
 _aten = torch.ops.aten
 # A smaller weight is quicker to copy once than to go through Python at each use.

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ..linalg.vectors import Product
+from ..support.graph import backward, flattened
 from ..support.memory import raise_if_out_of_memory
 from ..support.randomness import generator_for, normal
 from .batch_loss import BatchLoss
 from .batches import Pieces
-from .graph import backward, flattened
 from .point_loss import PointLoss
 
 # Steps relative to the size of the weights, and how far the two one-sided differences may part.
@@ -99,7 +99,7 @@ class FiniteDifferences:
             # A step that float32 kernels round away changes nothing, which looks smooth too.
             if is_smooth and (ahead.any() or size == _STEPS[-1][0]):
                 return ((ahead + 2 * behind) / (3 * size * reach)).to(v.dtype)
-        if self._loss.findings.autograd_gives_nan:
+        if self._loss.checks.autograd_gives_nan:
             raise NotFiniteDerivativeError
         raise RuntimeError(
             f"One of {self._operations} has no usable second derivative, and the gradient is too "
@@ -123,7 +123,7 @@ class FiniteDifferences:
 
 def has_second_derivative(loss: PointLoss, batch: BatchLoss) -> bool:
     """Whether autograd's second derivative exists, is right, and has been finite so far."""
-    if loss.findings.autograd_gives_nan:
+    if loss.checks.autograd_gives_nan:
         loss.caveats.add(BY_DIFFERENCES)
         return False
     return is_twice_differentiable(loss, batch)
@@ -167,7 +167,7 @@ def caveats(loss: PointLoss) -> list[str]:
     found = set().union(*loss.ranks.gather(loss.caveats))
     if loss.state.statistics:
         found.add(WITH_BATCH_STATISTICS)
-    elif loss.findings.depends_on_batching:
+    elif loss.checks.depends_on_batching:
         found.add(ON_THESE_BATCHES)
     order = LEFT_OUT, WITH_BATCH_STATISTICS, ON_THESE_BATCHES, DETACHED, BY_DIFFERENCES, SURROGATE
     draws = loss.draws()

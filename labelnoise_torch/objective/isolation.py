@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..support.checks import base_named
 from ..support.internals import dress_as
+from ..support.validation import base_named
 from .frozen import is_unwritten, stand_in
 from .snapshot import LAZY, TABLE, Snapshot
 

@@ -6,12 +6,11 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from ..losses.reuse import REUSED
-from ..losses.trials import Smoothness, is_additive, is_affine, is_rounding, smoothness
+from ..losses import REUSED, Smoothness, is_additive, is_affine, is_rounding, smoothness
 from ..noise import LabelNoise
 from ..support.memory import raise_if_out_of_memory
 from .batch_loss import AveragedLoss, BatchLoss
-from .findings import Findings
+from .checks import CheckCache
 from .labels import AveragedInside, Distorted, Given, Labels, Parted
 from .outcomes import Outcomes, Pace
 
@@ -36,10 +35,10 @@ def or_else(default: T, trial: Callable[[], T]) -> T:
 class LabelledBatch:
     """``inside`` is its loss when each known loss takes its own mean."""
 
-    def __init__(self, run: Run[Any], noise: LabelNoise, findings: Findings) -> None:
-        self._run, self.noise, self.findings = run, noise, findings
+    def __init__(self, run: Run[Any], noise: LabelNoise, checks: CheckCache) -> None:
+        self._run, self.noise, self.checks = run, noise, checks
         self._reach = max(_REACH, 2 / (noise.flip or 1))
-        found: tuple[BatchLoss, AveragedInside] = run(partial(AveragedInside, noise, findings))
+        found: tuple[BatchLoss, AveragedInside] = run(partial(AveragedInside, noise, checks))
         self.inside, self.labels = found
 
     @property
@@ -65,7 +64,7 @@ class LabelledBatch:
         return AveragedLoss(value, self.inside, False).gradient()
 
     def _given(self, *targets: Tensor) -> BatchLoss:
-        return self._run(partial(Given, self.noise, self.findings, targets))[0]
+        return self._run(partial(Given, self.noise, self.checks, targets))[0]
 
     @property
     def has_mean(self) -> bool:
@@ -79,7 +78,7 @@ class LabelledBatch:
 
     def _tried(self, kind: Callable[..., Any], *settings: float) -> tuple[BatchLoss, Any] | None:
         """``None`` if the loss then does something else, such as raise because it is too large."""
-        make = partial(kind, self.noise, self.findings, *settings)
+        make = partial(kind, self.noise, self.checks, *settings)
         found = or_else(None, partial(self._run, make))
         return (
             None if not found or found[0].is_skipped or found[1].form != self.labels.form else found

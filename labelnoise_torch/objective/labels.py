@@ -8,14 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..losses.family import STAYS_CLEAN, LossCall
-from ..losses.laws import Law, Signs, widened
-from ..losses.registry import KNOWN_LOSSES
-from ..losses.reuse import TargetUses
-from ..losses.targets import law_of
+from ..losses import KNOWN_LOSSES, STAYS_CLEAN, Law, LossCall, Signs, TargetUses, law_of, widened
 from ..noise import LabelNoise
 from ..support.internals import is_checkpointed, view_base
-from .findings import Findings
+from .checks import CheckCache
 
 # Its multiples spread evenly between whole numbers, however few are taken.
 _GOLDEN = (5**0.5 - 1) / 2
@@ -39,29 +35,29 @@ class Labels:
         """Is told of every other torch call."""
 
     def finish(self) -> bool:
-        """Whether this evaluation stands. If not, the findings are corrected for the next."""
+        """Whether this evaluation stands. If not, the checks are corrected for the next."""
         return True
 
 
 class _Noisy(Labels):
-    def __init__(self, noise: LabelNoise, findings: Findings) -> None:
-        self.noise, self._findings = noise, findings
+    def __init__(self, noise: LabelNoise, checks: CheckCache) -> None:
+        self.noise, self._checks = noise, checks
 
     def _has_level(self, call: LossCall) -> bool:
         return bool(getattr(self.noise, call.level_name))
 
     def _is_intercepted(self, call: LossCall) -> bool:
         """Whether training would perturb this call unasked."""
-        findings = self._findings
-        is_auxiliary = not call.is_primary and call.level_name in findings.primary_levels
-        return self._has_level(call) and not findings.calls_perturb and not is_auxiliary
+        checks = self._checks
+        is_auxiliary = not call.is_primary and call.level_name in checks.primary_levels
+        return self._has_level(call) and not checks.calls_perturb and not is_auxiliary
 
 
 class AveragedInside(_Noisy):
     """Each noisy call returns its own mean over the labels. ``laws`` are those of all the draws."""
 
-    def __init__(self, noise: LabelNoise, findings: Findings) -> None:
-        super().__init__(noise, findings)
+    def __init__(self, noise: LabelNoise, checks: CheckCache) -> None:
+        super().__init__(noise, checks)
         self.laws: list[Law] = []
         self.by_hand: list[Tensor] = []
         self.is_complete = True  # no call has had to stay clean for want of its mean
@@ -111,17 +107,17 @@ class AveragedInside(_Noisy):
         call.noise = self.noise
         if not call.can_average(self.noise):
             call.noise, self.is_complete = None, False
-        self._findings.depends_on_batching |= call.depends_on_batching
+        self._checks.depends_on_batching |= call.depends_on_batching
         return super().loss(call)
 
     def finish(self) -> bool:
-        findings = self._findings
-        if not findings.has_checked_level:  # on the first batch, as the last may have few classes
+        checks = self._checks
+        if not checks.has_checked_level:  # on the first batch, as the last may have few classes
             for law in self.laws:
                 law.require_signal()
-            findings.has_checked_level = True
-        if self.by_hand and not findings.calls_perturb:
-            findings.calls_perturb = True
+            checks.has_checked_level = True
+        if self.by_hand and not checks.calls_perturb:
+            checks.calls_perturb = True
             return len(self.laws) == len(self.by_hand)
         if not self.laws:
             found = ", ".join(sorted({call.name for call in self._calls}))
@@ -132,8 +128,8 @@ class AveragedInside(_Noisy):
                 "in it."
             )
         calls = [] if self.by_hand else list(filter(self._has_level, self._calls))
-        levels = {call.level_name for call in calls if call.is_primary} - findings.primary_levels
-        findings.primary_levels |= levels
+        levels = {call.level_name for call in calls if call.is_primary} - checks.primary_levels
+        checks.primary_levels |= levels
         auxiliary = [call for call in calls if not call.is_primary and call.level_name in levels]
         for call in auxiliary:
             warnings.warn(STAYS_CLEAN.format(call.name), stacklevel=1)
@@ -148,8 +144,8 @@ class Distorted(AveragedInside):
     calls do not see. ``uses`` follows the targets that were not drawn by hand.
     """
 
-    def __init__(self, noise: LabelNoise, findings: Findings, factor: float) -> None:
-        super().__init__(noise, findings)
+    def __init__(self, noise: LabelNoise, checks: CheckCache, factor: float) -> None:
+        super().__init__(noise, checks)
         self.uses, self._factor = TargetUses(), factor
         self.changes: list[Tensor] = []  # one for each call
 
@@ -178,7 +174,7 @@ class Distorted(AveragedInside):
         return result
 
     def follow(self, function: Any, args: tuple, options: dict, result: Any) -> None:
-        if not self._findings.calls_perturb:
+        if not self._checks.calls_perturb:
             self.uses.follow(function, args, options, result)
 
 
@@ -188,8 +184,8 @@ class Parted(AveragedInside):
     The ``held`` terms of the noisy calls are scaled by ``own``, and the rest by ``others``.
     """
 
-    def __init__(self, noise: LabelNoise, findings: Findings, own: float, others: float) -> None:
-        super().__init__(noise, findings)
+    def __init__(self, noise: LabelNoise, checks: CheckCache, own: float, others: float) -> None:
+        super().__init__(noise, checks)
         self._own, self._others = own, others
 
     @staticmethod
@@ -207,8 +203,8 @@ class Parted(AveragedInside):
 class Given(_Noisy):
     """A training step whose draws are these ``targets``."""
 
-    def __init__(self, noise: LabelNoise, findings: Findings, targets: Sequence[Tensor]) -> None:
-        super().__init__(noise, findings)
+    def __init__(self, noise: LabelNoise, checks: CheckCache, targets: Sequence[Tensor]) -> None:
+        super().__init__(noise, checks)
         self._targets = list(reversed(targets))
 
     def _next(self) -> Tensor:

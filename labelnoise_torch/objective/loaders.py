@@ -18,8 +18,8 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from ..support.checks import base_named
 from ..support.randomness import borrowed_global_state, generator_for
+from ..support.validation import base_named
 from .batches import batch_size
 
 EMPTY = "data is empty, or all its labels are ignored. Pass at least one labelled example."

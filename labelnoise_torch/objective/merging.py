@@ -10,7 +10,7 @@ from .batches import batch_size, joined
 from .cost import Cost, cost_of_first_batch
 from .hessian import hessian
 from .loaders import known_length
-from .objective import Objective
+from .spec import ObjectiveSpec
 
 # The activations of a merged batch, in numbers.
 _MERGED = {"cpu": 2**24}
@@ -24,21 +24,21 @@ def batches_at_once(cost: Cost, device: torch.device) -> int:
     return _MERGED.get(device.type, _DEFAULT_MERGED) // cost.numbers
 
 
-def is_same_loss(objective: Objective, batches: list[Any], x: Tensor) -> bool:
+def is_same_loss(objective: ObjectiveSpec, batches: list[Any], x: Tensor) -> bool:
     """A loss that sums over its batch, or compares its examples, changes with the batch's size.
 
     The gradient alone would not tell at a minimiser, nor the Hessian alone for a linear term.
     """
     v = signs(x.shape, x, generator_for(x.device, "merging"))
 
-    def derivatives(candidate: Objective) -> tuple[Tensor, Tensor, int]:
-        with candidate._at(x) as loss:
+    def derivatives(candidate: ObjectiveSpec) -> tuple[Tensor, Tensor, int]:
+        with candidate.at(x) as loss:
             examples = sum(batch_size(batch) for _, batch in loss.batches())
             return loss.gradient(), hessian(loss)(v), examples
 
     try:
         (slope, bend, examples), (new_slope, new_bend, new_examples) = map(
-            derivatives, (objective, objective._on(batches))
+            derivatives, (objective, objective.on(batches))
         )
     except Exception:  # running out of memory too is a reason not to merge
         return False
@@ -52,12 +52,12 @@ def is_same_loss(objective: Objective, batches: list[Any], x: Tensor) -> bool:
     )
 
 
-def merged(objective: Objective, x: Tensor) -> Objective:
+def merged(objective: ObjectiveSpec, x: Tensor) -> ObjectiveSpec:
     """The objective on one batch of all its data, if that is small and the same; or else itself."""
-    length, findings = known_length(objective._batches), objective._findings
-    if length in (None, 1) or objective._ranks.size > 1 or findings.may_merge is False:
+    length, checks = known_length(objective.batches), objective.checks
+    if length in (None, 1) or objective.ranks.size > 1 or checks.may_merge is False:
         return objective
-    with objective._at(x) as loss:
+    with objective.at(x) as loss:
         if loss.state.statistics or batches_at_once(cost_of_first_batch(loss), x.device) < length:
             return objective
         batches = [batch for _, batch in loss.batches()]
@@ -65,6 +65,6 @@ def merged(objective: Objective, x: Tensor) -> Objective:
         whole = [joined(batches)]
     except (RuntimeError, TypeError, ValueError, LookupError):
         return objective
-    if findings.may_merge is None:
-        findings.may_merge = is_same_loss(objective, whole, x)
-    return objective._on(whole) if findings.may_merge else objective
+    if checks.may_merge is None:
+        checks.may_merge = is_same_loss(objective, whole, x)
+    return objective.on(whole) if checks.may_merge else objective

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..support.kernels import differentiable_kernels
 from ..support.regions import Marked, regions_of
 from .batches import with_gradient
 from .frozen import stand_in
 from .isolation import Isolation, Reach
-from .kernels import differentiable_kernels
 from .ranks import Ranks
 from .selection import modules_of, named_weights
 

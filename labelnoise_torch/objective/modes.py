@@ -13,22 +13,22 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress, islice
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from ..support.checks import base_named
 from ..support.internals import is_checkpointed
 from ..support.memory import raise_if_out_of_memory
 from ..support.randomness import borrowed_global_state, global_mark
+from ..support.validation import base_named
 from .batches import batch_size, take
 from .model_state import ModelState, Modes
 
 if TYPE_CHECKING:
-    from .objective import Objective
+    from .spec import ObjectiveSpec
 
 # Two evaluations of one loss agree to this in float32, whichever kernels they use.
 _SAME_RTOL = 1e-5
@@ -82,10 +82,10 @@ class ModeFinder:
         self._is_norm: dict[type, bool] = {}
 
     def find(
-        self, objective: "Objective", training: Modes, batch_statistics: bool
+        self, objective: "ObjectiveSpec", training: Modes, batch_statistics: bool
     ) -> tuple[ModelState, Hashable]:
         """The state to measure, and a mark that changes when the loss changes its form."""
-        state, norms = objective._state, torch_norms(training)
+        state, norms = objective.state, torch_norms(training)
         modes = frozenset(m for m in training if m in norms or not self._is_dropout.get(type(m)))
         modes -= frozenset() if batch_statistics else norms
         for each in (type(m) for m in state.modules if m in modes and m not in norms and _kept(m)):
@@ -110,22 +110,22 @@ class ModeFinder:
         return state.in_modes(modes, norms), (modes, trial.form)
 
 
-def as_trained(objective: "Objective", training: Modes, batch_statistics: bool) -> ModelState:
+def as_trained(objective: "ObjectiveSpec", training: Modes, batch_statistics: bool) -> ModelState:
     """The state of a user's objective, with its modes found on the start of its data."""
-    state, found = objective._state, None
-    with objective._alone_at(state.point()) as loss:
+    state, found = objective.state, None
+    with objective.alone_at(state.point()) as loss:
         batches = [batch for _, batch in islice(loss.batches(), 1)]
     for size in _TRIAL_SIZES if batches else ():
         # Whatever is wrong with the loss itself, the measurement will meet again, and report.
         with suppress(Exception):
             is_cut = size < batch_size(batches[0])
             sample = [take(batches[0], torch.arange(size, device="cpu"))] if is_cut else batches
-            tried, _ = ModeFinder().find(objective._on(sample), training, batch_statistics)
+            tried, _ = ModeFinder().find(objective.on(sample), training, batch_statistics)
             sets = tried.training, tried.statistics
             found = [[module in each for module in state.modules] for each in sets]
             break
     # All ranks take the same, as some may have no data.
-    founds = objective._ranks.gather(found)
+    founds = objective.ranks.gather(found)
     if found := next(
         (each for each in founds if each and len(each[0]) == len(state.modules)), None
     ):
@@ -134,8 +134,8 @@ def as_trained(objective: "Objective", training: Modes, batch_statistics: bool) 
     return state.in_modes(training if batch_statistics else training - norms, norms)
 
 
-def _keeps_statistics(objective: "Objective", modes: Modes, kind: type) -> bool:
-    state, members = objective._state, [module for module in modes if type(module) is kind]
+def _keeps_statistics(objective: "ObjectiveSpec", modes: Modes, kind: type) -> bool:
+    state, members = objective.state, [module for module in modes if type(module) is kind]
     kept = (tensor for module in members for tensor in _kept(module))
     changed = state.with_values({id(each): 2 * state.value_of(each) + 1 for each in kept})
 
@@ -151,17 +151,17 @@ def _keeps_statistics(objective: "Objective", modes: Modes, kind: type) -> bool:
     return reads_them(evaluated, fewer) and not (trained.draws[kind] and reads_them(trained, modes))
 
 
-def _is_typical(objective: "Objective", value: float, modes: Modes, kind: type) -> bool:
+def _is_typical(objective: "ObjectiveSpec", value: float, modes: Modes, kind: type) -> bool:
     weighted = [m for m in modes if type(m) is kind and next(m.parameters(), None) is not None]
     if not weighted or issubclass(kind, _ONLY_DROP):
         return True
-    state = objective._state.in_modes(modes)
+    state = objective.state.in_modes(modes)
     values = [_tried(objective, state, draw).value for draw in range(_DRAWS)]
     slack = _DEVIATIONS * statistics.stdev(values) + _SAME_RTOL * abs(value)
     return abs(value - statistics.fmean(values)) <= slack
 
 
-def _tried_without(objective: "Objective", state: ModelState) -> _Trial | None:
+def _tried_without(objective: "ObjectiveSpec", state: ModelState) -> _Trial | None:
     try:
         return _tried(objective, state)
     except Exception as error:
@@ -169,18 +169,17 @@ def _tried_without(objective: "Objective", state: ModelState) -> _Trial | None:
         return None  # the step needs train mode
 
 
-def _tried(objective: "Objective", state: ModelState, draw: int = 0) -> _Trial:
+def _tried(objective: "ObjectiveSpec", state: ModelState, draw: int = 0) -> _Trial:
     trial = _Trial()
 
     def watched(batch: Any) -> Any:
         with ExitStack() as stack:
             stack.enter_context(borrowed_global_state(state.device))(draw)
             stack.callback(_watch_modules(state.modules, state.device, trial, stack))
-            return objective._loss_of(batch)
+            return objective.loss_of(batch)
 
-    other = objective._on(objective._batches).under(None)
-    other._state, other._loss_of = state, watched
-    with other._alone_at(state.point()) as loss:
+    other = objective.on(objective.batches).under(None)
+    with replace(other, state=state, loss_of=watched).alone_at(state.point()) as loss:
         if (first := loss.first()) is not None:
             trial.value = first.value.item()
             trial.terms = len(first.calls), len(first.divisors)

@@ -2,9 +2,8 @@
 
 import copy
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,23 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from ..noise import LabelNoise, Noise, check_noise, on_labels
-from ..support.checks import base_named, flag
-from ..support.memory import raise_if_out_of_memory
-from ..support.randomness import borrowed_global_state, resolve_seed
-from .batches import map_tensors
-from .findings import Findings
+from ..noise import Noise
+from ..support.failures import Attempt
+from ..support.validation import base_named, flag
 from .hessian import hessian
 from .isolation import Reach
 from .loaders import as_batches, may_be_one_batch
 from .model_state import ModelState, is_held
 from .modes import as_trained
-from .pieces import within_memory
-from .point_loss import PointLoss
 from .ranks import Ranks
 from .selection import chosen_weights
+from .spec import ObjectiveSpec
 from .training_step import datamodule_of, training_step_loss
-from .weights import find_weights, given_weights
 
 
 class Objective:
@@ -59,14 +53,6 @@ class Objective:
     tensor([10.])
     """
 
-    # Members with an underscore are for the rest of the package, and not for its users.
-    _ranks: Ranks
-    _state: ModelState
-    _batches: Iterable[Any]
-    _findings_by_noise: dict[LabelNoise | None, Findings]
-    # The three above that change with the model's modes. A copy that does not follow them has none.
-    _by_modes: dict[Hashable, tuple[ModelState, Iterable[Any], Any]] | None = None
-
     def __init__(
         self,
         model: nn.Module,
@@ -94,66 +80,19 @@ class Objective:
         state = ModelState(model, criteria, chosen_weights(model, criteria, parameters), reach)
         ranks = Ranks(state.device if flag("distributed", distributed) else None)
         batched = partial(as_batches, data, criterion is not None, is_share=ranks.size > 1)
-        self._assemble(state, batches := batched(), loss_of, ranks, weight_fn)
-        if isinstance(data, list) and may_be_one_batch(batches) and self._accepts(data):
+        spec = ObjectiveSpec(state, batched(), loss_of, ranks, weight_fn)
+        if isinstance(data, list) and may_be_one_batch(spec.batches) and _accepts(spec, data):
             warnings.warn(
                 "data is a list of tensors that the loss accepts as one batch, so it is measured "
                 "as one. Pass tuple(data) to say so, or DataLoader(data, batch_size=None) if they "
                 "are several batches.",
                 stacklevel=2,
             )
-            self._assemble(state, [data], loss_of, ranks, weight_fn)
+            spec = spec.on([data])
+        self._plain = spec  # with every module in eval mode
         self._uses_statistics = flag("batch_statistics", batch_statistics)
         self._mixed = partial(batched, True) if isinstance(data, DataLoader) else None
-        self._by_modes = {None: (state, self._batches, self._findings_by_noise)}
-
-    def _follow_modes(self) -> None:
-        """Take up the modes that the model is in now. Each set of them is tried once."""
-        if self._by_modes is None or is_held():
-            return
-        training = self._state.in_train_mode
-        # A schedule may raise a rate of dropping from zero.
-        rates = (v for m in self._state.modules for v in vars(m).values() if type(v) is float)
-        if (key := (training, *rates) if training else None) not in self._by_modes:
-            for old in [*self._by_modes][1:-1]:
-                del self._by_modes[old]
-            plain = self._copy()
-            plain._state, plain._batches, _ = self._by_modes[None]
-            state = as_trained(plain, training, self._uses_statistics)
-            batches = self._mixed() if state.statistics and self._mixed else plain._batches
-            self._by_modes[key] = state, batches, defaultdict(Findings)
-        self._state, self._batches, self._findings_by_noise = self._by_modes[key]
-
-    def _copy(self) -> "Objective":
-        """A copy that stays in the present modes."""
-        other = copy.copy(self)
-        other._by_modes = None
-        return other
-
-    def _accepts(self, batch: Any) -> bool:
-        try:
-            with self._on([batch])._alone_at(self._state.point()) as loss:
-                loss.evaluate(batch, 0)
-        except Exception as error:
-            raise_if_out_of_memory(error)
-            return False
-        return True
-
-    def _assemble(
-        self,
-        state: ModelState,
-        batches: Iterable[Any],
-        loss_of: Callable[[Any], Tensor],
-        ranks: Ranks,
-        weight_fn: Callable[[Any], Any] | None = None,
-    ) -> "Objective":
-        self._state, self._batches, self._loss_of, self._ranks = state, batches, loss_of, ranks
-        self._weight_fn = weight_fn
-        self._is_opaque = False  # whether known losses inside it are not looked at
-        self._noise: LabelNoise | None = None
-        self._group: int | None = None
-        self._findings_by_noise = defaultdict(Findings)
-        return self
+        self._by_modes: dict[Hashable, ObjectiveSpec] | None = {}
 
     @classmethod
     def from_function(cls, f: Callable[[Tensor], Tensor], x: Tensor) -> "Objective":
@@ -167,12 +106,12 @@ class Objective:
             raise TypeError("x must be a floating-point tensor, such as torch.tensor([1.0, 0.0]).")
         holder = nn.ParameterDict({"x": nn.Parameter(x.detach().clone())}).eval()
         objective = cls(holder, [()], loss_fn=lambda model, _: f(model["x"]))
-        objective._is_opaque = True
+        objective._plain = replace(objective._plain, is_opaque=True)
         return objective
 
     def point(self) -> Tensor:
         """A copy of the model's trainable parameters, as one flat tensor."""
-        return self._state.point()
+        return self._plain.state.point()
 
     def load(self, x: Tensor) -> None:
         """Write a point into the model.
@@ -180,9 +119,11 @@ class Objective:
         Args:
             x: The new trainable parameters, flat.
         """
-        pieces = self._state.split(self._state.point() if x is None else self._state.flat("x", x))
+        pieces = self._plain.state.split(
+            self._plain.state.point() if x is None else self._plain.state.flat("x", x)
+        )
         with torch.no_grad():
-            for parameter, piece in zip(self._state.parameters, pieces, strict=True):
+            for parameter, piece in zip(self._plain.state.parameters, pieces, strict=True):
                 parameter.copy_(piece)
 
     def loss(self, x: Tensor | None = None) -> Tensor:
@@ -191,7 +132,8 @@ class Objective:
         Args:
             x: The point; by default the model's parameters.
         """
-        return self._measured(x, 0, PointLoss.value)
+        spec = spec_of(self)
+        return spec.loss(spec.checked_point(x))
 
     def gradient(self, x: Tensor | None = None) -> Tensor:
         """The gradient ``∇L(x)``, flat.
@@ -199,7 +141,8 @@ class Objective:
         Args:
             x: The point; by default the model's parameters.
         """
-        return self._measured(x, 1, PointLoss.gradient)
+        spec = spec_of(self)
+        return spec.gradient(spec.checked_point(x))
 
     def hvp(self, v: Tensor, x: Tensor | None = None) -> Tensor:
         """The Hessian-vector product ``∇²L(x) v``.
@@ -208,8 +151,11 @@ class Objective:
             v: The flat vector to multiply.
             x: The point; by default the model's parameters.
         """
-        v = self._vector("v", v)
-        return self._measured(x, 2, lambda loss: hessian(loss)(v.to(loss.x.dtype)))
+        v = self._plain.checked_vector("v", v)
+        spec = spec_of(self)
+        return spec.measured(
+            spec.checked_point(x), 2, lambda loss: hessian(loss)(v.to(loss.x.dtype))
+        )
 
     def under(self, noise: Noise | None) -> "Objective":
         """The same objective with its loss averaged over a noise. Only label noise changes it.
@@ -218,135 +164,61 @@ class Objective:
             noise: The noise of the run, or ``None``. It replaces any earlier one.
         """
         other = copy.copy(self)
-        other._noise = on_labels(check_noise(noise))
-        if other._noise is not None and self._is_opaque:
-            raise ValueError(
-                "Label noise needs labels, and a plain function has none. Build the Objective "
-                "from a model and data, or describe the noise with CovarianceNoise."
-            )
+        other._plain = self._plain.under(noise)
         return other
 
     def __repr__(self) -> str:
-        return f"Objective({sum(self._state.sizes):,} parameters, noise={self._noise})"
+        spec = self._plain
+        return f"Objective({sum(spec.state.sizes):,} parameters, noise={spec.noise})"
 
-    @property
-    def _findings(self) -> Findings:
-        return self._findings_by_noise[self._noise]
-
-    def _measured(self, x: Tensor | None, order: int, of: Callable[[PointLoss], Tensor]) -> Tensor:
-        point = self._point(x)
-
-        def work(objective: Objective) -> Tensor:
-            with objective._at(point) as loss:
-                return of(loss)
-
-        return within_memory(self, work, point, order)
-
-    def _vector(self, name: str, value: Tensor) -> Tensor:
-        """A user's flat tensor, checked and copied."""
-        with self._ranks.together():
-            vector = self._state.flat(name, value)
-            self._ranks.require_same(name, vector)
-        return vector
-
-    def _point(self, x: Tensor | None) -> Tensor:
-        """Every measurement starts here."""
-        with self._ranks.together():
-            self._follow_modes()
-        if x is not None:
-            return self._vector("x", x)
-        self._ranks.require_same("The model", point := self._state.point())
-        return point
-
-    def _seed(self, seed: int | None) -> int:
-        return self._ranks.first(resolve_seed(seed))
-
-    def _on(self, batches: Iterable[Any], ranks: Ranks | None = None) -> "Objective":
-        """The same loss on other data, about which nothing has been found yet."""
-        other = self._copy()
-        other._batches, other._ranks = batches, ranks or self._ranks
-        other._findings_by_noise = defaultdict(Findings)
-        return other
-
-    def _on_draws(self, group: int) -> "Objective":
-        """Where labels are sampled, on one group of their draws."""
-        other = self._copy()
-        other._group = group
-        return other
-
-    def _in_memory(self, loss: PointLoss) -> "Objective":
-        """With its batches in a list. They are the same, so what was found still holds."""
-        other = self._copy()
-        other._batches = [batch for _, batch in loss.batches()]
-        return other
-
-    def _gathered(self) -> "Objective":
-        """With the data of all ranks on each, for work that holds its data in memory anyway."""
-        if self._ranks.size == 1:
-            return self
-        with self._ranks.together():
-            with self._alone_at(self._state.point()) as loss:
-                own = [map_tensors(batch, Tensor.cpu) for _, batch in loss.batches()]
-            whole = self._on([b for share in self._ranks.gather(own) for b in share], Ranks())
-            whole._state = self._state.as_on_first_rank(self._ranks)
-        return whole
-
-    def _widest(self, x: Tensor) -> Tensor:
-        """``x`` in float64, if the model and its device allow it."""
-        if x.dtype == torch.float64:
-            return x
-        try:
-            with self._alone_at(x.double()) as loss:
-                loss.first()
-            failed = False
-        except (RuntimeError, TypeError) as error:
-            raise_if_out_of_memory(error)
-            failed = True
-        return x if self._ranks.total(failed) else x.double()
-
-    @contextmanager
-    def _at(self, x: Tensor, higher_order: bool = False) -> Iterator[PointLoss]:
-        """Hold the model at ``x``, on all ranks together. Backward passes belong inside too."""
-        with self._ranks.together():
-            agreed, findings = self._copy(), self._findings
-            agreed._state = self._state.as_on_first_rank(self._ranks)
-            with agreed._alone_at(x, higher_order) as loss:
-                if findings.weigh is None:
-                    given = self._weight_fn
-                    findings.weigh = find_weights(loss) if given is None else given_weights(given)
-                    loss.release_unaveraged()
-                yield loss
-
-    @contextmanager
-    def _alone_at(self, x: Tensor, higher_order: bool = False) -> Iterator[PointLoss]:
-        with torch.inference_mode(False), torch.enable_grad():
-            x = x.detach().clone() if x.is_inference() else x.detach()
-            leaves = [piece.data.requires_grad_() for piece in self._state.split(x)]
-            with self._holding(x, leaves, higher_order) as loss:
-                yield loss
-
-    @contextmanager
-    def _holding(self, x: Tensor, leaves: list[Tensor], higher_order: bool) -> Iterator[PointLoss]:
-        """As ``_alone_at``, with pieces of ``x`` that may belong to a ``torch.func`` transform."""
-        holding = self._state.holding(leaves, is_functional=higher_order)
-        with holding as isolation, borrowed_global_state(x.device) as seed:
-            yield PointLoss(self, x, leaves, isolation, seed, higher_order)
+    def _in_present_modes(self) -> ObjectiveSpec:
+        """Each set of modes is tried once, and the last two are kept."""
+        plain = self._plain
+        if self._by_modes is None:
+            return plain
+        if is_held():  # the modes are then those of a measurement
+            return next(reversed(self._by_modes.values()), plain).under(plain.noise)
+        if not (training := plain.state.in_train_mode):
+            return plain
+        # A schedule may raise a rate of dropping from zero.
+        rates = (v for m in plain.state.modules for v in vars(m).values() if type(v) is float)
+        if (key := (training, *rates)) not in self._by_modes:
+            for old in [*self._by_modes][:-1]:
+                del self._by_modes[old]
+            state = as_trained(plain, training, self._uses_statistics)
+            batches = self._mixed() if state.statistics and self._mixed else plain.batches
+            self._by_modes[key] = replace(plain.on(batches), state=state)
+        return self._by_modes[key].under(plain.noise)
 
 
-def assembled(
-    state: ModelState, batches: Iterable[Any], loss_of: Callable[[Any], Tensor]
-) -> Objective:
-    """An objective from parts that are ready, as a monitor has them."""
-    return Objective.__new__(Objective)._assemble(state, batches, loss_of, Ranks())
+def spec_of(objective: Objective) -> ObjectiveSpec:
+    """The loss in the modes that the model is in now. Every measurement starts here, on all ranks
+    together."""
+    with plain_spec_of(objective).ranks.together():
+        return objective._in_present_modes()
 
 
-def require_objective(objective: Objective) -> Objective:
+def plain_spec_of(objective: Objective) -> ObjectiveSpec:
+    """The loss in eval mode, for which nothing has to be run."""
     if not isinstance(objective, Objective):
         raise TypeError(
             f"objective must be an Objective, got {type(objective).__name__}. "
             "Make one with Objective(model, data, criterion=...)."
         )
+    return objective._plain
+
+
+def objective_of(spec: ObjectiveSpec) -> Objective:
+    """For the public functions. It stays in the modes of ``spec``."""
+    objective = Objective.__new__(Objective)
+    objective._plain, objective._by_modes = spec, None
     return objective
+
+
+def _accepts(spec: ObjectiveSpec, batch: Any) -> bool:
+    with Attempt(ValueError) as attempt, spec.on([batch]).alone_at(spec.point()) as loss:
+        loss.evaluate(batch, 0)
+    return attempt.error is None
 
 
 def loss_of_a_batch(

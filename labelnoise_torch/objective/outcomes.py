@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..losses.laws import Law
-from ..losses.trials import Gradient, is_rounding
+from ..losses import Gradient, Law, is_rounding
 from ..support.internals import OperationWatcher
 from ..support.memory import raise_if_out_of_memory
 from ..support.randomness import generator_for

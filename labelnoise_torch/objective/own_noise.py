@@ -1,11 +1,13 @@
 """The noise that a model adds to training by itself, which a measurement turns off."""
 
+from dataclasses import replace
+
 from torch import Tensor, nn
 
 from ..support.memory import raise_if_out_of_memory
 from .modes import torch_norms
-from .objective import Objective
 from .recorder import BATCH_NORM
+from .spec import ObjectiveSpec
 
 # Two evaluations of one loss agree to this in float32, whichever kernels they use.
 _SAME_RTOL = 1e-5
@@ -13,15 +15,15 @@ _RANDOM = "dropout or another random layer"
 
 
 def own_noise(
-    objective: Objective, x: Tensor, training: frozenset[nn.Module] | None = None
+    objective: ObjectiveSpec, x: Tensor, training: frozenset[nn.Module] | None = None
 ) -> str | None:
     """In words, what shows on the first batch with these modules in train mode. By default they
     are those that are in train mode now."""
-    trial, state = objective._copy().under(None), objective._state
+    state = objective.state
     training = state.in_train_mode if training is None else training
-    trial._state = state.in_modes(training)
+    trial = replace(objective.under(None), state=state.in_modes(training))
     try:
-        with trial._alone_at(x) as loss:
+        with trial.alone_at(x) as loss:
             index, batch = next(loss.batches(), (0, None))
             if batch is None:
                 return None

@@ -19,7 +19,7 @@ from .hessian import NotFiniteDerivativeError
 from .ranks import PeerFailedError
 
 if TYPE_CHECKING:
-    from .objective import Objective
+    from .spec import ObjectiveSpec
 
 T = TypeVar("T")
 _is_inside: ContextVar[bool] = ContextVar("is_inside", default=False)
@@ -41,8 +41,8 @@ class _Setback:
 
 
 def within_memory(
-    objective: "Objective",
-    work: "Callable[[Objective], T]",
+    objective: "ObjectiveSpec",
+    work: "Callable[[ObjectiveSpec], T]",
     x: Tensor | None = None,
     order: int = 2,
 ) -> T:
@@ -55,7 +55,7 @@ def within_memory(
         return work(objective)
     token = _is_inside.set(True)
     try:
-        with objective._ranks.together():
+        with objective.ranks.together():
             return _Search(objective, work, x, order).result()
     finally:
         _is_inside.reset(token)
@@ -65,22 +65,26 @@ class _Search(Generic[T]):
     """Its decisions rest on the setbacks of all ranks, so each rank makes the same."""
 
     def __init__(
-        self, objective: "Objective", work: "Callable[[Objective], T]", x: Tensor | None, order: int
+        self,
+        objective: "ObjectiveSpec",
+        work: "Callable[[ObjectiveSpec], T]",
+        x: Tensor | None,
+        order: int,
     ) -> None:
         self._objective, self._work, self._x = objective, work, x
-        self._findings, self._ranks, self._order = objective._findings, objective._ranks, order
-        self._heeds = objective._state.device.type == "cpu"
+        self._checks, self._ranks, self._order = objective.checks, objective.ranks, order
+        self._heeds = objective.state.device.type == "cpu"
         self._passed: Cut | None = None  # the smallest pieces that are known to be right
 
     def result(self) -> T:
-        size, shortages = self._findings.piece_size, list[_Setback]()
+        size, shortages = self._checks.piece_size, list[_Setback]()
         while True:
             results, setbacks = self._attempt(size)
             if any(each.is_nan for each in setbacks):
-                self._findings.autograd_gives_nan = True
+                self._checks.autograd_gives_nan = True
                 continue
             if not setbacks:
-                self._findings.piece_size, self._findings.cut = size, self._passed
+                self._checks.piece_size, self._checks.cut = size, self._passed
                 return results[0]
             refusal = next((each.message for each in setbacks if each.is_refusal), None)
             if refusal is None:
@@ -106,23 +110,23 @@ class _Search(Generic[T]):
         except Exception as error:
             is_refusal = isinstance(error, UncuttableError)
             is_nan = isinstance(error, NotFiniteDerivativeError)
-            is_nan = is_nan and not self._findings.autograd_gives_nan
+            is_nan = is_nan and not self._checks.autograd_gives_nan
             if not (is_refusal or is_nan or is_out_of_memory(error)):
                 raise  # which the other ranks learn of as they gather
             message = str(error) or type(error).__name__
             is_forecast = isinstance(error, WouldNotFitError)
             own = _Setback(ranks.index, message, is_refusal, is_forecast, is_nan)
         gc.collect()  # graphs hang in cycles, such as those of a traceback
-        if self._objective._state.device.type == "cuda":
+        if self._objective.state.device.type == "cuda":
             torch.cuda.empty_cache()
         return [], [each for each in ranks.gather(own) if each is not None]
 
-    def _in_pieces(self, size: int) -> "Objective":
-        known = self._passed or self._findings.cut
-        if known is None or known.size != size or self._objective._state.statistics:
+    def _in_pieces(self, size: int) -> "ObjectiveSpec":
+        known = self._passed or self._checks.cut
+        if known is None or known.size != size or self._objective.state.statistics:
             known = self._cutter.cut(size)
         self._passed = known
-        known.findings.autograd_gives_nan = self._findings.autograd_gives_nan
+        known.checks.autograd_gives_nan = self._checks.autograd_gives_nan
         return known.of(self._objective)
 
     @cached_property
@@ -132,12 +136,12 @@ class _Search(Generic[T]):
     @cached_property
     def _largest(self) -> tuple[int, ...]:
         """The shape of the batch with the most examples, on any rank."""
-        with self._objective._alone_at(self._objective.point()) as loss:
+        with self._objective.alone_at(self._objective.point()) as loss:
             own = max((leading_shape(batch) for _, batch in loss.batches()), default=())
         return max(self._ranks.gather(own)) or (1,)
 
     def _give_up(self, shortages: list[_Setback], size: int | None, refusal: str | None) -> None:
-        state, shape = self._objective._state, self._largest
+        state, shape = self._objective.state, self._largest
         own = next((each for each in shortages if each.rank == self._ranks.index), None)
         if own is None:
             self._ranks.total(0)  # which raises, as another rank does

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..losses.interception import perturb_stand_in
+from ..losses import perturb_stand_in
+from ..support.failures import users_code
 from ..support.progress import progress
 from ..support.randomness import generator_for, normal, rewound_generators
 from .averaging import average
@@ -23,7 +24,7 @@ from .model_state import Held
 from .recorder import Recorder
 
 if TYPE_CHECKING:
-    from .objective import Objective
+    from .spec import ObjectiveSpec
 
 T = TypeVar("T")
 SKIPPED = object()  # in place of the loss of a batch that training leaves out
@@ -41,16 +42,16 @@ class PointLoss:
 
     def __init__(
         self,
-        objective: "Objective",
+        objective: "ObjectiveSpec",
         x: Tensor,
         leaves: list[Tensor],
         isolation: Held,
         seed: Callable[[int], None],
         higher_order: bool,
     ) -> None:
-        self.x, self.leaves, self.data = x, leaves, objective._batches
-        self.state, self.ranks = objective._state, objective._ranks
-        self.findings = objective._findings
+        self.x, self.leaves, self.data = x, leaves, objective.batches
+        self.state, self.ranks = objective.state, objective.ranks
+        self.checks, self.is_opaque = objective.checks, objective.is_opaque
         self.is_single = known_length(self.data) == 1
         # For each set of unfamiliar operations, whether autograd's second derivative is right.
         self.trusted_kinds: dict[frozenset[str], bool] = {}
@@ -69,7 +70,7 @@ class PointLoss:
 
     def moved(self, x: Tensor) -> AbstractContextManager["PointLoss"]:
         """The loss at another point, on this rank alone."""
-        return self._objective._alone_at(x)
+        return self._objective.alone_at(x)
 
     def nearby_point(self) -> Tensor:
         """A point for trials, which at a minimiser would compare nothing but rounding."""
@@ -89,7 +90,7 @@ class PointLoss:
 
     @property
     def is_noisy(self) -> bool:
-        return self._objective._noise is not None
+        return self._objective.noise is not None
 
     def release(self) -> None:
         """Let go of the graph that is kept for the first batch."""
@@ -101,14 +102,14 @@ class PointLoss:
 
     def draws(self) -> int:
         """The draws of the labels on which the batches so far have rested, on any rank."""
-        return max(self.ranks.gather(self.findings.draws)) if self._objective._noise else 0
+        return max(self.ranks.gather(self.checks.draws)) if self._objective.noise else 0
 
     def evaluate(self, batch: Any, index: int) -> BatchLoss:
-        run, noise = functools.partial(self._run, batch, index), self._objective._noise
+        run, noise = functools.partial(self._run, batch, index), self._objective.noise
         if noise is None:
             return run(Labels)[0]
         elsewhere = functools.partial(self._elsewhere, batch, index)
-        return average(LabelledBatch(run, noise, self.findings), self._objective._group, elsewhere)
+        return average(LabelledBatch(run, noise, self.checks), self._objective.group, elsewhere)
 
     @contextmanager
     def _elsewhere(self, batch: Any, index: int) -> Iterator[Run[Any]]:
@@ -126,7 +127,7 @@ class PointLoss:
             recorder = Recorder(
                 labels,
                 index,
-                self.findings,
+                self.checks,
                 held.stand_ins,
                 dtype,
                 held.unshare,
@@ -137,8 +138,8 @@ class PointLoss:
             self._seed(2 * index)
             token = perturb_stand_in.set(labels.perturb)
             try:
-                with recorder:
-                    value = objective._loss_of(private)
+                with recorder, users_code:
+                    value = objective.loss_of(private)
             finally:
                 perturb_stand_in.reset(token)
             if value is SKIPPED or recorder.finish():
@@ -149,8 +150,8 @@ class PointLoss:
             found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
             raise ValueError(f"The loss must be a scalar tensor, got {found}. Return its mean.")
         value = value.reshape(()) if value.dim() else value
-        calls = [] if objective._is_opaque else recorder.calls
-        weigh = self.findings.weigh or BatchLoss.terms
+        calls = [] if objective.is_opaque else recorder.calls
+        weigh = self.checks.weigh or BatchLoss.terms
         result = BatchLoss(value, calls, self.leaves, batch, index, weigh)
         result.stops_gradients = recorder.stop_gradients.are_used
         result.has_batch_statistics = recorder.has_batch_statistics

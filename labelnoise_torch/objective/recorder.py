@@ -10,16 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..losses.family import LossCall
-from ..losses.interception import all_options, as_call
-from ..losses.registry import FAMILY_OF
-from ..support.arguments import tensors_in
+from ..losses import FAMILY_OF, LossCall, all_options, as_call
+from ..support.elementary import HIGHER_ORDER, SECOND_ORDER
 from ..support.internals import is_checkpointed
+from ..support.kernels import SETTING_FOR
+from ..support.nested import tensors_in
+from .checks import CheckCache
 from .dropout import WITHOUT_DROPOUT, would_drop
-from .elementary import HIGHER_ORDER, SECOND_ORDER
-from .findings import Findings
 from .forecast import GraphSize
-from .kernels import SETTING_FOR
 from .labels import Labels
 from .stop_gradients import StopGradients
 
@@ -46,7 +44,7 @@ class Recorder(TorchFunctionMode):
     Args:
         labels: Evaluates the known losses. With ``None`` they are not looked at.
         index: The number of the batch.
-        findings: Updated by ``finish``.
+        checks: Updated by ``finish``.
         stand_ins: Tensors to use in place of others, by ``id``, however the code reaches them.
         dtype: The precision below which nothing is computed.
         before_writing: Called before the code gets a chance to write to a weight.
@@ -59,7 +57,7 @@ class Recorder(TorchFunctionMode):
         self,
         labels: Labels | None,
         index: int,
-        findings: Findings,
+        checks: CheckCache,
         stand_ins: dict[int, Tensor],
         dtype: torch.dtype,
         before_writing: Callable[[], None],
@@ -72,14 +70,14 @@ class Recorder(TorchFunctionMode):
         self.own_noises: set[str] = set()
         self.stop_gradients, self.has_batch_statistics = stop_gradients or StopGradients(), False
         self._labels, self._index, self._before_writing = labels, index, before_writing
-        self._findings, self._stand_ins = findings, stand_ins
+        self._checks, self._stand_ins = checks, stand_ins
         self._dtype, self._widen, self._higher_order = dtype, widen, higher_order
-        self._rewrites = HIGHER_ORDER if higher_order or findings.differentiates else SECOND_ORDER
+        self._rewrites = HIGHER_ORDER if higher_order or checks.differentiates else SECOND_ORDER
         self._differentiates, self._size = False, GraphSize()
         # The function of a CustomLoss is the user's code too. A call keeps this, so it must not
         # lead back to the calls, or only the garbage collector would free their graphs.
         settings = (
-            findings,
+            checks,
             stand_ins,
             dtype,
             before_writing,
@@ -119,7 +117,7 @@ class Recorder(TorchFunctionMode):
             self._before_writing()
             if is_untracked and keeps_subject and name not in _NO_WRITES and _is_weight(args[0]):
                 # As a layer does that clamps its weight. Other graphs of this point stay valid.
-                self._findings.writes_weights = True
+                self._checks.writes_weights = True
                 func(args[0].data, *args[1:], **options)
                 return None if name == "__setitem__" else args[0]
         if name in _DIFFERENTIATING:
@@ -167,7 +165,7 @@ class Recorder(TorchFunctionMode):
 
     def _record(self, call: LossCall) -> Tensor:
         assert self._labels is not None
-        call.memory = self._findings.memories.setdefault((len(self.calls), call.name), {})
+        call.memory = self._checks.memories.setdefault((len(self.calls), call.name), {})
         call.batch_index, call.context = self._index, self._inside_a_loss
         if not call.is_trained_on:
             return call.expected()
@@ -176,9 +174,9 @@ class Recorder(TorchFunctionMode):
         return result
 
     def finish(self) -> bool:
-        """Whether this evaluation stands. If not, the findings are corrected for the next."""
+        """Whether this evaluation stands. If not, the checks are corrected for the next."""
         if self._differentiates and self._rewrites is SECOND_ORDER:
             # The Hessian of such a loss holds third derivatives of the model.
-            self._findings.differentiates = True
+            self._checks.differentiates = True
             return False
         return self._labels is None or self._labels.finish()

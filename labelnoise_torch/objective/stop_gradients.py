@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..support.arguments import tensors_in, value_sources
+from ..support.nested import tensors_in, value_sources
 
 _DETACHING = frozenset([Tensor.detach, torch.detach, Tensor.data.__get__])  # type: ignore[attr-defined]
 _DETACHING_IN_PLACE = frozenset([Tensor.detach_, torch.detach_])

@@ -10,7 +10,7 @@ import torch
 from lightning_utilities.core.overrides import is_overridden
 from torch import Tensor, nn
 
-from ..support.checks import base_named
+from ..support.validation import base_named
 from .batches import map_tensors
 from .isolation import ASK_FOR_LOSS, Sink
 from .point_loss import SKIPPED

@@ -166,7 +166,7 @@ def find_weights(loss: PointLoss) -> Weigh:
             f"and these batches cannot be joined to measure it. {_ASK_FOR_WEIGHTS}"
         )
     # Examples interact, or the loss is random, or its batches cannot be cut.
-    loss.findings.depends_on_batching = ranks.first(bool(telling))
+    loss.checks.depends_on_batching = ranks.first(bool(telling))
     counts = {place: tuple(filter(None, columns[place])) for place in usable if place >= _GUESSES}
     if varying := [place for place, nonzero in counts.items() if _varies(nonzero)]:
         return _agreed_column(varying, columns)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..noise import CovarianceNoise, IsotropicNoise, factor_at
-from ..support.checks import base_named
 from ..support.randomness import normal
+from ..support.validation import base_named
 from .nesting import nested
 from .overwriting import USE_IT_INSIDE
 from .streams import Streams

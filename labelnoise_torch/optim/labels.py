@@ -3,8 +3,7 @@
 import warnings
 from typing import Any
 
-from ..losses.registry import KNOWN_LOSSES
-from ..losses.reuse import REUSED
+from ..losses import KNOWN_LOSSES, REUSED
 from ..noise import LabelNoise
 from .streams import Streams
 

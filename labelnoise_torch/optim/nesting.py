@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..noise import Noise
-from ..support.internals import callers
+from ..support.intrusions import callers
 from .penalty import TracePenalty
 from .record import with_record, without_record
 

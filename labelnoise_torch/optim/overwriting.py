@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..support.arguments import METADATA, tensors_in
+from ..support.nested import METADATA, tensors_in
 
 USE_IT_INSIDE = (
     "Put NoisyOptimizer inside it, around the optimizer that takes the step, or use LabelNoise."

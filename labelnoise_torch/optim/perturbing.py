@@ -10,10 +10,18 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from ..losses.family import STAYS_CLEAN, LossCall
-from ..losses.interception import LossInterceptor, all_options, as_call, perturb_stand_in
-from ..losses.reuse import UNCHECKED, TargetUses
-from ..losses.targets import check_values, law_of
+from ..losses import (
+    STAYS_CLEAN,
+    UNCHECKED,
+    LossCall,
+    LossInterceptor,
+    TargetUses,
+    all_options,
+    as_call,
+    check_values,
+    law_of,
+    perturb_stand_in,
+)
 from ..noise import LabelNoise
 from ..support.internals import is_checkpointed, view_base
 from .labels import LabelChannel

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..noise import CovarianceNoise, IsotropicNoise, LabelNoise, Noise, check_noise
-from ..support.internals import flattened_checkpoint
+from ..support.intrusions import flattened_checkpoint
 from .penalty import TracePenalty, check_penalty
 
 KEY = "labelnoise"

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..support.checks import base_named
+from ..support.validation import base_named
 
 Options = dict[str, Any]  # a parameter group
 

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from ..support.checks import base_named
+from ..support.validation import base_named
 from .nesting import run_in
 from .perturbing import noisy
 from .record import KEY

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..losses.interception import perturb_stand_in
+from ..losses import perturb_stand_in
 from ..noise import Noise
 from ..support.randomness import resolve_seed
 from .nesting import join_checkpoints_of_maker, run_in

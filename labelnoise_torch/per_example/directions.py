@@ -9,8 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..losses.family import Root
-from ..losses.softmax_root import SoftmaxRoot, WideSoftmaxRoot
+from ..losses import Root, SoftmaxRoot, WideSoftmaxRoot
 from ..support.randomness import signs
 from .operands import Layout
 

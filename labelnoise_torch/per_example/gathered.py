@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ..objective.graph import backward, filled
+from ..support.graph import backward, filled
 from .operands import Operand, chunks
 from .separation import Deltas, Separation
 

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ..losses.family import DiagonalRoot, Root
-from ..losses.softmax_root import SoftmaxRoot, WideSoftmaxRoot
-from ..objective.batch_loss import BatchLoss
-from ..objective.graph import SELECTING, Graph, backward, kind, kinds
+from ..losses import DiagonalRoot, Root, SoftmaxRoot, WideSoftmaxRoot
+from ..objective import BatchLoss
+from ..support.graph import SELECTING, Graph, backward, kind, kinds
 from ..support.internals import Node, UnreadableError, output_shape
 from .operands import Matrix, Operand, squared_norms
 from .separation import Separation

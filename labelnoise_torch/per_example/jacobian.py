@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ..objective.graph import backward
+from ..support.graph import backward
 from ..support.internals import output_shape
 from .factors import Factor, RowFactor, WeightFactor
 from .gathered import gathered_gradients

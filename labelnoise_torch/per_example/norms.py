@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..losses.family import Root
-from ..objective.batch_loss import BatchLoss
-from ..objective.findings import Findings
+from ..losses import Root
+from ..objective import BatchLoss, CheckCache
 from .gathered import gathered_gradients
 from .head import exact_norms
 from .operands import squared_norms
@@ -29,11 +28,11 @@ class ExampleNorms(ExamplePasses[Tensor]):
         self,
         batch: BatchLoss,
         roots: Sequence[Root],
-        findings: Findings,
+        checks: CheckCache,
         generator: torch.Generator,
         exact_head: bool = False,
     ) -> None:
-        super().__init__(batch, roots, findings, generator)
+        super().__init__(batch, roots, checks, generator)
         exact = list(exact_norms(batch, roots, self.separation)) if exact_head else []
         self.exact = {operand for _, operand, _ in exact}
         self.known = self._stacked({place: norms for place, _, norms in exact})

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ..losses.family import Root
-from ..objective.batch_loss import BatchLoss
-from ..objective.findings import Findings
-from ..objective.graph import backward
+from ..losses import Root
+from ..objective import BatchLoss, CheckCache
+from ..support.graph import backward
 from .directions import Directions
 from .operands import Layout
 from .separation import Deltas, separate
@@ -32,14 +31,14 @@ class ExamplePasses(ABC, Generic[T]):
         self,
         batch: BatchLoss,
         roots: Sequence[Root],
-        findings: Findings,
+        checks: CheckCache,
         generator: torch.Generator,
     ) -> None:
         self._outputs, self._leaves = batch.outputs, batch.leaves
         roots = [root.concentrated() for root in roots] if self._concentrates else roots
         self.directions = Directions(roots, self._leaves[0], generator)
         self.separation, deltas = separate(
-            batch, self.directions.random(), findings.rules, generator, findings.separations
+            batch, self.directions.random(), checks.rules, generator, checks.separations
         )
         self._spare_deltas = None if self.separation.pooled else deltas
         self._nodes = self.separation.nodes

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ..objective.batch_loss import BatchLoss
-from ..objective.graph import Graph, backward, kind
+from ..objective import BatchLoss
+from ..support.graph import Graph, backward, kind
 from ..support.internals import Node
 from ..support.randomness import generator_for
 from .operands import Layout, squared_norms

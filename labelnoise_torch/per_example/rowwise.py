@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ..objective.graph import Graph, kind, kinds
+from ..support.graph import Graph, kind, kinds
 from ..support.internals import Node, UnreadableError, output_shape, saved
 
 # These leave each entry at its place in row-major order. So do the next, unless they broadcast.

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ..objective.batch_loss import BatchLoss
-from ..objective.batches import batch_size, leading_shape
-from ..objective.graph import backward, members
+from ..objective import BatchLoss, batch_size, leading_shape
+from ..support.graph import backward, members
 from ..support.internals import Node
 from ..support.memory import raise_if_out_of_memory
 from ..support.randomness import generator_for, signs

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ..objective.graph import BATCH_NORMS, SELECTING, Graph, backward, kind, kinds, members
+from ..support.graph import BATCH_NORMS, SELECTING, Graph, backward, kind, kinds, members
 from ..support.internals import Node, output_shape, saved
 from .convolution import Kernel
 from .operands import Broadcast, Layout, Matrix, Operand, Table

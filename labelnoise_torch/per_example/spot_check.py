@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ..objective.graph import backward, kind
+from ..support.graph import backward, kind
 from ..support.internals import output_shape
 from ..support.randomness import generator_for, signs
 from .operands import Operand

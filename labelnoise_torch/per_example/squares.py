@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ..objective.graph import backward, filled
+from ..support.graph import backward, filled
 from .gathered import gathered_gradients
 from .operand_squares import summed_squares, tied_squares
 from .passes import ExamplePasses

@@ -9,7 +9,7 @@ from itertools import combinations
 
 from torch import Tensor
 
-from ..objective.graph import Graph, kind
+from ..support.graph import Graph, kind
 from ..support.internals import Node
 from .operands import Matrix, Operand, Table
 

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from scipy.optimize import linprog
 from torch import Tensor, nn
 
-from ..objective.objective import Objective
-from ..support.checks import count, non_negative
+from ..objective import Objective
 from ..support.randomness import generator_for, normal, resolve_seed, signs
+from ..support.validation import count, non_negative
 
 
 class _Network(nn.Module):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..noise import CovarianceNoise
-from ..objective.objective import Objective
-from ..support.checks import count
+from ..objective import Objective
+from ..support.validation import count
 
 
 class Motor:

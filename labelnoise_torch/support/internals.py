@@ -5,10 +5,8 @@ on which each caller takes a slower route, and what is computed from ``saved`` v
 with autograd before it is used.
 """
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from types import FrameType
 from typing import Any
 
 import torch
@@ -111,34 +109,8 @@ def view_base(tensor: Tensor) -> Tensor:
 
 def is_checkpointed() -> bool:
     """Whether this code will be run again in backward, where no mode is active."""
-    try:
-        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    except (AttributeError, TypeError):
-        return any(frame.f_globals.get("__name__") == _CHECKPOINT_MODULE for frame in callers())
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return bool(hooks) and getattr(hooks[0], "__module__", "") == _CHECKPOINT_MODULE
-
-
-def callers() -> Iterator[FrameType]:
-    """The running functions, from the innermost out."""
-    frame = inspect.currentframe()
-    frame = frame and frame.f_back
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def argument_of_caller(function: Callable[..., Any], name: str) -> Any:
-    """An argument of the innermost running call of this function."""
-    calls = (frame for frame in callers() if frame.f_code is function.__code__)
-    return next((frame.f_locals.get(name) for frame in calls), None)
-
-
-def flattened_checkpoint() -> dict[str, Any]:
-    """The flat optimizer state that ``torch.distributed.checkpoint`` is loading now, if any."""
-    for frame in callers():
-        if frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict":
-            return frame.f_locals.get("state_dict") or {}
-    return {}
 
 
 def marks_of_last_seeding() -> list[object]:

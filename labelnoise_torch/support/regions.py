@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .arguments import tensors_in
+from .nested import tensors_in
 
 T = TypeVar("T")
 

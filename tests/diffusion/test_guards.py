@@ -10,6 +10,7 @@ from torch import nn
 
 import labelnoise_torch as ln
 from labelnoise_torch.manifold import approach, geometry, network
+from labelnoise_torch.objective import spec_of
 
 from ..reference import fit, fitted_regressor, mlp
 
@@ -48,7 +49,7 @@ def test_the_drift_does_not_depend_on_the_shape_of_the_outputs(shaped):
 
 def test_data_that_the_batch_does_not_hold_is_counted_by_its_outputs():
     model, objective = fitted(nn.Tanh())
-    x, y = objective._batches[0]
+    x, y = spec_of(objective).batches[0]
     closed = ln.Objective(model, (torch.zeros(2),), loss_fn=lambda m, _: F.mse_loss(m(x), y))
     first, second = (ln.LimitingDiffusion(each, UNIT).drift().total for each in (objective, closed))
     torch.testing.assert_close(first, second)

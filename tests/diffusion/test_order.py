@@ -18,6 +18,7 @@ from labelnoise_torch.linalg.relaxation import relaxation_weights
 from labelnoise_torch.manifold.approach import ORDER, implicit_step
 from labelnoise_torch.manifold.flow import _advance
 from labelnoise_torch.manifold.geometry import Geometry
+from labelnoise_torch.objective import spec_of
 from labelnoise_torch.objective.hessian import hessian
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -49,7 +50,7 @@ def test_gradient_flow():
     objective = ln.Objective.from_function(lambda y: y[0] ** 4 / 4, torch.ones(1))
 
     def error(step):
-        with objective._at(objective.point()) as loss:
+        with spec_of(objective).at(objective.point()) as loss:
             point, taken, _ = _advance(
                 objective, loss.x, loss.gradient(), hessian(loss), step, 1e-3
             )
@@ -92,7 +93,7 @@ def test_implicit_gradient_flow():
     objective = ln.Objective(
         model, [()], loss_fn=lambda m, _: F.mse_loss(m[0] ** 2, torch.zeros(1)) / 4
     )
-    frame = Geometry(objective, objective.point())._frame(objective.point())
+    frame = Geometry(spec_of(objective), objective.point())._frame(objective.point())
 
     def error(step):
         history = [
@@ -111,7 +112,7 @@ def test_euler_steps_of_a_diffusion():
     gives the mean of one step."""
     circle = ln.Objective.from_function(lambda x: (x @ x - 1) ** 2, torch.eye(2)[0])
     training = Training(ln.IsotropicNoise(1), 1, [Group(1.0)])
-    problem = Problem(circle, training, circle.point(), 1e-8, 0)
+    problem = Problem(spec_of(circle), training, circle.point(), 1e-8, 0)
     nodes, weights = map(torch.tensor, hermegauss(9))
     problem.dynamics.noise.draw = lambda *_: nodes[:, None, None].expand(-1, 1, 2)
     frame = problem.frame_at_the_point().moved(circle.point().repeat(9, 1))

@@ -9,6 +9,7 @@ from sklearn.datasets import load_breast_cancer, load_wine
 from torch import nn
 
 import labelnoise_torch as ln
+from labelnoise_torch.objective import spec_of
 
 from ..reference import fit, fitted_regressor, flat, mlp, smoothing
 from ..training import FLIP
@@ -93,7 +94,7 @@ def test_near_the_manifold_it_is_that_to_the_projection(float64, case, method, d
         assert there.converged and there.value < 1e-7
     x = x + 2e-3 * F.normalize(torch.randn_like(x), dim=0)
     truth = (x - ln.Manifold(smooth).project(x)).norm().item()
-    for parameter in objective._state.parameters:
+    for parameter in spec_of(objective).state.parameters:
         parameter.data = parameter.data.to(dtype)
     found = manifold.distance(x.to(dtype), method=method)
     assert found.converged and found.value == pytest.approx(truth, rel=0.01)

@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import nn
 
 import labelnoise_torch as ln
+from labelnoise_torch.accelerators.tape import OtherPathError, Tape
 from labelnoise_torch.linalg.conjugate_gradients import ConjugateGradients
 from labelnoise_torch.manifold import geometry, gram, replay, solver
 from labelnoise_torch.manifold.derivatives import Derivatives
 from labelnoise_torch.manifold.linearisation import Linearisation
-from labelnoise_torch.objective import merging
+from labelnoise_torch.objective import merging, spec_of
 from labelnoise_torch.support.internals import OperationWatcher
-from labelnoise_torch.support.tape import OtherPathError, Tape
 
 from ..reference import flat, gradient, mlp
 from ..spy import Spy
@@ -84,7 +84,7 @@ def test_the_gram_matrix_is_that_of_the_gradients(name, held, monkeypatch):
     rows = torch.stack([gradient(model, lambda x=x, i=i: model(x).flatten()[i]) for x, i in places])
     rows *= (2 / len(rows)) ** 0.5
     monkeypatch.setattr(gram, "_HELD_NUMBERS", held)
-    jacobian = Linearisation(Derivatives(objective, x := objective._point(None)), x)
+    jacobian = Linearisation(Derivatives(spec_of(objective), x := objective.point()), x)
     by_layer = flat(torch.full_like(p, 1 + n) for n, p in enumerate(model.parameters()))
     for scales in (None, by_layer):
         found = gram.rough_gram(jacobian, scales, x.dtype)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import labelnoise_torch as ln
 from labelnoise_torch.curvature.root_diagonal import root_diagonal
 from labelnoise_torch.monitors import trace
+from labelnoise_torch.objective import spec_of
 from labelnoise_torch.per_example.squares import ExampleSquares
 
 from ..curvature.dense import dense_gauss_newton, language_model, of_cross_entropy
@@ -29,7 +30,7 @@ def true_sum(model, batch, **options):
 
 
 def shares(objective, truth, runs):
-    found = [root_diagonal(objective, objective.point(), 4, seed) for seed in range(runs)]
+    found = [root_diagonal(spec_of(objective), objective.point(), 4, seed) for seed in range(runs)]
     return torch.tensor([(each.value, each.stderr) for each in found]).T / truth
 
 
@@ -62,7 +63,7 @@ def test_batches_are_added_before_the_root():
     model.insert(3, torch.nn.Flatten())
     # The short batch has few enough directions to be enumerated, and the long one is sampled.
     objective = ln.Objective(model, [(x[:7], y[:7]), (x[7:], y[7:])], loss_fn=cross_entropy)
-    found = [root_diagonal(objective, objective.point(), 8, seed) for seed in range(6)]
+    found = [root_diagonal(spec_of(objective), objective.point(), 8, seed) for seed in range(6)]
     assert all(each.stderr > 0 for each in found)
     mean = sum(each.value for each in found) / len(found)
     assert mean == pytest.approx(true_sum(model, (x, y)), rel=0.03)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import labelnoise_torch as ln
-from labelnoise_torch.objective import outcomes
+from labelnoise_torch.objective import outcomes, spec_of
 
 from ..losses.zoo import FLIP, SIGNS, focal_terms, with_dice
 from ..reference import dense_hessian, gradient, mlp
@@ -151,7 +151,7 @@ def test_a_kink_in_the_total_is_found_wherever_it_lies():
     for level in torch.arange(0.2, 3, 0.4).tolist():
         objective = problem(lambda z, y, level=level: (terms(z, y).mean() - level).abs(), False)[1]
         objective.loss()
-        assert objective._findings.draws
+        assert spec_of(objective).checks.draws
 
 
 def test_a_first_batch_without_labels_proves_nothing():

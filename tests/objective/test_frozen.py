@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import labelnoise_torch as ln
-from labelnoise_torch.objective import frozen
+from labelnoise_torch.objective import frozen, objective_of, spec_of
 from labelnoise_torch.objective.pieces import within_memory
 
 from ..language import adapted_model, texts
@@ -144,4 +144,7 @@ def test_a_checkpointed_language_model_with_lora_in_bfloat16_and_in_pieces(share
 
     truth = dense_hessian(twin, loss).trace().item()
     model.gradient_checkpointing_enable()
-    within_memory(ln.Objective(model, batch, loss_fn=loss_fn), lambda o: assert_trace(o, truth))
+    within_memory(
+        spec_of(ln.Objective(model, batch, loss_fn=loss_fn)),
+        lambda o: assert_trace(objective_of(o), truth),
+    )

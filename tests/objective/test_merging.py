@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import labelnoise_torch as ln
+from labelnoise_torch.objective import spec_of
 from labelnoise_torch.objective.merging import merged
 
 from ..reference import dense_hessian, mlp
@@ -28,7 +29,7 @@ def test_at_an_exact_minimiser(name):
         return criterion(model(batch["x"]), batch["y"])
 
     objective = ln.Objective(model, batches, loss_fn=loss_fn)
-    assert len(merged(objective, objective.point())._batches) == count
+    assert len(merged(spec_of(objective), objective.point()).batches) == count
     values = torch.linalg.eigvalsh(
         dense_hessian(model, lambda: sum(loss_fn(model, batch) for batch in batches) / 3)
     )
@@ -39,13 +40,13 @@ def test_at_an_exact_minimiser(name):
 def test_batches_of_different_shapes_stay_apart():
     batches = [(torch.randn(2, length, 3), torch.randn(2, length, 1)) for length in (2, 3)]
     objective = ln.Objective(mlp(3, 1), batches, criterion=F.mse_loss)
-    assert len(merged(objective, objective.point())._batches) == 2
+    assert len(merged(spec_of(objective), objective.point()).batches) == 2
 
 
 def test_a_linear_term_that_sums_keeps_its_batches():
     batches = [(torch.randn(2, 3), torch.randn(2, 1)) for _ in range(3)]
     objective = ln.Objective(mlp(3, 1), batches, criterion=lambda z, y: F.mse_loss(z, y) + z.sum())
-    assert len(merged(objective, objective.point())._batches) == 3
+    assert len(merged(spec_of(objective), objective.point()).batches) == 3
 
 
 def test_large_activations_keep_their_batches_also_in_frozen_layers():
@@ -53,4 +54,4 @@ def test_large_activations_keep_their_batches_also_in_frozen_layers():
     model[0].requires_grad_(False)
     batches = [(torch.randn(8, 1), torch.randn(8, 1))] * 20
     objective = ln.Objective(model, batches, criterion=F.mse_loss)
-    assert len(merged(objective, objective.point())._batches) == 20
+    assert len(merged(spec_of(objective), objective.point()).batches) == 20

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import labelnoise_torch as ln
-from labelnoise_torch.objective import forecast
+from labelnoise_torch.objective import forecast, objective_of, spec_of
 from labelnoise_torch.objective.pieces import within_memory
 from labelnoise_torch.support import memory
 
@@ -196,10 +196,10 @@ def test_a_refusal_or_another_error_is_not_tried_again():
     objective, calls = ln.Objective(network(), BATCHES, loss_fn=by_token), []
     with pytest.raises(MemoryError, match="Ask for less"):
         too_much = partial(memory.require, 2**60, V, "This", "Ask for less.")
-        within_memory(objective, lambda o: (calls.append(o), too_much()))
+        within_memory(spec_of(objective), lambda o: (calls.append(o), too_much()))
     with pytest.raises(ZeroDivisionError):
-        within_memory(objective, lambda o: (calls.append(o), 1 / 0))
-    assert calls == [objective, objective]
+        within_memory(spec_of(objective), lambda o: (calls.append(o), 1 / 0))
+    assert len(calls) == 2
 
 
 def test_later_measurements_start_at_the_size_that_fitted():
@@ -215,7 +215,7 @@ def test_the_graph_of_a_failed_attempt_is_freed():
 
     def work(objective):
         alive.append([ref() is not None for ref in losses])
-        with objective._at(objective.point()) as loss:
+        with spec_of(objective).at(objective.point()) as loss:
             cycle = [loss.first().value]
             cycle.append(cycle)
             losses.append(weakref.ref(cycle[0]))
@@ -223,7 +223,10 @@ def test_the_graph_of_a_failed_attempt_is_freed():
 
     gc.disable()
     try:
-        within_memory(ln.Objective(network(6, "backward"), BATCHES, loss_fn=by_token), work)
+        within_memory(
+            spec_of(ln.Objective(network(6, "backward"), BATCHES, loss_fn=by_token)),
+            lambda o: work(objective_of(o)),
+        )
     finally:
         gc.enable()
     assert alive == [[], [False]]
@@ -304,9 +307,12 @@ def test_no_fall_back_takes_a_lack_of_memory_for_a_finding():
             raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
 
     model[2].watch = watch
-    with pytest.raises(RuntimeError, match="can't allocate"), objective._at(objective.point()):
+    with (
+        pytest.raises(RuntimeError, match="can't allocate"),
+        spec_of(objective).at(objective.point()),
+    ):
         pass
-    assert objective._findings.weigh is None
+    assert spec_of(objective).checks.weigh is None
 
 
 @pytest.mark.parametrize(("middle", "is_cut"), [(None, True), (Centred(), False)])

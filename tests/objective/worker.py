@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import labelnoise_torch as ln
 from labelnoise_torch.curvature.root_diagonal import root_diagonal
+from labelnoise_torch.objective import spec_of
 
 from ..training import FLIP, Classifier, blobs
 from .small_device import by_token, in_batches, network
@@ -40,7 +41,7 @@ def results_of(objective):
         "top": ln.top_eigenvalues(objective, rtol=1e-6).values,
         "density": ln.spectral_density(objective, steps=5, seed=0).nodes,
         "diagonal": ln.hessian_diagonal(objective, matrix="gauss_newton").value,
-        "roots": root_diagonal(objective, objective.point(), 4, 0).value,
+        "roots": root_diagonal(spec_of(objective), objective.point(), 4, 0).value,
         "distance": manifold.distance().value,
         "linear": manifold.distance(method="linear").value,
         "projection": manifold.project(rtol=1e-5),
@@ -93,7 +94,7 @@ def main(folder, stage):
         model, loader, loss_fn=rooted_on_one_rank, weight_fn=len, distributed=True
     )
     found = {
-        "no roots": error_of(lambda: root_diagonal(uneven, uneven.point(), 4, 0)),
+        "no roots": error_of(lambda: root_diagonal(spec_of(uneven), uneven.point(), 4, 0)),
         "sampled diagonal": vars(ln.hessian_diagonal(measured(loader), probes=30)),
         "sampler": results_of(measured(loader)),
         "subclasses": measured(OwnLoader(dataset, 2, sampler=OwnSampler(dataset))).loss(),

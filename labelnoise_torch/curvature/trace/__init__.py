@@ -10,13 +10,18 @@ from torch import Tensor
 from ...linalg.hutchinson import exact_diagonal
 from ...linalg.vectors import Product, sums_by_piece
 from ...linalg.xtrace import FEWEST_PRODUCTS, FIRST_SKETCH, sketch_limit, xtrace
-from ...objective.batch_loss import BatchLoss
-from ...objective.hessian import caveats, operator
-from ...objective.objective import Objective, require_objective
-from ...objective.pieces import within_memory
-from ...objective.point_loss import PointLoss
-from ...support.checks import one_of, tolerance, work_limit
+from ...objective import (
+    BatchLoss,
+    Objective,
+    ObjectiveSpec,
+    PointLoss,
+    caveats,
+    operator,
+    spec_of,
+    within_memory,
+)
 from ...support.randomness import generator_for, signs
+from ...support.validation import one_of, tolerance, work_limit
 from ..gauss_newton import MATRICES, batch_product, product_with
 from ..label_error import label_variance
 from .allocation import sampled_trace
@@ -66,7 +71,8 @@ def hessian_trace(
     >>> print(hessian_trace(bowl))
     8 ± 0 (exact)
     """
-    x = require_objective(objective)._point(x)
+    spec = spec_of(objective)
+    x = spec.checked_point(x)
     if one_of("method", method, _BUDGETS) == "exact" and len(x) > _EXACT_LIMIT:
         raise ValueError(
             f'method="exact" takes one Hessian-vector product for each of {len(x):,} parameters, '
@@ -75,17 +81,17 @@ def hessian_trace(
     budget = _BUDGETS[method] if probes is None else work_limit("probes", probes)
     if method == "xtrace" and budget < FEWEST_PRODUCTS:
         raise ValueError(f'method="xtrace" needs probes={FEWEST_PRODUCTS} or more.')
-    rtol, seed = tolerance("rtol", rtol, allows_zero=True), objective._seed(seed)
+    rtol, seed = tolerance("rtol", rtol, allows_zero=True), spec.shared_seed(seed)
     request = Request(one_of("matrix", matrix, MATRICES), rtol, dict.fromkeys(PARTS, budget), seed)
-    return trace_within(objective, x, method, request)
+    return trace_within(spec, x, method, request)
 
 
-def trace_within(objective: Objective, x: Tensor, method: str, request: Request) -> Estimate:
+def trace_within(objective: ObjectiveSpec, x: Tensor, method: str, request: Request) -> Estimate:
     return within_memory(objective, lambda fitting: _trace(fitting, x, method, request), x)
 
 
-def _trace(objective: Objective, x: Tensor, method: str, request: Request) -> Estimate:
-    with objective._at(x) as loss:
+def _trace(objective: ObjectiveSpec, x: Tensor, method: str, request: Request) -> Estimate:
+    with objective.at(x) as loss:
         loss.first()
         rtol = request.rtol * (_SHARE if loss.draws() else 1)
         estimate = _estimate(loss, method, dataclasses.replace(request, rtol=rtol))
@@ -100,7 +106,7 @@ def _trace(objective: Objective, x: Tensor, method: str, request: Request) -> Es
 
 
 def _with_label_error(
-    estimate: Estimate, objective: Objective, x: Tensor, rtol: float, seed: int
+    estimate: Estimate, objective: ObjectiveSpec, x: Tensor, rtol: float, seed: int
 ) -> Estimate:
     """All groups get the same probes, whose own scatter then drops out."""
     probes = signs((_LABEL_PROBES, len(x)), x, generator_for(x.device, seed, "labels"))

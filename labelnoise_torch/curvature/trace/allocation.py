@@ -2,8 +2,7 @@
 
 import math
 
-from ...objective.loaders import EMPTY
-from ...objective.point_loss import PointLoss
+from ...objective import EMPTY, PointLoss
 from ...support.progress import progress
 from .estimate import Estimate
 from .focus import worthwhile_plan

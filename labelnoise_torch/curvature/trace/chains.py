@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ...objective.graph import Graph, backward, kind, kinds
+from ...support.graph import Graph, backward, kind, kinds
 from ...support.internals import Node, UnreadableError, output_shape, saved
 from .second_order import Elementwise
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ...objective.graph import backward, filled
-from ...per_example.operands import Signs
+from ...per_example import Signs
+from ...support.graph import backward, filled
 from ...support.randomness import signs
 from .remainder import RemainderProbes
 from .tally import Tally

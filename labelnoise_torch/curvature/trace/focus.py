@@ -10,11 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...objective.batch_loss import BatchLoss
-from ...objective.batches import batch_size
-from ...objective.ranks import Ranks
-from ...per_example.operands import Layout
-from ...per_example.separation import Separation
+from ...objective import BatchLoss, Ranks, batch_size
+from ...per_example import Layout, Separation
 from ...support.internals import output_shape
 
 # The plans that are compared: the size of the new batch, and the examples in it, against the batch.

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ...objective.batch_loss import BatchLoss
-from ...per_example.operands import Operand, Signs
-from ...per_example.separation import Separation
+from ...objective import BatchLoss
+from ...per_example import Operand, Separation, Signs
 from ...support.internals import Node
 from .ledger import dots
 from .tied_head import tied_heads

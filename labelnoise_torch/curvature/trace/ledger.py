@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from ...objective.graph import backward, kind, kinds
+from ...support.graph import backward, kind, kinds
 from ...support.internals import Node
 
 _UNARY = kinds("Tanh Sigmoid Exp Log Sin Cos Pow Sqrt Rsqrt Reciprocal Gelu Silu Elu Softplus")

@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 from ...linalg.hutchinson import hutchinson_probe
 from ...linalg.vectors import Product, sums_by_piece
-from ...objective.point_loss import PointLoss
-from ...per_example.norms import ExampleNorms
+from ...objective import PointLoss
+from ...per_example import ExampleNorms
 from .tally import Tally
 
 _PROBES_AT_ONCE = 8  # so that a GPU is not made to wait after each

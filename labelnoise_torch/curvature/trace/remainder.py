@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ...losses.family import Root
-from ...objective.batch_loss import BatchLoss
-from ...objective.graph import backward, filled
-from ...per_example.operands import Layout, Signs
-from ...per_example.separation import Separation
+from ...losses import Root
+from ...objective import BatchLoss
+from ...per_example import Layout, Separation, Signs
+from ...support.graph import backward, filled
 from ...support.randomness import signs
 from .inlets import Inlets, Probe
 from .ledger import Ledger

@@ -11,12 +11,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ...losses.family import Root
-from ...losses.softmax_root import WideSoftmaxRoot
-from ...objective.batch_loss import BatchLoss
-from ...objective.graph import backward
-from ...per_example.norms import ExampleNorms
-from ...per_example.operands import Layout
+from ...losses import Root, WideSoftmaxRoot
+from ...objective import BatchLoss
+from ...per_example import ExampleNorms, Layout
+from ...support.graph import backward
 from ..gauss_newton import output_hessian_product
 from .ledger import dots
 from .tally import FEW_COLUMNS, Tally

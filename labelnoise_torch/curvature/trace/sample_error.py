@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from ...linalg.error_bars import widened_variance
-from ...objective.batch_loss import BatchLoss
-from ...objective.ranks import Ranks
-from ...per_example.operands import Layout
+from ...objective import BatchLoss, Ranks
+from ...per_example import Layout
 
 # The probes' own scatter is taken out, but it is an estimate too, and may not take out more.
 _LEAST_SHARE = 0.25

@@ -8,11 +8,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ...linalg.error_bars import skewed_variance, widened_variance
-from ...objective.batch_loss import BatchLoss
-from ...objective.batches import batch_size
-from ...objective.hessian import NotFiniteDerivativeError
-from ...objective.point_loss import PointLoss
-from ...per_example.operands import Layout
+from ...objective import BatchLoss, NotFiniteDerivativeError, PointLoss, batch_size
+from ...per_example import Layout
 from ...support.randomness import generator_for
 from .deflation import HardProbes
 from .focus import Plan, Profile, profile

@@ -13,7 +13,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ...objective.graph import BATCH_NORMS, kind, kinds
+from ...support.graph import BATCH_NORMS, kind, kinds
 from ...support.internals import Node, saved
 
 _SOFTMAXES = kinds("Softmax SafeSoftmax")

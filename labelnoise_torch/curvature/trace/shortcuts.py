@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from ...objective.graph import Graph, backward, kind
+from ...support.graph import Graph, backward, kind
 from ...support.internals import Node, output_shape
 from ...support.memory import raise_if_out_of_memory
 from ...support.randomness import generator_for, signs

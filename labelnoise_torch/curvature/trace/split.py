@@ -5,15 +5,16 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ...objective.batch_loss import BatchLoss
-from ...objective.batches import batch_size, take
-from ...objective.hessian import has_second_derivative
-from ...objective.point_loss import PointLoss
-from ...per_example.directions import for_sampling
-from ...per_example.norms import ExampleNorms
-from ...per_example.operands import Layout
-from ...per_example.recall import scaled
-from ...per_example.separation import Separation, separate, undivided
+from ...objective import BatchLoss, PointLoss, batch_size, has_second_derivative, take
+from ...per_example import (
+    ExampleNorms,
+    Layout,
+    Separation,
+    for_sampling,
+    scaled,
+    separate,
+    undivided,
+)
 from ...support.memory import raise_if_out_of_memory
 from ...support.randomness import generator_for, signs
 from ..gauss_newton import batch_product, concave_roots, gauss_newton_roots
@@ -55,7 +56,7 @@ class Split:
         has_remainder = matrix == "hessian"
         roots = batch.roots() if has_remainder else gauss_newton_roots(loss, batch)
         self._roots = roots = for_sampling(roots, batch_size(batch.batch))
-        self.norms = ExampleNorms(batch, roots, loss.findings, generator, exact_head=True)
+        self.norms = ExampleNorms(batch, roots, loss.checks, generator, exact_head=True)
         self.separation = self.norms.separation
         self.probes: dict[str, Probes] = {"norms": NormProbes(self.norms)}
         self.is_network_alone = is_network_alone(batch, roots)
@@ -63,7 +64,7 @@ class Split:
             concave := concave_roots(batch, roots)
         ):
             self.probes["concave"] = NormProbes(
-                ExampleNorms(batch, concave, loss.findings, generator)
+                ExampleNorms(batch, concave, loss.checks, generator)
             )
         self._curved = curved_parameters(batch, roots) if has_remainder else []
         self.has_remainder = bool(self._curved)
@@ -77,12 +78,12 @@ class Split:
         """Where examples interact they share a probe, which can still be put at the outputs."""
         if not self.separation.pooled:
             return self.separation
-        return undivided(self._batch, self._loss.findings.rules)
+        return undivided(self._batch, self._loss.checks.rules)
 
     @cached_property
     def _shortcuts(self) -> Shortcuts:
         kept = {*self.separation.nodes, *self._probed.nodes}
-        return Shortcuts(self._batch.output_graph, kept, self._loss.findings.rules)
+        return Shortcuts(self._batch.output_graph, kept, self._loss.checks.rules)
 
     def _cotangents(self) -> list[Tensor]:
         """With the gradient in the outputs held fixed, only the network's own curvature is left."""
@@ -120,15 +121,15 @@ class Split:
         except Exception as error:
             raise_if_out_of_memory(error)
             return None  # not every batch can be cut
-        like, findings = self._loss.x, self._loss.findings
+        like, checks = self._loss.x, self._loss.checks
         for_trial = generator_for(like.device, "copies")
         trial = [signs(outputs.shape, like, for_trial) for outputs in batch.outputs]
-        separation = separate(batch, trial, findings.rules, for_trial)[0]
+        separation = separate(batch, trial, checks.rules, for_trial)[0]
         if separation.pooled or separation.layout != own_layout:
             return None
         shares = 1 / copies[members].to(like)
         cotangents = [scaled(picked(each), own_layout, shares) for each in self._cotangents()]
-        shortcuts = Shortcuts(batch.output_graph, separation.nodes, findings.rules)
+        shortcuts = Shortcuts(batch.output_graph, separation.nodes, checks.rules)
         curved = sorted(batch.output_graph.curved_parameters(batch.has_batch_statistics))
         return HardProbes(
             batch, batch.outputs, cotangents, curved, separation, shortcuts, self._generator

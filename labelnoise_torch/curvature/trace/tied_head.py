@@ -9,10 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...objective.batch_loss import BatchLoss
-from ...per_example.head import find_head, matrix_products
-from ...per_example.operands import Matrix, Table
-from ...per_example.separation import Separation
+from ...objective import BatchLoss
+from ...per_example import Matrix, Separation, Table, find_head, matrix_products
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ...support.checks import count, non_negative
 from ...support.randomness import mix
+from ...support.validation import count, non_negative
 
 
 @dataclass(frozen=True)

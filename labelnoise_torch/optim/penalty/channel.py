@@ -4,8 +4,8 @@ import warnings
 
 import torch
 
-from ...losses.registry import KNOWN_LOSSES
-from ...support.checks import base_named
+from ...losses import KNOWN_LOSSES
+from ...support.validation import base_named
 from ..gradients import refuse_steps_in_backward
 from ..nesting import nested
 from . import TracePenalty

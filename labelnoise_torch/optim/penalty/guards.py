@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
-from ...objective.graph import Graph, kind
-from ...support.arguments import tensors_in
+from ...support.graph import Graph, kind
 from ...support.internals import function_of, unit_gradients
+from ...support.nested import tensors_in
 
 _INSIDE = "Run the model inside `with optimizer.noisy():`, and not only the loss"
 _UNRELIABLE = {

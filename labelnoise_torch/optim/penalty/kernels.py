@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ...losses.interception import all_options
-from ...objective.elementary import WRITTEN_OUT
-from ...objective.kernels import SETTING_FOR, plain_attention
+from ...losses import all_options
+from ...support.elementary import WRITTEN_OUT
 from ...support.internals import after_this_backward, is_checkpointed
+from ...support.kernels import SETTING_FOR, plain_attention
 from .reversal import Reversals
 
 # What a backward pass has set. It is closed at the end of that pass, or by a context if that fails.

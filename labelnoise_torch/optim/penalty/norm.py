@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ...objective.graph import Graph, backward
-from ...per_example.rowwise import rowwise_layers
+from ...per_example import rowwise_layers
+from ...support.graph import Graph, backward
 from .parallel import Parallel
 
 

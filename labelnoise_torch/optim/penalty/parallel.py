@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from ...support.checks import base_named
 from ...support.internals import gathered_stand_ins, postpone_first_reduction
+from ...support.validation import base_named
 
 
 class Parallel:

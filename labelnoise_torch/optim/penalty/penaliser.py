@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
-from ...losses.family import LossCall
+from ...losses import LossCall
 from ...support.internals import is_checkpointed
 from ..run import NoisyRun
 from ..streams import is_distributed

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...losses.laws import widened
-from ...objective.graph import Graph, backward, kind
-from ...support.arguments import METADATA, tensors_in
+from ...losses import widened
+from ...support.graph import Graph, backward, kind
 from ...support.internals import Node, function_of, unit_gradients
+from ...support.nested import METADATA, tensors_in
 from .guards import is_custom
 
 _DETACHING = (Tensor.detach, Tensor.data.__get__)  # type: ignore[attr-defined]

@@ -14,9 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...losses.family import LossCall
-from ...losses.laws import widened
-from ...objective.graph import Graph, backward
+from ...losses import LossCall, widened
+from ...support.graph import Graph, backward
 from ...support.internals import is_graph_kept, is_wanted
 from ..gradients import is_sharded
 from .channel import PenaltyChannel

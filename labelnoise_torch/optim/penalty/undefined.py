@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...objective.graph import BILINEAR, KINKED, LINEAR, Graph, kind, kinds
+from ...support.graph import BILINEAR, KINKED, LINEAR, Graph, kind, kinds
 from ...support.internals import Node
 
 # These give finite results from finite numbers. Every other node is watched.

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import labelnoise_torch as ln
+from labelnoise_torch.objective import spec_of
 from labelnoise_torch.per_example.norms import ExampleNorms
 
 from ...reference import dense_hessian, fit, mlp, smoothing, trainable
@@ -54,7 +55,7 @@ def test_gauss_newton_norms_of_every_parameter(name):
             expected += p[k] * torch.tensor(norms) / len(x)
 
     objective = ln.Objective(model, (x, y), loss_fn=cross_entropy)
-    with objective._at(objective.point()) as loss:
+    with spec_of(objective).at(objective.point()) as loss:
         batch = loss.first()
         norms = ExampleNorms(batch, batch.roots(), loss.findings, torch.Generator())
         torch.testing.assert_close(sum(norms.enumerated()).sum(1), expected)

@@ -12,6 +12,7 @@ from labelnoise_torch.curvature.trace import remainder, shortcuts
 from labelnoise_torch.curvature.trace.remainder import RemainderProbes
 from labelnoise_torch.curvature.trace.rider import Ride
 from labelnoise_torch.curvature.trace.split import Split
+from labelnoise_torch.objective import spec_of
 from labelnoise_torch.per_example import directions, separation
 
 from ...reference import dense_hessian, mlp, trainable
@@ -47,7 +48,7 @@ def basis(probes, columns):
 def summed_parts(model, batch, loss_fn):
     """Also returns the split, and the Gauss-Newton trace that rode on the remainder."""
     objective = ln.Objective(model, batch, loss_fn=loss_fn)
-    with objective._at(objective.point()) as loss:
+    with spec_of(objective).at(objective.point()) as loss:
         split = Split(loss, loss.first(), "hessian", torch.Generator())
         sampled = sum(split.norms.enumerated())
         total, ridden = (split.norms.known + sampled).sum(1), 0

@@ -5,8 +5,6 @@ replay has neither. Like a CUDA graph, it writes every result to where it was in
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,24 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .internals import OperationWatcher, written_by
+from ..support.internals import OperationWatcher, written_by
+from ..support.validation import is_validating
 
 
 class OtherPathError(Exception):
     """At this input the function would have run other operations."""
-
-
-_is_guarded: ContextVar[bool] = ContextVar("is_guarded", default=True)
-
-
-@contextmanager
-def unguarded() -> Iterator[None]:
-    """For code whose branches do not need to be checked in a replay."""
-    token = _is_guarded.set(False)
-    try:
-        yield
-    finally:
-        _is_guarded.reset(token)
 
 
 @dataclass(frozen=True)
@@ -115,7 +101,7 @@ class Tape:
         changed = set(_storages(written_by(operation, args, kwargs)))
         if made and made <= reads and not changed:  # a view in all but name
             return
-        if not (made or changed or _is_guarded.get()):
+        if not (made or changed or not is_validating()):
             return
         name = operation.overloadpacket.__name__
         reads = set() if name.endswith("_like") or name.startswith("new_") else reads

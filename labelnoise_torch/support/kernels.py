@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -11,21 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..support.patching import patch
+from .intrusions import without_autocast
 
 _REDUCED_PRECISION = ("tf32", "bf16")
-_enter_autocast = torch.autocast.__enter__
-# Set once the user's code has asked for a lower precision, and has not got it.
-has_refused_autocast: ContextVar[bool] = ContextVar("has_refused_autocast", default=False)
-
-
-def _enter_without_casting(block: torch.autocast) -> Any:
-    """The user's own autocast block. On exit it puts back the state that it found, as ever."""
-    entered = _enter_autocast(block)
-    if torch.is_autocast_enabled(block.device):
-        has_refused_autocast.set(True)
-    torch.set_autocast_enabled(block.device, False)
-    return entered
 
 
 @contextmanager
@@ -53,7 +40,9 @@ def differentiable_kernels(device: torch.device, has_recurrent_layers: bool) -> 
         stack.enter_context(plain_attention())
         if torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
-        patch(torch.autocast, "__enter__", _enter_without_casting, stack)
+        stack.enter_context(without_autocast())
+        # These settings hold for this thread, and a GPU's backward pass would run on another.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if device.type == "cuda" and has_recurrent_layers:

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..support.internals import fused_weight_norm
 from .graph import kind
+from .internals import fused_weight_norm
 from .kernels import without_cudnn
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
-from ..support.internals import Node
+from .failures import users_code
+from .internals import Node
 
 
 def kinds(names: str) -> frozenset[str]:
@@ -143,14 +144,16 @@ def backward(
     live = [i for i, output in enumerate(outputs) if getattr(output, "requires_grad", True)]
     if not live or not inputs:
         return [None] * len(inputs)
-    gradients = torch.autograd.grad(
-        [outputs[i] for i in live],
-        inputs,
-        None if cotangents is None else [cotangents[i] for i in live],
-        retain_graph=True,
-        create_graph=create_graph,
-        allow_unused=True,
-    )
+    given = None if cotangents is None else [cotangents[i] for i in live]
+    with users_code:
+        gradients = torch.autograd.grad(
+            [outputs[i] for i in live],
+            inputs,
+            given,
+            retain_graph=True,
+            create_graph=create_graph,
+            allow_unused=True,
+        )
     return list(gradients)
 
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Findings:
+class CheckCache:
     """For one loss, on its data, under one noise. Each is found once, when it is first needed."""
 
     calls_perturb: bool = False  # so losses on other targets stay clean
@@ -42,7 +42,7 @@ class Findings:
         """The draws of the labels on which the derivatives rest, or 0 if none do."""
         return max((route.draws for route in self.routes.values()), default=0)
 
-    def at_a_later_step(self) -> "Findings":
+    def at_a_later_step(self) -> "CheckCache":
         """A schedule may have changed how the loss depends on its labels. Sampling stays right."""
         lasting = {form: r for form, r in self.routes.items() if r.draws or r.is_plain}
         return replace(self, routes=lasting, memories={}, cut=None, autograd_gives_nan=False)

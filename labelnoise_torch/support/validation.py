@@ -1,13 +1,16 @@
 """Argument checks whose errors name the argument and the fix."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 FINEST_RTOL, LARGEST_BUDGET, MOST_PATHS = 1e-14, 10**6, 10**5
+_is_validating: ContextVar[bool] = ContextVar("is_validating", default=False)
 
 
 def non_negative(name: str, value: Any) -> float:
@@ -69,3 +72,17 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
 def base_named(value: object, *names: str) -> type | None:
     """The class of ``value`` with one of these names. Lightning's two packages each have one."""
     return next((base for base in type(value).__mro__ if base.__name__ in names), None)
+
+
+@contextmanager
+def validating() -> Iterator[None]:
+    """Marks code whose branches change no result, so that a replay need not follow them."""
+    token = _is_validating.set(True)
+    try:
+        yield
+    finally:
+        _is_validating.reset(token)
+
+
+def is_validating() -> bool:
+    return _is_validating.get()

@@ -1,0 +1,91 @@
+"""The only code that patches torch or reads stack frames, and why nothing else would do."""
+
+import inspect
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from types import FrameType
+from typing import Any
+
+import torch
+
+_lock = threading.Lock()
+_originals: dict[tuple[Any, str], Callable[..., Any]] = {}
+_users: Counter[tuple[Any, str]] = Counter()
+_diverted: ContextVar[frozenset[tuple[Any, str]]] = ContextVar("diverted", default=frozenset())
+# Set once the user's code has asked for a lower precision, and has not got it.
+has_refused_autocast: ContextVar[bool] = ContextVar("has_refused_autocast", default=False)
+
+
+@contextmanager
+def _diverting(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """This thread's calls go to ``around(original, ...)``, and those of others to the original,
+    which is put back when the last thread leaves."""
+    key = owner, name
+    with _lock:
+        if not _users[key]:
+            original = _originals[key] = getattr(owner, name)
+
+            @wraps(original)
+            def diverted(*args: Any, **kwargs: Any) -> Any:
+                if key in _diverted.get():
+                    return around(original, *args, **kwargs)
+                return original(*args, **kwargs)
+
+            setattr(owner, name, diverted)
+        _users[key] += 1
+    token = _diverted.set(_diverted.get() | {key})
+    try:
+        yield
+    finally:
+        _diverted.reset(token)
+        with _lock:
+            _users[key] -= 1
+            if not _users[key]:
+                setattr(owner, name, _originals.pop(key))
+
+
+def without_autocast() -> AbstractContextManager[None]:
+    """The user's own autocast blocks cast nothing. torch has no switch that such a block does not
+    override, and a mode would miss the blocks that checkpointing runs again during backward."""
+    return _diverting(torch.autocast, "__enter__", _enter_without_casting)
+
+
+def _enter_without_casting(enter: Callable[[Any], Any], block: torch.autocast) -> Any:
+    entered = enter(block)  # on exit it puts back the state that it found, as ever
+    if torch.is_autocast_enabled(block.device):
+        has_refused_autocast.set(True)
+    torch.set_autocast_enabled(block.device, False)
+    return entered
+
+
+def without_barriers() -> AbstractContextManager[None]:
+    """Ranks replay a step at different times, so a barrier in it would hang. It takes no tensor,
+    so no mode sees it."""
+    return _diverting(torch.distributed, "barrier", lambda *_, **__: None)
+
+
+def callers() -> Iterator[FrameType]:
+    """The running functions, from the innermost out."""
+    frame = inspect.currentframe()
+    frame = frame and frame.f_back
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def argument_of_caller(function: Callable[..., Any], name: str) -> Any:
+    """An argument of the innermost running call of this function."""
+    calls = (frame for frame in callers() if frame.f_code is function.__code__)
+    return next((frame.f_locals.get(name) for frame in calls), None)
+
+
+def flattened_checkpoint() -> dict[str, Any]:
+    """The flat optimizer state that ``torch.distributed.checkpoint`` is loading now, if any."""
+    for frame in callers():
+        if frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict":
+            return frame.f_locals.get("state_dict") or {}
+    return {}

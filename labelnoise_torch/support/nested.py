@@ -1,0 +1,45 @@
+"""The values inside nested tuples, lists, mappings and dataclasses, such as a batch."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
+# Torch functions that read no values of their tensor.
+METADATA = frozenset(["__get__", "__set__", "size", "dim", "numel", "is_floating_point"])
+
+
+def leaves(value: Any, whole: type | tuple[type, ...] = Tensor) -> Iterator[Any]:
+    """All that is no container, in order. A value of the kind ``whole`` is not opened."""
+    if isinstance(value, whole) or not _is_container(value):
+        yield value
+        return
+    if isinstance(value, Mapping):
+        value = value.values()
+    elif not isinstance(value, list | tuple):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    for item in value:
+        yield from leaves(item, whole)
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, (list, tuple, Mapping)) or dataclasses.is_dataclass(type(value))
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def mapped(value: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
+    """A copy of the containers, with ``function`` applied to each value of this ``kind``."""
+    return apply_to_collection(value, kind, function, allow_frozen=True)
+
+
+def value_sources(name: str, args: tuple, options: dict) -> list[Tensor]:
+    """The arguments of a torch function whose values, and not only shapes, go into its result."""
+    if name.endswith("_like") or name.startswith("new_"):
+        return []
+    is_cast = name.endswith("_as") or name == "to"
+    return tensors_in(args[:1] if is_cast else (args, options))

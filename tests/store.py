@@ -1,0 +1,66 @@
+"""Pickles every public object that can be pickled, as a user of the installed release would.
+
+``python -m tests.store FILE`` wrote ``objects_v2.pt`` at commit ec65106, and ``objects_v2b.pt`` at
+117f76c, whose classes held other fields.
+"""
+
+import pickle
+import sys
+
+import torch
+import torch.nn.functional as F
+
+import labelnoise_torch as ln
+
+from . import released
+from .training import FLIP, Classifier, blobs, loader, trainer
+
+
+def squared_hinge(outputs, labels):
+    return F.multi_margin_loss(outputs, labels, p=2, reduction="none")
+
+
+def penalised_run():
+    """With its schedules moved on, in the middle of a penalty's interval."""
+    model = Classifier().net
+    sgd = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    optimizer = ln.NoisyOptimizer(sgd, FLIP, penalty=ln.TracePenalty(0.1, every=2), seed=3)
+    optimizer.noise = ln.LabelNoise(flip=0.3)
+    for _ in range(3):
+        released.noisy_step(model, optimizer)
+    return model, optimizer
+
+
+def used_monitors():
+    monitors = [
+        ln.HessianTraceMonitor(2, prefix="a/", rtol=0.05, probes=9, root_diagonal=False),
+        ln.ManifoldDistanceMonitor(2, prefix="a/", data=[blobs(4)], max_iterations=7),
+        ln.SpectrumMonitor(2, prefix="a/", examples=2, noise=None, density=False),
+        ln.LimitMonitor(2, prefix="a/", paths=2, batch_statistics=False),
+    ]
+    trainer(max_steps=2, callbacks=list(monitors)).fit(Classifier(), loader(4, 2))
+    return monitors
+
+
+def stored_objects():
+    run = penalised_run()
+    following = pickle.loads(pickle.dumps(run))
+    for _ in range(2):
+        released.noisy_step(*following)
+    monitors = used_monitors()
+    return {
+        "run": run,
+        "next_state": following[0].state_dict(),
+        "monitors": monitors,
+        "monitor_states": [monitor.state_dict() for monitor in monitors],
+        "loss": ln.CustomLoss(squared_hinge, labels="classes"),
+        "results": released.results(),
+        "diagonal": ln.hessian_diagonal(ln.problems.Circle().objective(), seed=0),
+        "errors": [ln.AssumptionError("a saddle"), ln.PeerFailedError("another rank")],
+    }
+
+
+if __name__ == "__main__":
+    from . import store  # so that pickles name this module, and not __main__
+
+    torch.save(store.stored_objects(), sys.argv[1])
