@@ -1,12 +1,27 @@
 """Start the ranks of a test as real processes, over gloo on loopback."""
 
+import multiprocessing
 import os
+import runpy
 import socket
-import subprocess
 import sys
-from pathlib import Path
 
 import torch
+
+# Each process is forked from a server that has done the slow imports, and nothing else.
+FORKING = multiprocessing.get_context("forkserver")
+FORKING.set_forkserver_preload(["torch._dynamo", "lightning", "transformers.trainer"])
+
+
+def run_rank(worker, arguments, environment, log):
+    os.environ.clear()
+    os.environ.update(environment)
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    torch.seed()  # or all ranks would inherit one state
+    sys.argv[1:] = arguments
+    runpy.run_module(worker, run_name="__main__", alter_sys=True)
 
 
 def launch(folder, stage, world, expected, worker="tests.worker"):
@@ -22,15 +37,14 @@ def launch(folder, stage, world, expected, worker="tests.worker"):
     processes = []
     try:
         for rank, log in enumerate(logs):
-            with log.open("w") as file:
-                command = [sys.executable, "-m", worker, str(folder), stage]
-                environment = {**os.environ, **shared, "LOCAL_RANK": str(rank), "RANK": str(rank)}
-                root = Path(__file__).parents[1]
-                processes.append(
-                    subprocess.Popen(command, cwd=root, env=environment, stdout=file, stderr=file)
-                )
+            environment = {**os.environ, **shared, "LOCAL_RANK": str(rank), "RANK": str(rank)}
+            arguments = worker, [str(folder), stage], environment, log
+            process = FORKING.Process(target=run_rank, args=arguments)
+            process.start()
+            processes.append(process)
         for process, log in zip(processes, logs, strict=True):
-            assert process.wait(240) in expected, log.read_text()[-3000:]
+            process.join(240)
+            assert process.exitcode in expected, log.read_text()[-3000:]
     finally:
         for process in processes:
             process.kill()

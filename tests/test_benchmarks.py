@@ -1,12 +1,13 @@
 """Every benchmark runs in its quick mode. No time is judged here."""
 
 import json
-import multiprocessing
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
+
+from .processes import FORKING
 
 pytestmark = pytest.mark.long
 FOLDER = Path(__file__).parents[1] / "benchmarks"
@@ -37,11 +38,8 @@ def test_quick_mode(command, tmp_path):
     name, *options = command.split()
     if name in ("penalty", "real_data"):
         pytest.importorskip("pytorch_optimizer")
-    # Each gets a process of its own, forked from one that has done the slow imports.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torchvision", "lightning", "transformers.modeling_utils"])
     arguments = [str(FOLDER / f"{name}.py"), "--quick", "--out", str(tmp_path), *options]
-    process = context.Process(target=run_script, args=[arguments])
+    process = FORKING.Process(target=run_script, args=[arguments])
     process.start()
     process.join(600)
     process.kill()
