@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# Most installed modules are never imported, so each is compiled on first use, and kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-long bench-env
 
@@ -23,5 +25,5 @@ $(BIN)/python:
 
 # One stamp for each extra, so that a target installs only what it needs, and only once.
 $(VENV)/.%: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --editable ".[$*]"
+	$(BIN)/python -m pip install --no-compile --editable ".[$*]"
 	touch $@

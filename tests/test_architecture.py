@@ -169,6 +169,13 @@ def test_every_public_name_exists_and_is_in_the_reference():
             assert getattr(owner, name).__doc__ and name in reference
 
 
+def test_help_opens_with_a_quick_start_and_every_public_name_has_an_example():
+    """pytest runs them, as doctests."""
+    assert ">>> " in ln.__doc__[:500]
+    for owner in (ln, ln.problems):
+        assert not [name for name in owner.__all__ if ">>> " not in getattr(owner, name).__doc__]
+
+
 def public_callables():
     for owner in (ln, ln.problems):
         for name in set(owner.__all__) - {"problems"}:

@@ -1,4 +1,10 @@
-"""The overparametrised linear model, on which label noise recovers a sparse vector."""
+"""The overparametrised linear model, on which label noise recovers a sparse vector.
+
+    L(u, v) = ‖Z (u² − v²) − y‖² / 2n        Z: (n, d) inputs, y: (n,) targets, u and v: (d,)
+
+Where the data is fitted, ``tr H = 4 Σⱼ mean(Zⱼ²) (uⱼ² + vⱼ²)``. For given weights ``w = u² − v²``
+its least value is a weighted ℓ1 norm of ``w``, which is why a flat minimiser is sparse.
+"""
 
 import numpy as np
 import torch

@@ -18,6 +18,12 @@ class Motor:
 
     Args:
         k: The number of phases, 3 or more.
+
+    >>> from labelnoise_torch import LimitingDiffusion
+    >>> motor = Motor(4)
+    >>> speed = LimitingDiffusion(motor.objective(), motor.noise).drift().total.norm()
+    >>> round(speed.item(), 6), motor.rate
+    (0.5, 0.5)
     """
 
     def __init__(self, k: int = 4) -> None:
@@ -52,6 +58,9 @@ class Circle:
     """A circle with uneven walls: ``⅛ (‖x‖² − 1)² (2 + x₁)²``.
 
     Isotropic noise gathers where the walls are low, and ``x₁`` settles at ``stationary_mean``.
+
+    >>> Circle().loss(torch.tensor([0.0, 1.0]))
+    tensor(0.)
     """
 
     stationary_mean = math.sqrt(3) - 2

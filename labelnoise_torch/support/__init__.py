@@ -1,1 +1,1 @@
-"""Small tools that know nothing of losses or noise."""
+"""Tools that know torch, and nothing of losses or noise. Each file stands alone."""

@@ -1,4 +1,10 @@
-"""Layers written in elementary operations, as torch has no right higher derivatives for them."""
+"""Norm layers and others, written out in elementary operations.
+
+    norm(x) = weight · (x − mean x) / √(var x + eps) + bias
+
+torch's fused kernels give a right gradient, but some give wrong second or third derivatives, and no
+error. A mode swaps each such function for its twin here, whose derivatives are right to any order.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext

@@ -1,4 +1,8 @@
-"""What the autograd graph says about a model, whatever code built it, and passes back over it."""
+"""Read an autograd graph, and run backward passes over it.
+
+The package reads the graph and not the modules, so one rule for a matrix product covers every layer
+that is built from one. A node's "kind" is the name of its class, such as ``AddmmBackward0``.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
@@ -96,7 +100,7 @@ class Graph:
 
     @cached_property
     def below(self) -> dict[Node | None, int]:
-        """The parameters that each node depends on, as a bit for each."""
+        """For each node, the parameters that it depends on: bit ``i`` stands for leaf ``i``."""
         masks: dict[Node | None, int] = {None: 0}
         for node, inputs in self.inputs.items():
             mask = 1 << self.parameter_at[node] if node in self.parameter_at else 0
@@ -158,6 +162,7 @@ def backward(
 
 
 def filled(gradients: Sequence[Tensor | None], like: Sequence[Tensor]) -> list[Tensor]:
+    """With zeros in place of each ``None``."""
     pairs = zip(gradients, like, strict=True)
     return [torch.zeros_like(other) if g is None else g for g, other in pairs]
 
@@ -168,4 +173,5 @@ def flattened(gradients: Sequence[Tensor | None], like: Sequence[Tensor]) -> Ten
 
 
 def members(mask: int) -> list[int]:
+    """The places of the bits that are set, as in ``Graph.below``."""
     return [place for place in range(mask.bit_length()) if mask >> place & 1]

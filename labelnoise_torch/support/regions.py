@@ -1,4 +1,8 @@
-"""Tell tensors by their place in memory."""
+"""Recognise a tensor, or any view of a part of it, by where it lies in memory.
+
+A loss gets ``labels[:, 1:].reshape(-1)`` and not ``labels``, so ``id`` would not tell that both
+hold the same targets.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
