@@ -1,10 +1,22 @@
 """Loss families, and the modes that intercept calls to them."""
 
 from .custom import CustomLoss
-from .family import STAYS_CLEAN, DiagonalRoot, LossCall, Root
-from .interception import LossInterceptor, all_options, as_call, perturb_stand_in
-from .laws import Law, Signs, widened
-from .registry import FAMILY_OF, KNOWN_LOSSES
+from .family import DiagonalRoot, LossCall, Root
+from .interception import (
+    FAMILY_OF,
+    KNOWN_LOSSES,
+    STAYS_CLEAN,
+    LabelPolicy,
+    LossHistory,
+    LossInterceptor,
+    all_options,
+    as_call,
+    gets_noise,
+    is_auxiliary,
+    perturb_stand_in,
+    rank_losses,
+)
+from .laws import Law, Levels, Signs, widened
 from .reuse import REUSED, UNCHECKED, TargetUses
 from .softmax_root import SoftmaxRoot, WideSoftmaxRoot
 from .targets import check_values, law_of
@@ -19,8 +31,11 @@ __all__ = [
     "CustomLoss",
     "DiagonalRoot",
     "Gradient",
+    "LabelPolicy",
     "Law",
+    "Levels",
     "LossCall",
+    "LossHistory",
     "LossInterceptor",
     "Root",
     "Signs",
@@ -31,11 +46,14 @@ __all__ = [
     "all_options",
     "as_call",
     "check_values",
+    "gets_noise",
     "is_additive",
     "is_affine",
+    "is_auxiliary",
     "is_rounding",
     "law_of",
     "perturb_stand_in",
+    "rank_losses",
     "smoothness",
     "widened",
 ]

@@ -18,10 +18,6 @@ from .masks import may_rule_out, possible_classes
 from .targets import check_values
 
 T = TypeVar("T")
-STAYS_CLEAN = (
-    "{} is taken for an auxiliary term, and gets no label noise, as the loss also has an mse_loss, "
-    "a cross-entropy or a CustomLoss that does. To choose, use optimizer.perturb(target)."
-)
 
 
 class Root(Protocol):
@@ -81,6 +77,7 @@ class LossCall(ABC):
     level_name: str  # the argument of LabelNoise that applies to this family
     # Beside a primary loss the others are mostly penalties or distillation, so they stay clean.
     is_primary = True
+    original: tuple[Callable[..., Tensor], tuple, dict]  # the call as the user made it
     # Set in a measurement: where the result lies in the graph, and the total's weight on each term.
     result: GradientEdge
     scale: Tensor

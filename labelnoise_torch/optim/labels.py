@@ -33,7 +33,7 @@ class LabelChannel:
 
     def __init__(self, streams: Streams) -> None:
         self.streams = streams
-        self.chosen_by_hand = False
+        self.calls_perturb = False
         self.reached = False
         self.has_ever_reached = False
         self.other_kind: tuple[str, str] | None = None

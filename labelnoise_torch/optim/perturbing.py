@@ -13,17 +13,18 @@ from torch import Tensor
 from ..losses import (
     STAYS_CLEAN,
     UNCHECKED,
+    LabelPolicy,
     LossCall,
     LossInterceptor,
     TargetUses,
-    all_options,
-    as_call,
     check_values,
+    gets_noise,
     law_of,
     perturb_stand_in,
+    rank_losses,
 )
 from ..noise import LabelNoise
-from ..support.internals import is_checkpointed, view_base
+from ..support.internals import view_base
 from .labels import LabelChannel
 from .penalty.penaliser import Penaliser
 from .run import NoisyRun
@@ -34,29 +35,25 @@ _Entry = tuple["_Perturber", list[Member], Penaliser | None, Token | None]
 _open: ContextVar["_Perturber | None"] = ContextVar("open_perturber", default=None)
 
 
-class _Perturber(LossInterceptor):
+class _Perturber(LabelPolicy):
     """Perturbs each matching loss call once for all its members, and hands it to the penaliser."""
 
+    checkpointing_advice = "Call optimizer.perturb(target) before the checkpointed part."
     by_hand: WeakValueDictionary[int, Tensor] | None = None  # what perturb() has returned
-    _provisional: tuple["_Provisional", ...] = ()
     penaliser: Penaliser | None = None
 
     def __init__(self) -> None:
+        super().__init__()
         self.members: list[Member] = []
         self.served: set[LabelChannel] = set()
+        self._provisional: dict[LossCall, _Provisional] = {}
 
-    def handle(self, function: Callable[..., Tensor], args: tuple, kwargs: dict) -> Tensor:
-        kwargs = all_options(function, kwargs)
-        call = as_call(function, args, kwargs)
-        is_trained_on = call.is_trained_on
-        if not is_trained_on and not (torch.is_grad_enabled() and call.target.requires_grad):
-            return self.followed(function, args, kwargs)
+    def loss(self, call: LossCall) -> Tensor:
+        if not call.is_trained_on and not (torch.is_grad_enabled() and call.target.requires_grad):
+            return self.clean_loss(call)
         if runs := [run for run, _ in self.members] or getattr(self.penaliser, "runs", None):
             call.memory, call.is_training_step = runs[0].memory_for(call.name), True
-        if is_trained_on and (members := self._members_for(call)):
-            loss = self._perturbed(call, members, partial(function, *args, **kwargs))
-        else:
-            loss = self.followed(function, args, kwargs)
+        loss = super().loss(call)
         if self.penaliser is None:
             return loss
         joined = self.penaliser.joined(call, loss)
@@ -64,17 +61,34 @@ class _Perturber(LossInterceptor):
             self.uses.follow(Tensor.clone, (loss,), {}, joined)
         return joined
 
-    def _perturbed(
-        self, call: LossCall, members: list[Member], clean: Callable[[], Tensor]
-    ) -> Tensor:
-        if is_checkpointed():
-            raise RuntimeError(
-                "The loss is computed inside activation checkpointing, which would recompute it "
-                "without noise. Call optimizer.perturb(target) before the checkpointed part."
-            )
-        lead, noise = members[0]
+    def noise_for(self, call: LossCall) -> LabelNoise | None:
+        if self.by_hand and id(view_base(call.target)) in self.by_hand:
+            for run, _ in self.members:
+                run.labels.reached = True  # they share the draw of whichever made it
+            return None
+        if any(run.labels.calls_perturb for run, _ in self.members):
+            return None
+        for run, noise in self.members:
+            if gets_noise(call, noise, run.labels):
+                return noise
+            if getattr(noise, call.level_name):
+                warnings.warn(STAYS_CLEAN.format(call.name), stacklevel=1)
+                return None
+        for run, _ in self.members:
+            run.labels.other_kind = call.name, call.level_name
+        return None
+
+    def noisy_loss(self, call: LossCall, noise: LabelNoise) -> Tensor:
+        runs = [run for run, own in self.members if getattr(own, call.level_name)]
+        lead = runs[0]
         if call.is_primary and call.level_name not in lead.labels.primary_levels:
-            self._put_first(call.level_name, members)
+            for earlier in rank_losses([*self._provisional, call], lead.labels):
+                self._provisional[earlier].is_clean = True
+                lead.streams.label_draws -= 1
+                assert self.uses is not None
+                self.uses.withdraw(earlier.name)
+            for run in runs:
+                run.labels.primary_levels |= {call.level_name}
         law = call.law(noise)
         if noise != lead.labels.confirmed:
             law.require_signal()
@@ -82,7 +96,7 @@ class _Perturber(LossInterceptor):
         if self.uses is not None and not is_provisional:
             call.check(noise)
         loss = call.on_noisy(drawn := law.drawn(lead.generator_for(call.target)))
-        for run, _ in members:
+        for run in runs:
             self.served.add(channel := run.labels)
             channel.levels |= {call.level_name}
             if channel.has_ever_reached:
@@ -90,52 +104,18 @@ class _Perturber(LossInterceptor):
             else:
                 loss.register_hook(channel.mark_reached)
         if is_provisional:
-            self._provisional += (_Provisional(call, noise),)
-            loss = self._provisional[-1].either(loss, clean())
+            function, args, kwargs = call.original
+            self._provisional[call] = _Provisional(call, noise)
+            loss = self._provisional[call].either(loss, function(*args, **kwargs))
         if self.uses is not None:
             self.uses.perturbed(call, law, loss)
         if self.penaliser is not None:
             call.take_noise(noise, drawn)
         return loss
 
-    @torch.compiler.disable
-    def untraced(self, function: Callable[..., Tensor], args: tuple, kwargs: dict) -> Tensor:
-        loss = self.handle(function, args, kwargs)
+    def after_compiled_call(self) -> None:
         if any(not channel.has_ever_reached for channel in self.served):
             warnings.warn(UNCHECKED, stacklevel=1)
-        return loss
-
-    def _members_for(self, call: LossCall) -> list[Member]:
-        """Those whose noise this call gets."""
-        if self.by_hand and id(view_base(call.target)) in self.by_hand:
-            for run, _ in self.members:
-                run.labels.reached = True  # they share the draw of whichever made it
-            return []
-        name, members = call.level_name, []
-        for run, noise in self.members:
-            if run.labels.chosen_by_hand:
-                return []
-            if getattr(noise, name):
-                members.append((run, noise))
-        if not members:
-            for run, _ in self.members:
-                run.labels.other_kind = call.name, name
-        elif not call.is_primary and name in members[0][0].labels.primary_levels:
-            warnings.warn(STAYS_CLEAN.format(call.name), stacklevel=1)
-            return []
-        return members
-
-    def _put_first(self, level_name: str, members: list[Member]) -> None:
-        """A primary loss has come, so the others of this step should have stayed clean."""
-        for run, _ in members:
-            run.labels.primary_levels |= {level_name}
-        for earlier in self._provisional:
-            if earlier.level_name == level_name:
-                earlier.is_clean = True
-                members[0][0].streams.label_draws -= 1
-                warnings.warn(STAYS_CLEAN.format(earlier.name), stacklevel=1)
-                assert self.uses is not None
-                self.uses.withdraw(earlier.name)
 
     def before_backward(self, ends_pass: bool) -> None:
         assert self.uses is not None
@@ -149,8 +129,8 @@ class _Perturber(LossInterceptor):
                 any(r.labels.is_watched for r, _ in self.members),
                 self._provisional,
             )
-            self.uses, self._provisional = TargetUses() if is_watched else None, ()
-            for each in settled:
+            self.uses, self._provisional = TargetUses() if is_watched else None, {}
+            for each in settled.values():
                 each.settle()
 
 
@@ -222,7 +202,8 @@ class noisy:
             perturber.uses = TargetUses()
         self._entries.append((perturber, before, earlier, None if outer else _open.set(perturber)))
         if outer is None:
-            perturber.__enter__()
+            self._mode = LossInterceptor(perturber)
+            self._mode.__enter__()
         if due and perturber.penaliser is not None:
             perturber.penaliser.open()  # last, so that its mode is off while a loss is handled
         return None
@@ -235,7 +216,7 @@ class noisy:
         if penaliser is not None and penaliser is not perturber.penaliser:
             penaliser.close()
         if token is not None:
-            perturber.__exit__(*error)
+            self._mode.__exit__(*error)
             _open.reset(token)
             if perturber.uses is not None and error[0] is None:
                 perturber.before_backward(ends_pass=True)
@@ -265,7 +246,7 @@ def by_hand(run: NoisyRun, target: Tensor, classes: int | None, logits: Tensor |
         law.require_signal()
     if not channel.has_ever_reached:
         check_values(law)
-    channel.chosen_by_hand = channel.reached = True
+    channel.calls_perturb = channel.reached = True
     run.agree_on_seed()
     generator = run.generator_for(target)
     drawn = law.drawn(generator) if law.level or law.kind == "values" else target

@@ -77,10 +77,13 @@ def callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def argument_of_caller(function: Callable[..., Any], name: str) -> Any:
-    """An argument of the innermost running call of this function."""
-    calls = (frame for frame in callers() if frame.f_code is function.__code__)
-    return next((frame.f_locals.get(name) for frame in calls), None)
+def weight_of_l1_loss() -> torch.Tensor | None:
+    """The ``weight`` of the running call of ``l1_loss``. torch leaves it out when it hands that
+    call to a mode, so any mode would silently compute the loss without it."""
+    for frame in callers():
+        if frame.f_code is torch.nn.functional.l1_loss.__code__:
+            return frame.f_locals.get("weight")
+    return None
 
 
 def flattened_checkpoint() -> dict[str, Any]:

@@ -167,4 +167,4 @@ def test_a_context_that_stays_open_stops_following_targets():
         for _ in range(5):
             F.cross_entropy(model(X), Y).backward()
             optimizer.step()
-        assert torch.overrides._get_current_function_mode().uses is None
+        assert torch.overrides._get_current_function_mode().policy.uses is None
