@@ -1,4 +1,7 @@
-"""Descriptions of noise. One description drives both the real run and its prediction."""
+"""Descriptions of noise. One description drives both the real run and its prediction.
+
+They hold no state and draw nothing: ``optim`` samples them, and ``diffusion`` finds their limit.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -60,6 +63,9 @@ class IsotropicNoise(_Description):
 
     Args:
         std: The standard deviation of the noise on each entry of the gradient.
+
+    >>> IsotropicNoise(0.01)
+    IsotropicNoise(std=0.01)
     """
 
     std: float
@@ -75,6 +81,10 @@ class CovarianceNoise(_Description):
     Args:
         factor: Takes the flat parameters, of length ``D``, and returns a ``(D, m)`` tensor. The
             covariance of the noise is that tensor times its transpose.
+
+    >>> along_the_weights = CovarianceNoise(lambda x: 0.1 * x[:, None])
+    >>> along_the_weights.factor(torch.ones(3)).shape
+    torch.Size([3, 1])
     """
 
     factor: Callable[[Tensor], Tensor]

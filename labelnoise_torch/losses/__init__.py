@@ -1,7 +1,13 @@
-"""Loss families, and the modes that intercept calls to them."""
+"""The known losses: the mode that intercepts them, the laws of their labels, and their curvature.
 
+Start at ``interception.py``. It turns each call of a known loss into a ``LossCall`` (``call.py``),
+of one of the families in ``classification.py``, ``regression.py`` and ``custom.py``.
+"""
+
+from ..support.rounding import is_rounding
+from .call import LossCall
+from .checks import Gradient, Smoothness, is_additive, is_affine, smoothness
 from .custom import CustomLoss
-from .family import DiagonalRoot, LossCall, Root
 from .interception import (
     FAMILY_OF,
     KNOWN_LOSSES,
@@ -18,9 +24,8 @@ from .interception import (
 )
 from .laws import Law, Levels, Signs, widened
 from .reuse import REUSED, UNCHECKED, TargetUses
-from .softmax_root import SoftmaxRoot, WideSoftmaxRoot
+from .roots import DiagonalRoot, Root, SoftmaxRoot, WideSoftmaxRoot
 from .targets import check_values, law_of
-from .trials import Gradient, Smoothness, is_additive, is_affine, is_rounding, smoothness
 
 __all__ = [
     "FAMILY_OF",

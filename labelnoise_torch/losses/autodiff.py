@@ -1,4 +1,11 @@
-"""The family of any loss: its terms are given, and autograd finds the rest."""
+"""Loss calls that are given only by their terms ``ℓ(z, y)``. Autograd finds the rest:
+
+    expected terms   Σⱼ pⱼ ℓ(z, yⱼ)    over the outcomes yⱼ of the labels, with probabilities pⱼ
+    Hessian          blocks of (..., size, size), from one product for each of their columns
+    ideal outputs    argmin over z, by Newton's method, where the family has no formula
+
+The outputs ``z`` have the shape ``(N, ...)``.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -7,24 +14,26 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .blocks import BlockRoot, Blocks
-from .family import LossCall
+from ..support.randomness import generator_for, normal
+from ..support.rounding import epsilon, rounding
+from .call import LossCall
+from .checks import slope
+from .roots import BlockRoot, Blocks, spectrum, times
 
 Outcomes = Iterable[tuple[float, Tensor]]  # each target with its chance
 # A covariance whose squared norm is within this of a projector's is a multiple of it, to 1e-6.
 _SAME_SQUARES = 1e-12
-
-
-def slope(value: Tensor, point: Tensor, create_graph: bool = False) -> Tensor:
-    if not value.requires_grad:
-        return torch.zeros_like(point)
-    return torch.autograd.grad(
-        value.sum(), point, retain_graph=True, create_graph=create_graph, materialize_grads=True
-    )[0]
+_MOST_STEPS = 60  # a regular minimum takes far fewer, so one that takes more counts as none
+_DAMPING_FACTOR = 10.0  # by which the damping falls after a good step, and rises after a bad one
+# Against the size of the outputs: near enough to see the curvature, far enough to see a rise.
+_NEARBY = 0.05
+_FAR = 30  # likewise: beyond the edge of a flat floor
+# The Hessian has to stay the same to this along the directions that the loss ignores.
+_SAME_RTOL = 1e-2
 
 
 class AutodiffCall(LossCall):
-    """A subclass gives ``terms``, the ``blocks`` of its Hessian, and its ``ideal``."""
+    """A loss call whose subclass gives ``terms``, the ``blocks`` of its Hessian, and ``ideal``."""
 
     @abstractmethod
     def terms(self, outputs: Tensor, target: Tensor) -> Tensor:
@@ -35,12 +44,14 @@ class AutodiffCall(LossCall):
         return Blocks(self.outputs.shape, None)
 
     def outcomes(self) -> Outcomes:
-        """All labels move together, which is right where each term has one label."""
+        """The targets to average over. All labels move together, which gives the right mean where
+        each term has one label."""
         assert self.noise is not None
         law = self.law(self.noise)
         return ((chance, law.together(j)) for j, chance in enumerate(law.chances.tolist()))
 
     def expected_terms(self, outputs: Tensor) -> Tensor:
+        """The terms at these outputs, averaged over the noise."""
         if not self.level:
             return self.terms(outputs, self.target)
         terms = [chance * self.terms(outputs, target) for chance, target in self.outcomes()]
@@ -95,6 +106,7 @@ class AutodiffCall(LossCall):
         return self._noise_columns(3) if self.level else None
 
     def _noise_columns(self, moment: int) -> Tensor:
+        """For each outcome, ``S⁺ (gradient − its mean)`` times that root of its probability."""
         point, columns = self.ideal().detach().requires_grad_(), []
         for source in self.noise_sources():
             with torch.enable_grad():
@@ -118,3 +130,70 @@ class AutodiffCall(LossCall):
             return None
         terms = projector.shape[:-2]
         return ratio.reshape(*ratio.shape, *[1] * (len(terms) - ratio.dim())).expand(terms)
+
+
+def _by_example(values: Tensor) -> Tensor:
+    return values.reshape(len(values), -1)
+
+
+def _spread(numbers: Tensor, like: Tensor) -> Tensor:
+    return numbers.view(-1, *[1] * (like.dim() - 1))
+
+
+def minimiser(call: AutodiffCall, start: Tensor) -> Tensor | None:
+    """The outputs that minimise each example's expected loss, by damped Newton steps from
+    ``start``. ``None`` unless every example has a regular minimum."""
+    blocks, point, eps = call.blocks, start, epsilon(start)
+    damping = None
+    for _ in range(_MOST_STEPS):
+        terms, gradient, product = call.derivatives(point)
+        matrices = blocks.matrices(product, point)
+        values, axes = spectrum(matrices)
+        along, sizes = times(axes.mT, blocks.split(gradient)), _by_example(point).norm(dim=1) + 1
+        newton = torch.where(values > 0, along / values, 0.0)
+        sharpest = _by_example(values.abs()).amax(1)
+        # Newton's method doubles the digits, so one more step from here reaches rounding.
+        is_near = _by_example(newton).norm(dim=1) <= eps**0.6 * sizes
+        is_level = _by_example(along).norm(dim=1) <= eps**0.5 * sharpest * sizes
+        if (is_near & is_level).all():
+            point = point - blocks.joined(times(axes, newton))
+            return point if (values >= 0).all() and _is_regular(call, point, matrices) else None
+        # At first, no step is longer than the outputs.
+        if damping is None:
+            damping = _by_example(along).norm(dim=1) / sizes
+        divisors = values.abs() + _spread(damping + eps**0.5 * sharpest, values)
+        candidate = point - blocks.joined(
+            times(axes, torch.where(divisors > 0, along / divisors, 0.0))
+        )
+        with torch.no_grad():
+            is_lower = call.expected_terms(candidate) <= terms + rounding(point) * terms.abs()
+        point = torch.where(_spread(is_lower, point), candidate, point)
+        damping = torch.where(is_lower, damping / _DAMPING_FACTOR, damping * _DAMPING_FACTOR)
+    return None
+
+
+def _is_regular(call: AutodiffCall, point: Tensor, matrices: Tensor) -> bool:
+    """Whether the loss rises where it is curved, and ignores the other directions altogether.
+
+    A loss that has only faded out fails this, and so does one with a flat or a curved floor.
+    """
+    blocks, eps = call.blocks, epsilon(point)
+    values, axes = spectrum(matrices)
+    draw = normal(values.shape, values, generator_for(point.device, "regular"))
+    reach = 1 + _spread(_by_example(point).abs().amax(1), point)
+    curved, flat = (
+        reach * blocks.joined(times(axes, draw * mask)) for mask in (values > 0, values <= 0)
+    )
+    with torch.no_grad():
+        floor = call.expected_terms(point)
+        rises = [call.expected_terms(point + s * _NEARBY * curved) - floor for s in (1, -1)]
+    has_curvature = _by_example(values).amax(1) > 0
+    if not all((rise > 0)[has_curvature].all() for rise in rises):
+        return False
+    for stretch in (1, -_FAR) if flat.any() else ():
+        terms, _, product = call.derivatives(point + stretch * flat)
+        change = (blocks.matrices(product, point) - matrices).norm()
+        is_level = (terms - floor).abs().max() <= eps**0.5 * (floor.abs().max() + values.max())
+        if not (is_level and change <= _SAME_RTOL * matrices.norm()):
+            return False
+    return True

@@ -42,18 +42,12 @@ from torch.overrides import TorchFunctionMode
 
 from ..support.internals import is_checkpointed
 from ..support.intrusions import weight_of_l1_loss
-from .binary_cross_entropy import BinaryCrossEntropy
-from .cross_entropy import CrossEntropy
-from .custom import custom_loss
-from .custom_call import CustomCall
-from .family import LossCall
-from .gaussian_nll import GaussianNll
-from .huber import Huber
-from .kl_divergence import KlDivergence
+from .call import LossCall
+from .classification import BinaryCrossEntropy, CrossEntropy, KlDivergence, LinearCrossEntropy
+from .custom import CustomCall, custom_loss
 from .laws import Levels
-from .linear_cross_entropy import LinearCrossEntropy
+from .regression import GaussianNll, Huber, SquaredError
 from .reuse import TargetUses
-from .squared_error import SquaredError
 
 # A new family of losses is listed here.
 _FAMILIES: list[type[LossCall]] = [

@@ -1,4 +1,14 @@
-"""What noise can make of a target: a draw for training, and the outcomes for an average."""
+"""The law of a noisy target: one draw for training, and all outcomes for an average.
+
+    Classes, Rows   a label keeps its class with probability 1 − p, and takes each of the other
+                    K − 1 with p / (K − 1). Indices are (N, ...), and rows (N, K, ...)
+    Bits            y becomes 1 − y with probability p
+    Signs           y + std · ε, with ε = ±1
+    Gaussian        y + std · N(0, 1)
+
+Labels are independent, and padding never moves. Where the model masks classes, ``K`` counts only
+those that the example can have, and ``p`` is at most ``(K − 1) / K``.
+"""
 
 import operator
 from abc import ABC, abstractmethod
@@ -11,13 +21,17 @@ import torch
 from torch import Tensor
 
 from ..support.randomness import generator_for, normal, signs
-from .masks import Choices, capped
 
 # For so few labels, a Python loop is quicker than starting eight tensor operations.
 _FEW_LABELS = 128
 # A mask is worked through in parts of so many entries: it is as large as the logits.
 _MASK_AT_ONCE = 2**24
 PADDING = -100  # the mark that torch's own losses ignore
+# A logit this far below another is masked. Those of CLIP span at most 200, and a mask of -1e4 is
+# still 500 below after a temperature of 20.
+RULED_OUT = 300.0
+# The torch functions, without their underscores, that `Law.keeps` is asked about.
+COMPARISONS = frozenset(["eq", "ne", "gt", "ge", "lt", "le"])
 _WIDE = torch.float32, torch.float64
 # Equal steps, as they suit a loss with poles near the real line, such as log-cosh, far better than
 # Gauss-Hermite nodes do. Beyond seven deviations lies less than 1e-11 of the law.
@@ -26,7 +40,7 @@ _GAUSSIAN_NODES = (torch.arange(-28, 28, dtype=torch.float64, device="cpu") + 0.
 
 
 class Levels(Protocol):
-    """The part of ``LabelNoise`` that this layer reads."""
+    """The fields of ``LabelNoise``, which lies on the floor above."""
 
     @property
     def std(self) -> float | None: ...
@@ -38,22 +52,80 @@ class Levels(Protocol):
 
 def widened(tensor: Tensor) -> Tensor:
     """The tensor in float32 or better: in half precision, rounding swallows small noise."""
-    return (
-        tensor if tensor.dtype in _WIDE else tensor.to(torch.promote_types(tensor.dtype, _WIDE[0]))
-    )
+    if tensor.dtype in _WIDE:
+        return tensor
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def widest(like: Tensor) -> torch.dtype:
     return torch.float32 if like.is_mps else torch.float64
 
 
+def possible_classes(logits: Tensor) -> Tensor:
+    """A mask like ``logits``, ``(..., K)``. ``-inf``, ``-1e9`` and ``-1e4`` rule a class out."""
+    logits = logits.detach()
+    return (logits < logits.amax(-1, keepdim=True) - RULED_OUT).logical_not_()
+
+
+def is_certain(logits: Tensor) -> Tensor:
+    """Where the logit of a binary label rules the other value out."""
+    return logits.detach().abs() >= RULED_OUT
+
+
+def may_rule_out(logits: Tensor) -> bool:
+    """False if ``possible_classes`` would be true everywhere. Quick, but waits for the device."""
+    low, high = torch.aminmax(logits.detach())
+    return high.item() - low.item() >= RULED_OUT
+
+
+def capped(flip: float, classes: int) -> float:
+    """At ``(K − 1) / K`` all classes are equally likely, and more would favour the wrong ones."""
+    return min(flip, (classes - 1) / classes)
+
+
+class Choices:
+    """Flips among the possible classes of each example, which a ``(*labels, K)`` mask marks."""
+
+    def __init__(self, mask: Tensor, flip: float) -> None:
+        self._flip, self._totals = flip, mask.cumsum(-1, dtype=torch.int32).contiguous()
+        self.counts = self._totals[..., -1:]
+
+    def flips(self, like: Tensor) -> Tensor:
+        """Each example's ``p``, as ``capped`` gives it."""
+        return (1 - 1 / self.counts.to(like.dtype)).clamp_max(self._flip)
+
+    def edges(self) -> Tensor:
+        """The quantiles at which some example goes on to its next class, from 0 to 1."""
+        edges = [0.0, 1.0]
+        for count in self.counts.unique().tolist():
+            flip = capped(self._flip, count)
+            edges += [1 - flip * others / (count - 1) for others in range(1, count)]
+        return torch.tensor(edges, dtype=torch.float64, device="cpu").round(decimals=14).unique()
+
+    def shifts(self, quantiles: Tensor) -> Tensor:
+        """By how many possible classes each label moves. Quantiles are ``(..., *labels, 1)``."""
+        flips = self.flips(quantiles)
+        shares = (quantiles - (1 - flips)) / flips.clamp_min(torch.finfo(flips.dtype).tiny)
+        steps = (shares * (self.counts - 1)).floor().clamp_min(-1) + 1
+        return torch.minimum(steps.long(), self.counts - 1)
+
+    def moved(self, classes: Tensor, shifts: Tensor) -> Tensor:
+        """Possible ``classes``, of shape ``(*labels, m)``, moved on by ``shifts``."""
+        ranks = (self._totals.gather(-1, classes) - 1 + shifts) % self.counts + 1
+        totals = self._totals.view(-1, self._totals.shape[-1])
+        rows = ranks.reshape(-1, len(totals), ranks.shape[-1]).transpose(0, 1)
+        found = torch.searchsorted(totals, rows.flatten(1).int().contiguous())
+        return found.view(rows.shape).transpose(0, 1).reshape(ranks.shape)
+
+
 def _blank(like: Tensor) -> Tensor:
-    """float32 is too coarse to spread a small flip evenly over a vocabulary."""
+    """Room for draws. float32 is too coarse to spread a small flip evenly over a vocabulary."""
     return like.new_empty(like.shape, dtype=widest(like))
 
 
 def _shifts(blank: Tensor, flip: float, classes: int, generator: torch.Generator) -> Tensor:
-    """Draws that round down to each of ``1 … K − 1`` with probability ``flip / (K − 1)``."""
+    """Draws that round down to each of ``1 … K − 1`` with probability ``flip / (K − 1)``. A draw
+    of ``K`` or more leaves its label as it is."""
     return blank.uniform_(1, 1 + (classes - 1) / flip if flip else 1, generator=generator)
 
 
@@ -66,7 +138,8 @@ def _shifted(target: Tensor, shifts: Tensor, classes: int) -> Tensor:
 def flip_classes(target: Tensor, flip: float, classes: int, generator: torch.Generator) -> Tensor:
     """Move each class index, with probability ``flip``, to one of the other classes."""
     is_plain = target.is_cpu and target.dtype == torch.int64 and target.ndim == 1
-    if not is_plain or not 0 < (count := target.shape[0]) <= _FEW_LABELS:
+    count = target.numel()
+    if not is_plain or not 0 < count <= _FEW_LABELS:
         draws = _shifts(_blank(target), flip, classes, generator)
         return _shifted(target, draws.clamp_max_(classes).long(), classes)
     labels, shifts = array("q", target.tolist()), array("d", bytes(8 * count))
@@ -97,13 +170,13 @@ class Law(ABC):
 
     @property
     def shape(self) -> torch.Size:
-        """That of the labels, which broadcasts against the target."""
+        """One entry for each label. It broadcasts against the target."""
         return self.target.shape
 
     @property
     @abstractmethod
     def chances(self) -> Tensor:
-        """In float64, on the CPU."""
+        """The probability of each outcome of one label, in float64 on the CPU."""
 
     @abstractmethod
     def drawn(self, generator: torch.Generator) -> Tensor:
@@ -119,11 +192,11 @@ class Law(ABC):
 
     @abstractmethod
     def extreme(self, reach: float = 1.0) -> Tensor:
-        """For trials: a target in which all labels have moved the same way."""
+        """For checks: a target in which all labels have moved the same way."""
 
     @abstractmethod
     def keeps(self, comparison: str, value: float) -> bool:
-        """Whether such a comparison marks which labels are valid, and is no use of their value."""
+        """Whether ``target <comparison> value`` only marks valid labels, as ``!= -100`` does."""
 
     def at(self, quantiles: Tensor) -> Tensor:
         """The target for numbers in (0, 1), which are float64 on the CPU."""
@@ -136,11 +209,11 @@ class Law(ABC):
 
     @property
     def can_move(self) -> bool:
-        """Not where every label is ignored. Such a target would pass any trial."""
+        """False if every label is ignored. Such a target would pass any check."""
         return not self.together(0).equal(self.together(len(self.chances) - 1))
 
     def scrambled(self) -> Tensor:
-        """For trials: every outcome is as likely as any other."""
+        """For checks: a fixed draw, in which every outcome is as likely as any other."""
         index = (self._uniform() * len(self.chances)).long()
         return self.outcome(index.to(self.target.device))
 
@@ -150,15 +223,18 @@ class Law(ABC):
 
 
 class _Flips(Law):
-    """Outcome ``j`` moves a label on by ``j`` classes. With a mask of ``possible`` classes, which
-    lie along its last axis, it moves each as far as one stretch of the quantiles does."""
+    """Outcome ``j`` moves a label on by ``j`` classes.
+
+    With a mask of ``possible`` classes, ``(*labels, K)``, examples differ in their number of
+    classes. An outcome is then an interval of quantiles on which no example changes its class.
+    """
 
     classes: int
     possible: Tensor | None = None
 
     @property
     def flip(self) -> float:
-        """The last batch of a contrastive loss may have very few classes."""
+        """The level, capped: the last batch of a contrastive loss may have very few classes."""
         return capped(self.level, self.classes)
 
     def require_signal(self) -> None:
@@ -170,7 +246,7 @@ class _Flips(Law):
             )
 
     def _own_classes(self) -> Tensor:
-        """A label is possible, however sure the model is of another."""
+        """A mask of each label's own classes, which stay possible whatever the logits say."""
         raise NotImplementedError
 
     @cached_property
@@ -234,11 +310,10 @@ class Classes(_Flips):
         if self.possible is None or not drawn.numel():
             return drawn
         quantiles = _blank(self.target).uniform_(generator=generator)
-        columns = (
-            each.reshape(drawn.numel(), -1) for each in (self._mask, self._valid, quantiles, drawn)
-        )
         size, parts = _MASK_AT_ONCE // self.classes + 1, []
-        for mask, labels, chosen, plain in zip(*(c.split(size) for c in columns), strict=True):
+        tensors = self._mask, self._valid, quantiles, drawn
+        pieces = [each.reshape(drawn.numel(), -1).split(size) for each in tensors]
+        for mask, labels, chosen, plain in zip(*pieces, strict=True):
             choices = Choices(mask, self.level)
             moved = choices.moved(labels, choices.shifts(chosen))
             parts.append(torch.where(choices.counts == self.classes, plain, moved))

@@ -2,6 +2,11 @@
 
 There the labels would stay clean. A focal loss, say, would weigh each noisy term by the confidence
 in the clean label, which all but removes the noise.
+
+``TargetUses`` lists the torch calls of one forward pass, and knows tensors by their memory.
+It then marks the targets and what they were copied from, carries those marks forward through the
+list, and returns the autograd nodes that have read a marked tensor. Only if the backward pass
+reaches one of those does the use matter, so a metric is harmless.
 """
 
 from dataclasses import dataclass
@@ -11,11 +16,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ..support.graph import Graph
 from ..support.internals import Node
 from ..support.nested import METADATA, tensors_in, value_sources
 from ..support.regions import Marked, Region, regions_of
-from .family import LossCall
-from .laws import Classes, Law, Signs
+from .call import LossCall
+from .laws import COMPARISONS, Classes, Law, Signs
 
 REUSED = (
     "The loss uses its target outside {} too, where it would stay clean, as in a focal or a Dice "
@@ -48,7 +54,6 @@ _MEETING = {
     **dict.fromkeys(["gather", "getitem", "mul", "rmul"], "flip"),
 }
 _LEAVING_OUT = frozenset(["masked_fill", "invert", "logical_not"])
-COMPARISONS = frozenset(["eq", "ne", "gt", "ge", "lt", "le"])
 _VALIDITY = frozenset(["isnan", "isinf", "isfinite", "isin"])
 # A target that goes through a layer is a model's input, as for a teacher or an autoencoder.
 _LAYERS = ("embedding", "linear", "conv")
@@ -56,6 +61,8 @@ _LAYERS = ("embedding", "linear", "conv")
 
 @dataclass(frozen=True)
 class _Operation:
+    """One torch call."""
+
     name: str
     sources: list[Region]
     results: list[Region]
@@ -66,6 +73,8 @@ class _Operation:
 
 @dataclass(frozen=True, eq=False)
 class _Perturbed:
+    """One loss call that got noise."""
+
     name: str
     target: list[Region]
     law: Law
@@ -92,6 +101,7 @@ class TargetUses:
         return " and ".join(sorted({call.name for call in self._calls}))
 
     def follow(self, function: Any, args: tuple, options: dict, result: Any) -> None:
+        """Note a torch call."""
         name = getattr(function, "__name__", "")
         if name not in METADATA:
             written = args[0] if name == "__setitem__" else result
@@ -99,6 +109,7 @@ class TargetUses:
             self._add(name, sources, written, _constant(name, args))
 
     def perturbed(self, call: LossCall, law: Law, result: Tensor) -> None:
+        """Note a loss call whose labels have this law."""
         options, results = regions_of([*call.options.values()]), regions_of(result)
         operation = _Operation("loss", options, results, [result.grad_fn], None)
         inputs, outputs = [source.grad_fn for source in call.sources], regions_of(call.sources[0])
@@ -136,16 +147,18 @@ class TargetUses:
             outputs.add(call.outputs, True)
         for operation in self._operations:
             if behind := origins.among(operation.sources):
-                found += operation.nodes if _multiplies_draws(operation, behind) else []
+                if _multiplies_draws(operation, behind):
+                    found += operation.nodes
                 origins.add(operation.results, frozenset().union(*behind))
-            if is_on_outputs := bool(operation.nodes and outputs.among(operation.sources)):
+            is_on_outputs = bool(operation.nodes and outputs.among(operation.sources))
+            if is_on_outputs:
                 outputs.add(operation.results, True)
             marks = marked.among(operation.sources)
             role = _role_of_result(operation, marks, is_on_outputs) if marks else None
-            if role is None or not (
-                upstream.isdisjoint(operation.nodes) or self._is_margin(operation, marks)
-            ):
+            if role is None:
                 continue
+            if not upstream.isdisjoint(operation.nodes) and not self._is_margin(operation, marks):
+                continue  # the labels are an input of the model
             if operation.nodes or not marked.among(operation.results):
                 marked.add(operation.results, (marks[0][0], role))
             found += operation.nodes
@@ -175,25 +188,23 @@ class TargetUses:
         for call in self._calls:
             marked.add(call.target, (call.law, "labels"))
         for operation in reversed(self._operations):
+            if operation.nodes or not (marks := marked.among(operation.results)):
+                continue
             is_copy = len(operation.sources) == 1 and operation.name in _CARRYING
-            places = _CARRYING_SOME.get(operation.name, slice(int(is_copy)))
-            for mark in () if operation.nodes else marked.among(operation.results)[:1]:
-                marked.add(operation.sources[places], mark)
+            places = _CARRYING_SOME.get(operation.name, slice(1 if is_copy else 0))
+            marked.add(operation.sources[places], marks[0])
         return marked
 
     def _upstream(self) -> set[Node]:
-        seen, pending = set(), [node for call in self._calls for node in call.inputs]
-        while pending:
-            if (node := pending.pop()) is not None and node not in seen:
-                seen.add(node)
-                pending.extend(child for child, _ in node.next_functions)
-        return seen
+        """The nodes that lead into a perturbed call: those of the model."""
+        return set(Graph([node for call in self._calls for node in call.inputs], []).inputs)
 
 
 def _constant(name: str, args: tuple) -> float | None:
     other = args[1] if name in COMPARISONS and len(args) > 1 else None
-    is_number = isinstance(other, Tensor) and not other.dim() and not other.is_floating_point()
-    return other if isinstance(other, int | float) else int(other) if is_number else None  # type: ignore[arg-type]
+    if isinstance(other, Tensor) and not other.dim() and not other.is_floating_point():
+        return int(other)
+    return other if isinstance(other, int | float) else None
 
 
 def _multiplies_draws(operation: _Operation, behind: list[frozenset[_Perturbed]]) -> bool:
@@ -219,6 +230,8 @@ def _role_of_result(operation: _Operation, marks: list[_Mark], is_on_outputs: bo
         if are_classes:
             return "class" if name == "eq" else "mask"
     if roles == {"mask"} or (roles <= {"mask", "class"} and name in _LEAVING_OUT):
+        if not operation.nodes:
+            return "mask"
         weighs_outputs = is_on_outputs and name not in _CARRYING_SOME
-        return "mask" if not operation.nodes else "derived" if weighs_outputs else None
+        return "derived" if weighs_outputs else None
     return "derived"

@@ -1,10 +1,35 @@
-"""The law of a bare target, where no loss function says what kind it is."""
+"""What a target holds, where no torch function says so: in ``perturb`` and in a ``CustomLoss``.
+
+Its kind follows from its dtype and its shape: integers are class indices, floats with an axis of
+``K`` classes are rows of probabilities, and other floats are binary labels or real values. Its
+padding follows from the values that the user's function ignores.
+"""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from .laws import PADDING, Bits, Classes, Law, Levels, Rows, real_law, widened
-from .masks import is_certain, possible_classes
+from ..support.failures import Attempt
+from ..support.randomness import generator_for
+from .checks import slope
+from .laws import (
+    COMPARISONS,
+    PADDING,
+    Bits,
+    Classes,
+    Law,
+    Levels,
+    Rows,
+    is_certain,
+    possible_classes,
+    real_law,
+    widened,
+)
 
 _SUM_TOLERANCE = 0.02  # probabilities in half precision add up to one within this
 
@@ -13,9 +38,14 @@ ONE_HOT = (
     "Pass target.float(), or the class indices, target.argmax(-1)."
 )
 
+Interval = tuple[float, float]  # the values strictly between two, or one value given twice
+Terms = Callable[[Tensor, Tensor], Tensor]
+_COMPARING = COMPARISONS | {"isin", "isclose"}
+_MOST_MARKS = 8  # in one comparison; more are data
+
 
 def law_of(target: Tensor, classes: int | None, logits: Tensor | None, noise: Levels) -> Law:
-    """For ``perturb(target, classes, logits=logits)``."""
+    """The law that ``optimizer.perturb(target, classes, logits=logits)`` draws from."""
     is_index = not target.is_floating_point() and target.dtype != torch.bool
     if classes is None and noise.std is not None and (noise.flip is None or not is_index):
         return real_law(target, noise, held=target == PADDING)
@@ -65,7 +95,7 @@ def _possible(logits: Tensor | None, labels: Tensor, classes: int) -> Tensor | N
 
 
 def sums_to_one(rows: Tensor, axis: int) -> bool:
-    """Rows of zeros count too, as they mark what is ignored."""
+    """Whether these are probabilities. Rows of zeros count too, as they mark what is ignored."""
     totals = widened(rows.detach()).sum(axis)
     return bool((((totals - 1).abs() <= _SUM_TOLERANCE) | (totals == 0)).all())
 
@@ -85,7 +115,10 @@ def _are_bits(target: Tensor) -> bool:
 
 
 def check_values(law: Law) -> None:
-    """Reading the labels waits for the device, so training does this on its first steps only."""
+    """Raise if the labels cannot be of the kind that the law takes them for.
+
+    Reading them waits for the device, so training does this on its first steps only.
+    """
     target = law.target
     if isinstance(law, Bits) and not _are_bits(target):
         raise ValueError(
@@ -97,3 +130,78 @@ def check_values(law: Law) -> None:
         is_binary = bool(axes) and bool(((target == 0) | (target == 1)).all())
         if is_binary and any((target.sum(axis) == 1).all() for axis in axes):
             raise ValueError(f"{ONE_HOT} If these are class indices, flatten them.")
+
+
+class _Comparisons(TorchFunctionMode):
+    """Collects the numbers that a function compares its data with, and each ``ignore_index``."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.numbers: set[float] = set()
+        self.ignored: set[float] = set()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if (ignored := (kwargs or {}).get("ignore_index")) is not None:
+            self.ignored.add(ignored)
+        is_comparison = getattr(func, "__name__", "").strip("_") in _COMPARING and len(args) > 1
+        if is_comparison and not any(getattr(each, "requires_grad", False) for each in args):
+            numbers = torch.as_tensor(args[1], device="cpu").unique()
+            if len(numbers) <= _MOST_MARKS:
+                self.numbers.update(filter(math.isfinite, numbers.tolist()))
+        return func(*args, **(kwargs or {}))
+
+
+@torch.enable_grad()
+def padding_of(
+    terms: Terms, outputs: Tensor, target: Tensor, classes: int | None
+) -> list[Interval]:
+    """The values of the target that ``terms(outputs, target)`` ignores, and noise must not move.
+
+    The candidates are the numbers that the function compares its target with, the usual marks, and
+    the intervals between them. One is padding if a target full of it gives no gradient. With
+    ``classes``, the target holds indices, and only those below that number are tried.
+    """
+    spread = torch.empty_like(outputs).uniform_(0.1, 0.9, generator=generator_for(outputs.device))
+    with _Comparisons() as seen:
+        terms(outputs.detach().requires_grad_(), target.clone())
+
+    def has_slope(point: Tensor, value: float) -> bool | None:
+        point = point.detach().requires_grad_()
+        # The value may overflow the target's dtype, or make the function drop its examples.
+        with Attempt(RuntimeError, ValueError):
+            losses = terms(point, torch.full_like(target, value))
+            return bool(slope(losses, point).nan_to_num().any())
+        return None  # outside the function's range
+
+    def is_ignored(low: float, high: float) -> bool:
+        value = high - 1 if low == -math.inf else min(low + 1, (low + high) / 2)
+        if not target.is_floating_point():
+            value = math.ceil(value)
+            if value == high != low:
+                return False  # no whole number lies in between
+        if classes is not None and not 0 <= value < classes:
+            return False
+        if any(has_slope(point, value) is not False for point in (outputs, spread)):
+            return False
+        # A one-sided loss is flat too, until the outputs pass the target.
+        beyond = (spread + value + 1, value - 1 - spread) if classes is None else ()
+        return not any(has_slope(point, value) for point in beyond)
+
+    values, numbers = target.detach().cpu().flatten().double().nan_to_num(), sorted(seen.numbers)
+    usual: list[float] = [0, -1]
+    if len(values):
+        usual += [values.min().item(), values.max().item(), values.mode().values.item()]
+    between = pairwise([-math.inf, *numbers, math.inf]) if numbers else ()
+    candidates = [*((n, n) for n in {*numbers, *usual} - seen.ignored), *between]
+    found = [(n, n) for n in seen.ignored if classes is not None and 0 <= n < classes]
+    return found + [each for each in candidates if is_ignored(*each)]
+
+
+def within(intervals: list[Interval], values: Tensor) -> Tensor:
+    """A mask of the values that lie in any of the intervals."""
+    found = torch.zeros_like(values, dtype=torch.bool)
+    for low, high in intervals:
+        found |= values == low if low == high else (values > low) & (values < high)
+    return found

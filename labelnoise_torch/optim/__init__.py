@@ -1,11 +1,15 @@
-"""The optimizer wrapper, its random streams, and its adapter for a Trainer."""
+"""Training with noise or a penalty: the optimizer wrapper, and all that it needs.
+
+A step of label noise starts at ``NoisyOptimizer.noisy`` in ``wrapper.py``. ``label_noise.py`` opens
+the mode of ``losses/interception.py``, and draws the labels that the loss's family asks for. Back
+in ``wrapper.py``, ``step`` confirms that they reached the gradient.
+"""
 
 from .gradients import is_sharded
-from .nesting import nested, run_in
+from .label_noise import noisy
 from .penalty import TracePenalty, check_penalty
-from .perturbing import noisy
 from .record import describe, is_storable, rebuild
-from .run import NoisyRun
+from .run import NoisyRun, run_in
 from .settings import (
     Preconditioner,
     group_limit,
@@ -14,6 +18,7 @@ from .settings import (
     is_sgd,
     momentum_of,
     momentum_rate,
+    nested,
     options_of,
     preconditioner_of,
     second_moment,

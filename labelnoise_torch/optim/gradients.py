@@ -1,25 +1,43 @@
-"""Noise that is added to the gradient itself."""
+"""Noise that is added to the gradient itself, once for each step.
+
+    IsotropicNoise    gradient += std · ξ          ξ ~ N(0, I), of shape (D,)
+    CovarianceNoise   gradient += factor(x) @ ξ    factor(x) of shape (D, m), and ξ of shape (m,)
+
+``x`` has all ``D`` trainable parameters, in the order of the optimizer's groups. An optimizer that
+would not step on that gradient is refused.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..noise import CovarianceNoise, IsotropicNoise, factor_at
+from ..support.nested import METADATA, tensors_in
 from ..support.randomness import normal
 from ..support.validation import base_named
-from .nesting import nested
-from .overwriting import USE_IT_INSIDE
+from .settings import nested
 from .streams import Streams
 
 # Draws are batched up to this many numbers: within the cache on a CPU, few launches on a GPU.
 _BUCKET = {"cpu": 2**17}
 _DEFAULT_BUCKET = 2**24
+_USE_IT_INSIDE = (
+    "Put NoisyOptimizer inside it, around the optimizer that takes the step, or use LabelNoise."
+)
+_OVERWRITING = frozenset(["copy_", "zero_", "_foreach_copy_", "_foreach_zero_"])
 
 
 def is_sharded(parameter: Tensor) -> bool:
+    """Whether this is a ``DTensor``, as under FSDP2."""
     return hasattr(parameter, "device_mesh")
+
+
+def is_fsdp1_shard(parameter: Tensor) -> bool:
+    return getattr(parameter, "_fsdp_flattened", False) or hasattr(parameter, "_is_flat_param")
 
 
 def refuse_steps_in_backward(optimizer: torch.optim.Optimizer, name: str) -> None:
@@ -38,6 +56,7 @@ def refuse_unservable(
     optimizer: torch.optim.Optimizer,
     parameters: list[Tensor],
 ) -> None:
+    """Raise if this optimizer or these parameters cannot take noise on their gradient."""
     name = type(noise).__name__
     if any(isinstance(each, torch.optim.LBFGS) for each in nested(optimizer)):
         raise ValueError(
@@ -48,14 +67,12 @@ def refuse_unservable(
         if base_named(each, "DPOptimizer"):
             raise ValueError(
                 f"Opacus replaces the gradient in its step, so {name} would have no effect. "
-                f"{USE_IT_INSIDE}"
+                f"{_USE_IT_INSIDE}"
             )
     refuse_steps_in_backward(optimizer, name)
     if any(p.is_complex() for p in parameters):
         raise ValueError(f"{name} needs real parameters. Store complex ones as pairs of reals.")
-    if any(
-        getattr(p, "_fsdp_flattened", False) or hasattr(p, "_is_flat_param") for p in parameters
-    ):
+    if any(map(is_fsdp1_shard, parameters)):
         raise ValueError(f"{name} cannot tell the shards of FSDP1 apart. Use FSDP2 (fully_shard).")
     if isinstance(noise, CovarianceNoise) and any(map(is_sharded, parameters)):
         raise ValueError(
@@ -100,6 +117,7 @@ def _expects_sparse(optimizer: torch.optim.Optimizer, parameter: Tensor) -> bool
 
 
 def local_part(tensor: Tensor) -> Tensor:
+    """The values that this rank holds, as a dense tensor."""
     if is_sharded(tensor):
         return tensor.to_local()  # type: ignore[attr-defined]
     return tensor.coalesce().values() if tensor.is_sparse else tensor
@@ -118,6 +136,7 @@ def _shard_of(gradient: Tensor) -> tuple[Tensor, tuple[int, ...]]:
 
 
 def _add_isotropic(std: float, gradients: list[Tensor], streams: Streams) -> None:
+    """One stream for each device, precision and shard, drawn from in buckets."""
     kinds: dict[tuple, list[Tensor]] = defaultdict(list)
     for gradient in gradients:
         local, shard = (gradient, ()) if type(gradient) is Tensor else _shard_of(gradient)
@@ -141,6 +160,7 @@ def _add_isotropic(std: float, gradients: list[Tensor], streams: Streams) -> Non
 
 
 def _buckets(tensors: list[Tensor], limit: int) -> Iterator[tuple[list[Tensor], int]]:
+    """Runs of tensors with about ``limit`` entries, each with its number of entries."""
     start = total = 0
     for end, tensor in enumerate(tensors, 1):
         total += tensor.numel()
@@ -157,3 +177,37 @@ def _add_correlated(
     factor = factor_at(noise, x.to(torch.promote_types(x.dtype, torch.float32)))
     draw = factor @ normal(factor.shape[1:], factor, streams.for_gradients(x.device))
     torch._foreach_add_(gradients, torch._utils._unflatten_dense_tensors(draw, gradients))
+
+
+class OverwriteGuard(TorchFunctionMode):
+    """Raises if a step reads a gradient that has replaced ours, without having read ours."""
+
+    def __init__(self, parameters: list[Tensor], owner: str) -> None:
+        super().__init__()
+        self._parameters, self._owner = parameters, owner
+        self._noisy = {id(p.grad): p.grad for p in parameters}
+        self._was_read = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if not self._was_read:
+            self._follow(name, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+    def _follow(self, name: str, args: tuple, kwargs: dict) -> None:
+        if name in _OVERWRITING:
+            for tensor in tensors_in(args[0]):
+                self._noisy.pop(id(tensor), None)
+            args = args[1:]
+        given = {id(tensor) for tensor in tensors_in([args, [*kwargs.values()]])}
+        # What becomes of .data cannot be followed, so any attribute of ours counts as a read.
+        self._was_read = not given.isdisjoint(self._noisy)
+        if self._was_read or name in METADATA:
+            return
+        if any(id(p.grad) in given for p in self._parameters):
+            raise ValueError(
+                f"{self._owner} replaces the gradient before it steps, so gradient noise would "
+                f"have no effect. No weight was changed. {_USE_IT_INSIDE}"
+            )

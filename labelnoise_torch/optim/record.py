@@ -11,11 +11,11 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..noise import CovarianceNoise, IsotropicNoise, LabelNoise, Noise, check_noise
+from ..stored.optimizer import RECORD_FORMAT, current_record
 from ..support.intrusions import flattened_checkpoint
 from .penalty import TracePenalty, check_penalty
 
 KEY = "labelnoise"
-VERSION = 2
 _INNER = f"{KEY}_inner"  # holds a state that is no dictionary
 
 Description = dict[str, Any] | None
@@ -38,32 +38,35 @@ def rebuild(description: Description) -> Any:
 
 
 def is_storable(description: Description) -> bool:
+    """Whether ``rebuild`` can make the setting again."""
     return description != {"kind": "CovarianceNoise"}
 
 
 @dataclass(frozen=True)
 class Record:
+    """What a run resumes from. The ``initial`` settings are those that it began with."""
+
     seed: int
     step: int
     label_draws: int
     slow_time: float | None
     initial_noise: Description
     noise: Description
-    # Format 1 has none of these.
-    probe_draws: int = 0
-    initial_penalty: Description = None
-    penalty: Description = None
+    probe_draws: int
+    initial_penalty: Description
+    penalty: Description
 
     def dumps(self) -> str:
-        return json.dumps({"version": VERSION, **asdict(self)})
+        return json.dumps({"version": RECORD_FORMAT, **asdict(self)})
 
     @classmethod
     def loads(cls, text: Any) -> "Record":
+        """The inverse of ``dumps``, also for earlier formats. Raises if the text is damaged."""
         try:
             fields = json.loads(text)
             version = fields.pop("version")
-            if version <= VERSION:
-                return cls(**fields)._validated()
+            if version <= RECORD_FORMAT:
+                return cls(**current_record(fields, version))._validated()
         except (TypeError, ValueError, KeyError, AttributeError) as error:
             raise ValueError(
                 f"The noise state in this checkpoint is damaged ({error!r}), and nothing was "
@@ -72,7 +75,7 @@ class Record:
             ) from error
         raise ValueError(
             f"The noise state in this checkpoint has format {version}, and this release reads up "
-            f"to format {VERSION}. Nothing was loaded. Upgrade labelnoise_torch."
+            f"to format {RECORD_FORMAT}. Nothing was loaded. Upgrade labelnoise_torch."
         )
 
     def _validated(self) -> "Record":
@@ -115,8 +118,7 @@ def without_record(state: Any) -> tuple[Any, Record | None]:
 
 
 def _lost_in_flattening(group: Mapping[str, Any]) -> dict[str, Any]:
-    """A flattened checkpoint holds the record, but torch rebuilds only the options that the live
-    group has. Were ours among those, a bare optimizer's checkpoint would no longer load."""
+    """The record of a flattened distributed checkpoint, which torch leaves out of the group."""
     flat = flattened_checkpoint()
     names = (f"param_groups.{name}.{KEY}" for name in group.get("params", ())[:1])
     return next(({KEY: flat[name]} for name in names if name in flat), {})

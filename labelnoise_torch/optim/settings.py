@@ -1,4 +1,8 @@
-"""What an optimizer's settings mean: its effective rate, and the curvature that it can bear.
+"""The one reader of an optimizer's settings: its effective rate, and the curvature that it bears.
+
+SGD with rate ``η``, momentum ``β`` and dampening ``τ`` has the effective rate
+``η (1 − τ) / (1 − β)``, whose squares add up to the slow time. A ``ZeroRedundancyOptimizer`` around
+SGD counts as that SGD.
 
 On a quadratic, a step with momentum ``β``, rate ``η`` and scales ``s`` is stable while the top
 eigenvalue of ``√s (H + λ) √s`` is below ``2 (1 + β) / η``, where ``λ`` is the weight decay that is
@@ -6,6 +10,7 @@ added to the gradient. Adam's ``η`` counts as ``(1 − β₁) η``.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +20,18 @@ from torch import Tensor
 from ..support.validation import base_named
 
 Options = dict[str, Any]  # a parameter group
+_SAME_RATE = 1e-9  # two groups' rates may come from one schedule by different arithmetic
+
+
+def nested(optimizer: Any) -> Iterator[Any]:
+    """The optimizer, and those that it holds at any depth."""
+    seen, pending = set(), [optimizer]
+    while pending:
+        if id(each := pending.pop()) not in seen:
+            seen.add(id(each))
+            yield each
+            held = getattr(each, "__dict__", {}).values()
+            pending.extend(value for value in held if isinstance(value, torch.optim.Optimizer))
 
 
 def _sgd_in(optimizer: Any) -> torch.optim.SGD | None:
@@ -28,11 +45,12 @@ def is_sgd(optimizer: Any) -> bool:
 
 
 def is_adaptive(optimizer: Any) -> bool:
+    """Whether this is Adam, AdamW or RMSprop."""
     return isinstance(optimizer, torch.optim.Adam | torch.optim.RMSprop)
 
 
 def options_of(optimizer: torch.optim.Optimizer) -> list[Options]:
-    """For each parameter group. Those of ZeRO may leave the defaults to the SGD inside it."""
+    """The options of each parameter group. ZeRO may leave the defaults to the SGD inside it."""
     if (sgd := _sgd_in(optimizer)) is None or sgd is optimizer:
         return optimizer.param_groups
     return [sgd.defaults | group for group in optimizer.param_groups]
@@ -56,7 +74,7 @@ def effective_lr(optimizer: torch.optim.Optimizer) -> float | Tensor | None:
         rates.append(momentum_rate(group))
     first = rates[0]
     for other in rates[1:]:
-        same = abs(other - first) <= 1e-9 * abs(first)
+        same = abs(other - first) <= _SAME_RATE * abs(first)
         if isinstance(same, Tensor):
             first = torch.where(same, first, torch.nan)
         elif not same:
@@ -65,7 +83,7 @@ def effective_lr(optimizer: torch.optim.Optimizer) -> float | Tensor | None:
 
 
 def momentum_rate(group: Options) -> Any:
-    """For SGD and RMSprop."""
+    """The effective rate of one group of SGD or RMSprop: a float, or a tensor if its rate is."""
     rate = group["lr"]
     # MPS has no float64, and a sum of squared rates needs it.
     rate = rate.detach().double() if isinstance(rate, Tensor) and not rate.is_mps else float(rate)
@@ -76,10 +94,11 @@ def momentum_rate(group: Options) -> Any:
 
 
 def momentum_of(group: Options) -> float:
+    """``β``, which is Adam's ``β₁``."""
     return float(group["betas"][0] if "betas" in group else group["momentum"])
 
 
-def coupled_decay(group: Options) -> float:
+def _coupled_decay(group: Options) -> float:
     """The weight decay that is added to the gradient, and so to the Hessian."""
     return 0.0 if group.get("decoupled_weight_decay") else float(group["weight_decay"])
 
@@ -87,7 +106,7 @@ def coupled_decay(group: Options) -> float:
 def group_limit(optimizer: torch.optim.Optimizer, group: Options) -> float:
     """The largest eigenvalue of ``√s (H + λ) √s`` at which this group converges."""
     rate, momentum = float(group["lr"]), momentum_of(group)
-    room = 2 - rate * (float(group["weight_decay"]) - coupled_decay(group))  # AdamW's takes a part
+    room = 2 - rate * (float(group["weight_decay"]) - _coupled_decay(group))  # AdamW's takes a part
     if isinstance(optimizer, torch.optim.Adam):
         rate *= 1 - momentum
     elif momentum and is_sgd(optimizer):
@@ -100,7 +119,7 @@ def stability_limit(optimizer: torch.optim.Optimizer) -> float | None:
     if not is_sgd(optimizer):
         return None
     groups = _used(optimizer)
-    limits, decay = {group_limit(optimizer, g) for g in groups}, max(map(coupled_decay, groups))
+    limits, decay = {group_limit(optimizer, g) for g in groups}, max(map(_coupled_decay, groups))
     return limits.pop() - decay if len(limits) == 1 and math.inf not in limits else None
 
 
@@ -134,9 +153,10 @@ def preconditioner_of(optimizer: torch.optim.Optimizer) -> Preconditioner | None
         return None
     groups, is_plain = _used(optimizer), is_sgd(optimizer)
     # A schedule may start or end at zero. The groups then keep the ratios that they began with.
-    if is_halted := not any(float(group["lr"]) for group in groups):
+    is_halted = not any(float(group["lr"]) for group in groups)
+    if is_halted:
         groups = [{**group, "lr": group.get("initial_lr", 1.0)} for group in groups]
-    limits = [group_limit(optimizer, g) - is_plain * coupled_decay(g) for g in groups]
+    limits = [group_limit(optimizer, g) - (_coupled_decay(g) if is_plain else 0) for g in groups]
     if not 0 < (lowest := min(limits)) < math.inf:
         return None
     scales, decays, one = {}, {}, torch.ones((), device="cpu")
@@ -145,7 +165,7 @@ def preconditioner_of(optimizer: torch.optim.Optimizer) -> Preconditioner | None
             scale = one if is_plain else _adaptive(optimizer.state.get(parameter), group)
             if scale is not None:
                 scales[id(parameter)] = scale * (lowest / limit)
-                decays[id(parameter)] = 0.0 if is_plain else coupled_decay(group)
+                decays[id(parameter)] = 0.0 if is_plain else _coupled_decay(group)
     return Preconditioner(scales, decays, math.inf if is_halted else lowest) if scales else None
 
 

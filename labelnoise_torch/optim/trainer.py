@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ..support.validation import base_named
-from .nesting import run_in
-from .perturbing import noisy
+from .label_noise import noisy
 from .record import KEY
-from .run import NoisyRun
+from .run import NoisyRun, run_in
 
 _UNSERVED_STRATEGIES = (
     "DeepSpeedStrategy",
@@ -24,7 +23,7 @@ _UNSERVED_STRATEGIES = (
 )
 
 
-def noisy_runs(owner: Any) -> list[NoisyRun]:
+def _noisy_runs(owner: Any) -> list[NoisyRun]:
     """Those of the wrapped optimizers of a Trainer or a strategy."""
     return [run for optimizer in owner.optimizers if (run := run_in(optimizer))]
 
@@ -35,9 +34,10 @@ def noisy_context(strategy: Any, penalises: bool) -> AbstractContextManager[None
     for optimizer in strategy.optimizers:
         if (run := run_in(optimizer)) is None:
             continue
-        # What self.optimizers() returns, on which a schedule may assign the noise.
-        for proxy in strategy._lightning_optimizers if run.is_new else ():
-            run_in(proxy)
+        if run.is_new:
+            # Make known what self.optimizers() returns, on which a schedule may assign the noise.
+            for proxy in strategy._lightning_optimizers:
+                run_in(proxy)
         if run.is_attached:
             runs.append(run)
     return noisy(runs, penalises, not strategy.lightning_module.automatic_optimization)
@@ -69,7 +69,9 @@ class _LoadingBareCheckpoints:
         runs = []
         if Path(checkpoint_path).is_dir():
             keys = FileSystemReader(checkpoint_path).read_metadata().state_dict_metadata
-            runs = [] if any(key.endswith(f".{KEY}") for key in keys) else noisy_runs(self.strategy)
+            runs = (
+                [] if any(key.endswith(f".{KEY}") for key in keys) else _noisy_runs(self.strategy)
+            )
         try:
             for run in runs:
                 run.is_recorded = False

@@ -1,9 +1,13 @@
-"""The only code that patches torch or reads stack frames, and why nothing else would do."""
+"""The only code that patches torch or reads stack frames, and why nothing else would do.
+
+A patch lasts for one ``with`` block, and changes only the calls of the thread that is in it. The
+functions that read frames return what they found there, and never a frame.
+"""
 
 import inspect
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import wraps
@@ -68,8 +72,8 @@ def without_barriers() -> AbstractContextManager[None]:
     return _diverting(torch.distributed, "barrier", lambda *_, **__: None)
 
 
-def callers() -> Iterator[FrameType]:
-    """The running functions, from the innermost out."""
+def _callers() -> Iterator[FrameType]:
+    """The running functions of this thread, from the innermost out. No frame leaves this file."""
     frame = inspect.currentframe()
     frame = frame and frame.f_back
     while frame is not None:
@@ -80,15 +84,32 @@ def callers() -> Iterator[FrameType]:
 def weight_of_l1_loss() -> torch.Tensor | None:
     """The ``weight`` of the running call of ``l1_loss``. torch leaves it out when it hands that
     call to a mode, so any mode would silently compute the loss without it."""
-    for frame in callers():
+    for frame in _callers():
         if frame.f_code is torch.nn.functional.l1_loss.__code__:
             return frame.f_locals.get("weight")
     return None
 
 
+def calling_optimizers(methods: Collection[str]) -> list[torch.optim.Optimizer]:
+    """The optimizers that are running one of these methods, from the innermost out.
+
+    An optimizer is not told when another one wraps it, as Accelerate's does, or builds it, as SAM
+    and ZeRO do. Yet the first keeps an assignment to ``.noise`` for itself, and the others save
+    their state without asking it. Unless they are found, the noise is silently wrong.
+    """
+    frames = (frame for frame in _callers() if frame.f_code.co_name in methods)
+    selves = (frame.f_locals.get("self") for frame in frames)
+    return [each for each in selves if isinstance(each, torch.optim.Optimizer)]
+
+
 def flattened_checkpoint() -> dict[str, Any]:
-    """The flat optimizer state that ``torch.distributed.checkpoint`` is loading now, if any."""
-    for frame in callers():
+    """The flat optimizer state that ``torch.distributed.checkpoint`` is loading, if any.
+
+    Of that state, torch hands ``load_state_dict`` only the options that the live parameter groups
+    have, and it offers no hook before. If ours were among those, a checkpoint of a bare optimizer
+    would fail to load for want of it.
+    """
+    for frame in _callers():
         if frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict":
             return frame.f_locals.get("state_dict") or {}
     return {}

@@ -7,9 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import labelnoise_torch as ln
-from labelnoise_torch.losses.interception import as_call
-from labelnoise_torch.losses.laws import flip_classes
-from labelnoise_torch.losses.softmax_root import SoftmaxRoot
+from labelnoise_torch.losses import SoftmaxRoot, as_call
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -103,9 +101,14 @@ def test_softmax_root_survives_extreme_logits(logits, is_sorted):
     torch.testing.assert_close(rows.T, columns, rtol=0, atol=1e-6)
 
 
+def flip_classes(target, flip):
+    sgd = torch.optim.SGD([torch.zeros(1)])
+    return ln.NoisyOptimizer(sgd, ln.LabelNoise(flip=flip), seed=0).perturb(target, num_classes=5)
+
+
 def test_flips_are_uniform_over_the_other_classes():
     target = torch.tensor([3, -100, 255]).repeat(100_000, 1)
-    flipped = flip_classes(target, 0.2, 5, torch.Generator().manual_seed(0))
+    flipped = flip_classes(target, 0.2)
     assert torch.equal(flipped[:, 1:], target[:, 1:])
     shares = flipped[:, 0].bincount() / len(target)
     torch.testing.assert_close(
@@ -115,7 +118,5 @@ def test_flips_are_uniform_over_the_other_classes():
 
 def test_few_labels_flip_as_many_do():
     target = torch.randint(-1, 7, (100,))
-    few, many = (
-        flip_classes(t, 0.5, 5, torch.Generator().manual_seed(0)) for t in (target, target[None])
-    )
+    few, many = flip_classes(target, 0.5), flip_classes(target[None], 0.5)
     assert torch.equal(few, many[0]) and not torch.equal(few, target)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from timm.loss import LabelSmoothingCrossEntropy
+from torch.overrides import TorchFunctionMode
 from torchvision.ops import sigmoid_focal_loss
 
 import labelnoise_torch as ln
@@ -161,10 +162,16 @@ def test_an_auxiliary_term_that_comes_first_need_not_suit_the_noise():
 
 
 def test_a_context_that_stays_open_stops_following_targets():
-    model = mlp(4, 3)
+    class Counting(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            calls[-1] += 1
+            return func(*args, **(kwargs or {}))
+
+    model, calls = mlp(4, 3), [0]
     optimizer = ln.NoisyOptimizer(torch.optim.SGD(model.parameters(), 0.1), NOISE)
-    with optimizer.noisy():
-        for _ in range(5):
+    with Counting(), optimizer.noisy():
+        for _ in range(7):
+            calls.append(0)
             F.cross_entropy(model(X), Y).backward()
             optimizer.step()
-        assert torch.overrides._get_current_function_mode().policy.uses is None
+    assert calls[-1] < calls[2] / 2

@@ -46,15 +46,18 @@ def trace_gradient(model, outputs, loss, step=1e-5):
 @contextmanager
 def balanced_probes(size, hold=1):
     """The probes are the rows of a Hadamard matrix, each for ``hold`` draws. So the mean over
-    ``size`` of them is the expectation itself."""
+    ``size`` of them is the expectation itself. A longer probe repeats its row.
+
+    This replaces a private name, as real probes would need 10¹⁰ steps for the same accuracy.
+    """
     rows, draws = torch.tensor(hadamard(size)), count()
 
     def signs(shape, like, generator):
         row = rows[next(draws) // hold % size]
-        return row[: math.prod(shape)].reshape(shape).to(like).clone()
+        return row[torch.arange(math.prod(shape)) % size].reshape(shape).to(like)
 
     with ExitStack() as stack:
-        for module in ("family", "cross_entropy", "custom_call"):
+        for module in ("call", "classification", "custom"):
             stack.enter_context(mock.patch(f"labelnoise_torch.losses.{module}.signs", signs))
         yield
 

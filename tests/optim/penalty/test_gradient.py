@@ -13,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import labelnoise_torch as ln
-from labelnoise_torch.losses import custom_call
 
 from ...losses.zoo import BY_EXAMPLE, FLIP, GAUSSIAN, SIGNS, custom, focal_terms, log_cosh
 from ...reference import fitted_regressor, flat, gradient, mlp, smoothing
@@ -100,11 +99,11 @@ def test_a_term_whose_curvature_autograd_cannot_give_adds_nothing(problem):
     assert_near(added(model, lambda: masked(outputs(), ROWS)), truth)
 
 
-def test_a_custom_loss_too_wide_for_a_root(problem, monkeypatch):
-    monkeypatch.setattr(custom_call, "_LARGEST_BLOCK", 2)
+def test_a_custom_loss_too_wide_for_a_root(problem):
+    """Of its 515 classes, all but the model's three are so unlikely that they add nothing."""
     (model, outputs), loss = problem, custom(nn.CrossEntropyLoss(reduction="none"), "classes")
-    truth = trace_gradient(model, outputs, lambda z: loss(z, Y))
-    assert_near(added(model, lambda: loss(outputs(), Y)), truth)
+    truth = trace_gradient(model, outputs, LOSSES["cross_entropy"])
+    assert_near(added(model, lambda: loss(F.pad(outputs(), (0, 512), value=-50), Y)), truth)
 
 
 def test_real_probes_have_that_mean(problem):

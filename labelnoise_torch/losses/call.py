@@ -1,10 +1,22 @@
-"""What every loss family provides. An instance of a family is one intercepted call."""
+"""A loss call: one call of a known loss, with its outputs, the law of its labels and its curvature.
+
+Every known loss has the form
+
+    result = Σᵢ ℓ(zᵢ, yᵢ) / denominator        (or the terms themselves, with reduction="none")
+
+for the model's ``outputs`` ``z``, of shape ``(N, ...)``, and a ``target`` ``y``. A term has one
+output in a regression, and one row of logits in a cross-entropy. The user's total loss holds the
+terms with the weights ``scale``.
+
+Training needs only ``law`` and ``on_noisy``: it computes ``on_noisy(law(noise).drawn(generator))``.
+The rest is for the penalty and for measurements.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,81 +25,35 @@ from torch.autograd.graph import GradientEdge
 from ..support.internals import version
 from ..support.randomness import signs
 from ..support.validation import validating
-from .laws import Law, Levels, widened
-from .masks import may_rule_out, possible_classes
+from .laws import Law, Levels, may_rule_out, possible_classes, widened
+from .roots import Root
 from .targets import check_values
 
 T = TypeVar("T")
 
 
-class Root(Protocol):
-    """A matrix ``S`` for which ``S Sᵀ`` is the Hessian of a loss in its outputs.
-
-    Where that has negative eigenvalues, ``concave`` is the root of what has to be subtracted.
-    """
-
-    @property
-    def is_whole(self) -> bool:
-        """False if even that leaves something out, as under a stop-gradient."""
-
-    @property
-    def concave(self) -> "Root | None": ...
-
-    @property
-    def shape(self) -> torch.Size:
-        """The shape of the vectors that ``S`` acts on. Rows match the rows of the outputs."""
-
-    @property
-    def weights(self) -> Tensor:
-        """The squared length of each column, within a small factor."""
-
-    def concentrated(self) -> "Root":
-        """A root of the same Hessian, with as much of it as possible in a few columns."""
-
-    def apply(self, vector: Tensor) -> Tensor: ...
-    def transpose(self, outputs: Tensor) -> Tensor: ...
-
-
-class DiagonalRoot:
-    """The root for a loss that treats every output on its own."""
-
-    is_whole, concave = True, None
-
-    def __init__(self, curvature: Tensor) -> None:
-        self._root = curvature.sqrt()
-        self.shape, self.weights = curvature.shape, curvature
-
-    def concentrated(self) -> Root:
-        return self
-
-    def apply(self, vector: Tensor) -> Tensor:
-        return self._root * vector
-
-    transpose = apply
-
-
 class LossCall(ABC):
-    """One call of a loss function: a sum of terms, each a function of some ``outputs``.
+    """One call of a known loss. Each family of losses is a subclass.
 
-    ``scale``, where a method takes it, is the weight of each term in the user's total loss.
-    Whatever takes no noise or target of its own describes the expected loss under ``self.noise``.
+    A method that takes no noise and no target describes the loss averaged over ``self.noise``,
+    which is the clean loss while that is ``None``.
     """
 
-    functions: ClassVar[tuple[Callable[..., Tensor], ...]]
-    level_name: str  # the argument of LabelNoise that applies to this family
+    functions: ClassVar[tuple[Callable[..., Tensor], ...]]  # those that this family handles
+    level_name: str  # the argument of LabelNoise that applies to this family: "std" or "flip"
     # Beside a primary loss the others are mostly penalties or distillation, so they stay clean.
     is_primary = True
-    original: tuple[Callable[..., Tensor], tuple, dict]  # the call as the user made it
-    # Set in a measurement: where the result lies in the graph, and the total's weight on each term.
-    result: GradientEdge
-    scale: Tensor
-    # Likewise: the context in which a user's function runs.
+    ruled_out: Tensor | None = None  # a mask of the outputs that are masked, and so have no misfit
+    depends_on_batching = False  # under its noise, no weights make it the loss of one large batch
+
+    # Set by whoever intercepts the call.
+    original: tuple[Callable[..., Tensor], tuple, dict]  # the function and arguments, as given
+    result: GradientEdge  # where the result lies in the graph
+    scale: Tensor  # the weight of each term in the user's total loss
     batch_index = 0
     is_training_step = False  # so it must not wait for an accelerator
-    ruled_out: Tensor | None = None  # the outputs that are masked, and so have no misfit
-    depends_on_batching = False  # under its noise, no weights make it the loss of one large batch
     shares_labels = False  # an earlier call has had the same draw
-    context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext  # around a user's function
 
     def __init__(self, function: Callable[..., Tensor], args: tuple, kwargs: dict) -> None:
         # torch hands a mode these two by position and the rest by name, however they were given.
@@ -96,7 +62,9 @@ class LossCall(ABC):
         self.function = function
         self.options: dict[str, Any] = kwargs
         self.noise: Levels | None = None
-        self.memory: dict[Hashable, Any] = {}  # what this call has shown on earlier batches
+        self.memory: dict[Hashable, Any] = {}  # what checks have shown on earlier batches
+
+    # What was called, and on what.
 
     @property
     def name(self) -> str:
@@ -118,6 +86,7 @@ class LossCall(ABC):
         return any(isinstance(value, Tensor) and value.requires_grad for value in others)
 
     def remembered(self, key: Hashable, find: Callable[[], T]) -> T:
+        """The result of a check, which runs only if this call's ``memory`` lacks it."""
         if key not in self.memory:
             self.memory[key] = find()
         return self.memory[key]
@@ -129,12 +98,13 @@ class LossCall(ABC):
         if self.is_training_step:
             return possible_classes(logits) if not logits.is_cpu or may_rule_out(logits) else None
         key = "is_masked", self.batch_index
-        with suppress(RuntimeError), validating():  # under vmap, it is as it was without
+        # Under vmap no value can be read, and the answer of the plain evaluation stands.
+        with suppress(RuntimeError), validating():
             self.memory[key] = may_rule_out(logits)
         return possible_classes(logits) if self.memory.get(key) else None
 
     def record(self, result: Tensor) -> None:
-        """The result is known by its place in the graph, which outlasts ``loss += penalty``."""
+        """Note the result by its place in the graph, which outlasts ``loss += penalty``."""
         self.result = GradientEdge(result.grad_fn, result.output_nr)  # type: ignore[arg-type]
         self._input_version = version(self.input)
 
@@ -145,22 +115,27 @@ class LossCall(ABC):
 
     @property
     def level(self) -> float:
+        """The ``std`` or the ``flip`` of ``self.noise``, whichever applies, or 0."""
         return getattr(self.noise, self.level_name, None) or 0.0
 
     @property
     def reduction(self) -> str:
+        """``"mean"``, ``"sum"`` or ``"none"``, also where torch's deprecated arguments say it."""
         size_average, reduce = self.options.get("size_average"), self.options.get("reduce")
         if size_average is None and reduce is None:
             return self.options.get("reduction", "mean")
-        return "none" if reduce is False else "sum" if size_average is False else "mean"
+        if reduce is False:
+            return "none"
+        return "sum" if size_average is False else "mean"
 
     def reduce(self, terms: Tensor) -> Tensor:
+        """The result of the call, if these were its terms."""
         if self.reduction == "none":
             return terms.reshape(self.term_shape)
         return terms.sum() / self.denominator if self.reduction == "mean" else terms.sum()
 
     def set_scale(self, sensitivity: Tensor) -> None:
-        """From the derivative of the total in this call's result."""
+        """Set ``scale`` from the derivative of the user's total loss in this call's result."""
         self.scale = sensitivity
         if self.reduction == "mean":
             # A loss in which every label is ignored has no terms to weigh.
@@ -174,6 +149,7 @@ class LossCall(ABC):
         self.target = target
 
     def with_target(self, target: Tensor) -> Tensor:
+        """The same call on another target."""
         return self.function(self.input, target, **self.options)
 
     @property
@@ -211,6 +187,8 @@ class LossCall(ABC):
     def outputs(self) -> Tensor:
         """The model's outputs, with at least one dimension, in the coordinates of this family."""
 
+    # Its labels under noise.
+
     @abstractmethod
     def law(self, noise: Levels) -> Law:
         """What this noise makes of the target."""
@@ -231,13 +209,15 @@ class LossCall(ABC):
     def expected(self) -> Tensor:
         """The loss averaged over the label noise."""
 
+    # Its derivatives in the outputs, for the trace and the penalty.
+
     @abstractmethod
     def gradient(self, scale: Tensor) -> Tensor:
-        """The gradient in the outputs."""
+        """The gradient of ``Σ scale · terms`` in the outputs, and in their shape."""
 
     @abstractmethod
     def root(self, scale: Tensor, outputs: Tensor) -> Root:
-        """The root of the Hessian in the outputs, were the outputs as given."""
+        """The root of the Hessian of ``Σ scale · terms``, at these values of the outputs."""
 
     def take_noise(self, noise: Levels, drawn: Tensor) -> None:
         """Training has used the target ``drawn``, and the ``probes`` are to follow its noise."""
@@ -255,12 +235,14 @@ class LossCall(ABC):
         )
 
     def probes(self, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        """Two random vectors, often the same, whose outer product has as its mean the Hessian of
-        the sum of the terms in the outputs."""
+        """Random ``c`` and ``c'`` like the outputs, for which ``E c' cᵀ`` is the Hessian of the sum
+        of the terms. Where a root exists, they are one tensor, ``S ε``."""
         outputs = widened(self.outputs.detach())
         root = self.root(outputs.new_ones(()), outputs)
         probe = root.apply(signs(root.shape, outputs, generator))
         return probe, probe
+
+    # Its minimum, and the noise of its gradient there, for the manifold and the limit.
 
     @abstractmethod
     def ideal(self) -> Tensor:
@@ -273,14 +255,17 @@ class LossCall(ABC):
 
     @abstractmethod
     def excess(self) -> Tensor:
-        """Each term less its floor."""
+        """Each term less its minimum over the outputs."""
 
     @abstractmethod
     def noise_ratio(self) -> Tensor | None:
         """For each term at its ideal, ``κ`` with ``Cov(gradient) = κ · Hessian``, if one exists."""
 
     def noise_blocks(self) -> Tensor:
-        """For each term at its ideal, ``W`` with ``Cov(gradient) = S W Wᵀ Sᵀ``, at scale 1."""
+        """For each term at its ideal, ``W`` with ``Cov(gradient) = S W Wᵀ Sᵀ``, at scale 1.
+
+        Its shape is ``(*terms, columns of S in a term, sources of noise)``.
+        """
         ratio = self.noise_ratio()
         assert ratio is not None, "a family without a ratio overrides this method"
         return ratio.sqrt()[..., None, None]

@@ -1,13 +1,25 @@
-"""Trials of how a loss depends on its labels, which decide how it may be averaged over them."""
+"""Checks of how a loss depends on its labels, which decide how it may be averaged over them.
 
+    is_affine     L(λa + (1 − λ)b) = λ L(a) + (1 − λ) L(b)    so the mean target gives the mean loss
+    is_additive   L(a) + L(b) is unchanged if a and b swap    so all labels may take each outcome
+                  some of their labels                        together: K evaluations, not Kᴺ
+    smoothness    E L″ = E ε L′ on the nodes                  so quadrature suits Gaussian noise
+
+Each has to hold for the value and for the gradient. They serve both the function inside a
+``CustomLoss`` and the whole loss of an objective, which reach them as ``Losses``: for each law a
+stack of ``S`` targets, ``(S, *target.shape)``, goes in, and ``S`` losses come out.
+"""
+
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ..support.failures import users_code
 from ..support.randomness import generator_for
-from .autodiff import slope
+from ..support.rounding import is_rounding, rounding
 from .laws import GAUSSIAN_STEP, Gaussian, Law
 
 # Takes a stack of targets for each law, and gives the loss on each set of them.
@@ -15,17 +27,25 @@ Losses = Callable[[list[Tensor]], Tensor]
 # Takes a number with its graph, and gives its gradient in what is trained.
 Gradient = Callable[[Tensor], Tensor]
 
-_ROUNDINGS = 100
 _MIXED = 0.3  # not a half, at which a threshold or a symmetry could pass for a straight line
-_FAR = 100.0  # a robust loss is a parabola near its minimum, so a trial has to leave that
+_FAR = 100.0  # a robust loss is a parabola near its minimum, so a check has to leave that
 # Quadrature is used if it gets the second derivative in the labels right to this.
 _QUADRATURE_RTOL = 1e-4
 # The share of the curvature that may lie in jumps of the slope, where autograd cannot see it.
 _JUMP_SHARE = 0.005
+# The most combinations of one example's labels that are enumerated, where those interact.
+_MOST_COMBINATIONS = 256
 
 
-def is_rounding(miss: Tensor, size: Tensor) -> bool:
-    return bool(miss.norm() <= _ROUNDINGS * torch.finfo(miss.dtype).eps * size.norm())
+def slope(value: Tensor, point: Tensor, create_graph: bool = False) -> Tensor:
+    """The gradient of ``value.sum()`` in ``point``: zero if it does not depend on that."""
+    if not value.requires_grad:
+        return torch.zeros_like(point)
+    total = value.sum()
+    with users_code:
+        return torch.autograd.grad(
+            total, point, retain_graph=True, create_graph=create_graph, materialize_grads=True
+        )[0]
 
 
 def _cancels(values: Tensor, weights: list[float], gradient: Gradient) -> tuple[bool, bool]:
@@ -36,7 +56,8 @@ def _cancels(values: Tensor, weights: list[float], gradient: Gradient) -> tuple[
 
 
 def _pairs(laws: Sequence[Law], reach: float = 1.0) -> list[list[tuple[Tensor, Tensor]]]:
-    """Targets that differ in their totals, as random ones hardly do; and random ones."""
+    """Two cases, each with a pair of targets for each law. The first pair differs in its totals,
+    as random targets hardly do. The second is random."""
     extremes = [law.extreme(reach) for law in laws]
     return [
         [(law.target.to(far.dtype), far) for law, far in zip(laws, extremes, strict=True)],
@@ -52,12 +73,12 @@ def is_additive(
     Two sets of labels can then swap some of theirs, and the sum of their losses stays the same.
     """
     generator = generator_for(torch.device("cpu"), "swaps")
-    for trial, pairs in enumerate(_pairs(laws)):
+    for case, pairs in enumerate(_pairs(laws)):
         stacks = []
         for place, (law, (one, other)) in enumerate(zip(laws, pairs, strict=True)):
             shape = (*law.shape[:1], *[1] * (len(law.shape) - 1)) if by_example else law.shape
             order = torch.randperm(torch.Size(shape).numel(), generator=generator, device="cpu")
-            swaps = ((order + place + trial) % 2 == 1).view(shape).to(one.device)
+            swaps = ((order + place + case) % 2 == 1).view(shape).to(one.device)
             stacks.append(
                 torch.stack([one, other, one.where(swaps, other), other.where(swaps, one)])
             )
@@ -68,21 +89,25 @@ def is_additive(
 
 def is_affine(losses: Losses, gradient: Gradient, laws: Sequence[Law]) -> tuple[bool, bool]:
     """Whether the loss is a straight line in its targets, and whether its gradient is."""
-    verdicts = []
+    in_value = in_gradient = True
     for pairs in _pairs(laws, _FAR):
         stacks = [torch.stack([a, b, _MIXED * a + (1 - _MIXED) * b]) for a, b in pairs]
-        verdicts.append(_cancels(losses(stacks), [_MIXED, 1 - _MIXED, -1], gradient))
-    return all(map(all, verdicts)), all(in_gradient for _, in_gradient in verdicts)
+        cancels = _cancels(losses(stacks), [_MIXED, 1 - _MIXED, -1], gradient)
+        in_value, in_gradient = in_value and cancels[0], in_gradient and cancels[1]
+    return in_value and in_gradient, in_gradient
 
 
 @dataclass(frozen=True)
 class Smoothness:
+    """How a loss depends on labels with Gaussian noise."""
+
     suits_quadrature: bool = True
     has_jumps: bool = False  # in its slope: the noise turns them into curvature
 
 
 def smoothness(losses: Losses, laws: Sequence[Law], at_once: int) -> Smoothness:
-    """Follows the slope and the curvature in the Gaussian labels, across the quadrature's nodes."""
+    """Follows the slope ``g`` and the curvature ``h`` in the Gaussian labels across the nodes of
+    the quadrature, ``at_once`` nodes in each evaluation."""
     gaussians = [place for place, law in enumerate(laws) if isinstance(law, Gaussian)]
     if not gaussians:
         return Smoothness()
@@ -108,12 +133,26 @@ def smoothness(losses: Losses, laws: Sequence[Law], at_once: int) -> Smoothness:
         bends.append(torch.cat([slope(total, m).reshape(len(nodes), -1) for m in moves], 1))
     g, h = (torch.cat(rows).cpu().double().nan_to_num(0.0, 0.0, 0.0) for rows in (slopes, bends))
     chances = first.chances
-    # Stein's lemma gives the mean curvature from the slopes alone, jumps included.
+    # Stein's lemma, E h = E ε g, gives the mean curvature from the slopes, jumps included.
     miss = (chances @ h - (chances * Gaussian.nodes) @ g).abs().sum()
-    rounding = _ROUNDINGS * torch.finfo(slopes[0].dtype).eps * (chances @ g.abs()).sum()
+    slack = rounding(slopes[0]) * (chances @ g.abs()).sum()
     rises = g.diff(dim=0).abs()
     explained = GAUSSIAN_STEP * torch.maximum(h[1:].abs(), h[:-1].abs())
     unexplained = (chances[1:] @ (rises - explained).clamp_min(0)).sum()
-    suits = bool(miss <= _QUADRATURE_RTOL * (chances @ h.abs()).sum() + rounding)
-    has_jumps = bool(unexplained > _JUMP_SHARE * (chances[1:] @ rises).sum() + rounding)
+    suits = bool(miss <= _QUADRATURE_RTOL * (chances @ h.abs()).sum() + slack)
+    has_jumps = bool(unexplained > _JUMP_SHARE * (chances[1:] @ rises).sum() + slack)
     return Smoothness(suits, has_jumps and not suits)
+
+
+def outcomes_needed(losses: Losses, gradient: Gradient, law: Law) -> int:
+    """How many evaluations give the exact mean of a sum over examples, or 0 if no few do.
+
+    That is one for each outcome if the loss is a sum over labels. If the labels of an example
+    interact, it is one for each combination of their outcomes.
+    """
+    count, labels = len(law.chances), law.shape[1:].numel()
+    if is_additive(losses, gradient, [law]):
+        return count if smoothness(losses, [law], count).suits_quadrature else 0
+    if isinstance(law, Gaussian) or labels * math.log(count) > math.log(_MOST_COMBINATIONS + 1):
+        return 0
+    return count**labels if is_additive(losses, gradient, [law], by_example=True) else 0
