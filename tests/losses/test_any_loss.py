@@ -11,17 +11,19 @@ from ..reference import dense_hessian, flat, gradient
 from .zoo import BY_EXAMPLE, GAUSSIAN, SAMPLED
 
 pytestmark = pytest.mark.usefixtures("float64")
-STEPS = 400
+STEPS, EXAMPLES = 100, 128
 
 
 @pytest.mark.filterwarnings("ignore:This loss is averaged over")
 @pytest.mark.parametrize("name", BY_EXAMPLE | SAMPLED)
 def test_the_mean_of_real_steps_is_the_objectives_gradient(name):
     case = (BY_EXAMPLE | SAMPLED)[name]
-    model, x, y = case.data(4 if name == "root" else 32)
+    # The noise of these does not average out over the examples of a batch.
+    steps, examples = {"root": (400, 4), "hardest": (400, 32)}.get(name, (STEPS, EXAMPLES))
+    model, x, y = case.data(examples)
     optimizer = ln.NoisyOptimizer(torch.optim.SGD(model.parameters(), 1e-30), case.noise, seed=0)
     rows = []
-    for _ in range(STEPS):
+    for _ in range(steps):
         optimizer.zero_grad()
         with optimizer.noisy():
             loss = case.loss(optimizer, model(x), y)
@@ -29,7 +31,7 @@ def test_the_mean_of_real_steps_is_the_objectives_gradient(name):
         optimizer.step()
         rows.append(flat([loss, *(p.grad for p in model.parameters())]))
     rows, objective = torch.stack(rows), case.objective(model, (x, y))
-    mean, error = rows.mean(0), rows.std(0) / STEPS**0.5
+    mean, error = rows.mean(0), rows.std(0) / steps**0.5
     assert (
         abs(objective.loss() - mean[0]) < 4 * error[0] < abs(objective.under(None).loss() - mean[0])
     )
@@ -59,6 +61,10 @@ def test_the_expected_loss_and_its_trace(name):
 
     def loss():
         z = model(x)
+        if case.noise is GAUSSIAN:  # one call for all nodes
+            return chances @ torch.vmap(case.criterion, 0)(
+                z.expand(len(targets), -1, -1), torch.stack(targets)
+            )
         return chances @ torch.stack([case.criterion(z, target) for target in targets])
 
     # Kinks under Gaussian noise: the nodes above are 0.08 apart, so only a wide step is smooth.

@@ -12,7 +12,7 @@ import labelnoise_torch as ln
 
 from ..reference import dense_hessian, fit, flat, gradient, mlp
 from ..training import Classifier, blobs, loader, trainer
-from .zoo import BY_EXAMPLE, FLIP, GAUSSIAN, SIGNS, cauchy, custom, focal_terms, log_cosh
+from .zoo import BY_EXAMPLE, FLIP, GAUSSIAN, SIGNS, cauchy, custom, focal_terms, log_cosh, sweep
 
 X, Y = blobs(6)
 ROWS = F.one_hot(Y, 3)
@@ -88,6 +88,14 @@ def test_its_arguments_are_checked_and_it_can_be_copied():
         assert each(X[:, :3], Y) == focal_terms(X[:, :3], Y).mean()
 
 
+def test_it_pickles_as_its_arguments_also_after_use():
+    model, loss = mlp(4, 3), custom(focal_terms, "classes")
+    unused = pickle.dumps(loss)
+    ln.Objective(model, (X, Y), criterion=loss).under(FLIP).loss()
+    assert pickle.dumps(loss) == unused and unused.count(b"labelnoise_torch") == 1
+    assert set(vars(loss)) - set(vars(torch.nn.Module())) == {"fn", "labels"}
+
+
 def test_a_function_with_weights_of_its_own_has_the_right_trace(float64):
     model, x, y = mlp(2, 5, 3), torch.randn(6, 2), torch.randn(6, 3)
     model.scale = torch.nn.Parameter(torch.full((3,), 0.7))
@@ -121,7 +129,7 @@ REGULAR = [
 ]
 
 
-@pytest.mark.parametrize("name", REGULAR)
+@pytest.mark.parametrize("name", sweep(REGULAR, ["l1_gaussian", "gaussian_nll", "custom_focal"]))
 def test_the_distance_and_the_drift_of_the_limit(float64, name):
     """On the manifold, the drift is that of the covariance which real steps have."""
     case = BY_EXAMPLE[name]

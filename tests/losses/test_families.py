@@ -65,9 +65,14 @@ def test_mean_and_covariance_of_the_noise(name):
     target, generator = CALLS[name][1](), torch.Generator().manual_seed(0)
     z = make(name, torch.zeros(4, 3), target).ideal().clone().requires_grad_()
     call = make(name, z, target)
-    losses = [call.on_noisy(call.law(NOISE).drawn(generator)) for _ in range(3000)]
-    gradients = torch.stack([torch.autograd.grad(loss, z)[0].flatten() for loss in losses])
-    losses = torch.stack(losses)
+    # 3000 copies of the batch in one call, each of which has draws of its own.
+    function, _, options = CALLS[name]
+    if name == "weighted_mse":
+        options = {"weight": options["weight"].repeat(3000, 1)}
+    copies = z.detach().repeat(3000, 1).requires_grad_()
+    many = as_call(function, (copies, torch.cat([target] * 3000)), {**options, "reduction": "none"})
+    losses = many.on_noisy(many.law(NOISE).drawn(generator)).view(3000, -1).sum(1)
+    gradients = torch.autograd.grad(losses.sum(), copies)[0].view(3000, 12)
     assert abs(losses.mean() - call.expected()) <= 4 * losses.std() / 3000**0.5 + 1e-9
     blocks = call.noise_blocks()
     factor = matrix(call.root(torch.ones(()), z.detach())) @ torch.block_diag(

@@ -141,10 +141,11 @@ MASKED = {
 }
 
 
+@pytest.mark.parametrize("steps", [100, pytest.param(400, marks=pytest.mark.long)])
 @pytest.mark.parametrize(
     ("name", "fill"), [*((name, -1e9) for name in MASKED), ("indices", -torch.inf), ("nll", -1e4)]
 )
-def test_flips_stay_among_the_classes_that_an_example_can_have(name, fill):
+def test_flips_stay_among_the_classes_that_an_example_can_have(name, fill, steps):
     def loss(z, optimizer):
         return MASKED[name](z.masked_fill(~POSSIBLE, fill), optimizer)
 
@@ -153,9 +154,9 @@ def test_flips_stay_among_the_classes_that_an_example_can_have(name, fill):
     value, slope = expected(loss, z, FLIP)
     torch.testing.assert_close(value, -(MEAN * logs).nan_to_num().sum() / 4)
     torch.testing.assert_close(slope[:4], (logs.exp() - MEAN) / 4)
-    values, slopes = draws(loss, z, FLIP, 400)
+    values, slopes = draws(loss, z, FLIP, steps)
     assert values.max() < 10
-    assert ((slopes.mean(0) - slope).abs() <= 4 * slopes.std(0) / 20 + 1e-12).all()
+    assert ((slopes.mean(0) - slope).abs() <= 4 * slopes.std(0) / steps**0.5 + 1e-12).all()
 
 
 def test_a_binary_label_that_the_model_rules_out_is_not_flipped():

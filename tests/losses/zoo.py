@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import pytest
 import torch
 import torch.nn.functional as F
 from timm.loss import LabelSmoothingCrossEntropy, SoftTargetCrossEntropy
@@ -131,3 +132,9 @@ SAMPLED = {
     ),
     "custom_gaussian_distance": Case(custom(distance, "real"), "real", GAUSSIAN),
 }
+
+
+def sweep(names, quick):
+    """All these cases for ``make test-long``, and the ``quick`` ones for ``make test`` too."""
+    assert set(quick) <= set(names)
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.long) for name in names]

@@ -1,8 +1,6 @@
 """What was asked of the wrapper happens, or is refused before a weight changes."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -11,6 +9,7 @@ from torch import nn
 
 import labelnoise_torch as ln
 
+from ..processes import FORKING
 from ..reference import flat, mlp
 from ..released import Configured
 from ..training import FLIP, blobs, loader, trainer
@@ -187,6 +186,14 @@ def test_settings_among_the_hyperparameters_load_in_a_new_process(tmp_path):
     module.hparams.update(others=[GRADIENT_NOISE, PENALTY])
     runner.fit(module, loader())
     runner.save_checkpoint(path := tmp_path / "last.ckpt")
-    code = "import sys, labelnoise_torch, torch; print(torch.load(sys.argv[1])['hyper_parameters'])"
-    printed = subprocess.check_output([sys.executable, "-c", code, path], text=True)
-    assert all(repr(each) in printed for each in (FLIP, GRADIENT_NOISE, PENALTY))
+    code = f"""if True:
+        import sys, torch
+        assert "labelnoise_torch" not in sys.modules
+        import labelnoise_torch
+        found = repr(torch.load({str(path)!r}, weights_only=True)["hyper_parameters"])
+        assert all(each in found for each in {[*map(repr, (FLIP, GRADIENT_NOISE, PENALTY))]})
+    """
+    process = FORKING.Process(target=exec, args=(code, {}))
+    process.start()
+    process.join()
+    assert process.exitcode == 0

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import lightning as L
 import pytest
 import torch
@@ -57,3 +59,9 @@ def test_nested_contexts_with_different_noises_are_refused():
     first, second = around(z, FLIP), around(z, ln.LabelNoise(flip=0.3))
     with first.noisy(), pytest.raises(ValueError, match="different label noise"), second.noisy():
         pass
+
+
+def test_a_loss_in_another_thread_stays_clean():
+    z, y = torch.zeros(50, requires_grad=True), torch.zeros(50)
+    with around(z, ln.LabelNoise(std=1.0)).noisy(), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(F.mse_loss, z, y).result() == 0 and F.mse_loss(z, y) == 1

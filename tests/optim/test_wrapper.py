@@ -1,6 +1,3 @@
-import copy
-import pickle
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import labelnoise_torch as ln
 
+from ..losses.zoo import sweep
 from ..reference import dense_hessian, fit, flat, mlp
 from ..training import FLIP, Classifier, blobs, loader, same_state, trainer
 
@@ -42,7 +40,7 @@ ROWS = {
 }
 
 
-@pytest.mark.parametrize("row", ROWS)
+@pytest.mark.parametrize("row", sweep(ROWS, ["cross_entropy"]))
 def test_gradient_covariance_is_a_multiple_of_the_hessian(float64, row):
     criterion, outputs, noise, c = ROWS[row]
     model, x, size = mlp(3, 5, outputs), torch.randn(3, 3), 4
@@ -262,17 +260,6 @@ def test_lbfgs_sees_one_draw_in_each_step():
     torch.testing.assert_close(w.detach().abs(), torch.ones(50), rtol=0, atol=1e-3)
     with pytest.raises(ValueError, match="LBFGS"):
         optimizer.noise = ln.IsotropicNoise(1)
-
-
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
-def test_copies_carry_on_alike(clone):
-    model, (x, y) = mlp(4, 3), blobs()
-    pairs = [(model, wrap(model, FLIP, momentum=0.9))]
-    step(pairs[0][1], lambda: F.cross_entropy(model(x), y))
-    pairs.append(clone(pairs[0]))
-    for own, optimizer in pairs:
-        step(optimizer, lambda own=own: F.cross_entropy(own(x), y))
-    assert same_state(pairs[0][0], pairs[1][0])
 
 
 def test_hooks_and_schedulers_reach_the_inner_optimizer(tmp_path):

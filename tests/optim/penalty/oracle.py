@@ -7,13 +7,33 @@ from unittest import mock
 
 import torch
 from scipy.linalg import hadamard
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import labelnoise_torch as ln
 
-from ...reference import flat, gradient, trainable
+from ...reference import flat, trainable
 
 STRENGTH = 0.7
 PENALTY = ln.TracePenalty(STRENGTH)
+
+
+class Attention(nn.Module):
+    def __init__(self, checkpointed=False):
+        super().__init__()
+        self.norm, self.mix = nn.LayerNorm(4), nn.MultiheadAttention(4, 2, batch_first=True)
+        self.mix.requires_grad_(False).in_proj_bias.requires_grad_()
+        self.norm.weight.data += torch.randn(4) / 3
+        self.start, self.checkpointed = nn.Parameter(torch.randn(2, 4)), checkpointed
+
+    def block(self, x):
+        x = self.norm(x)
+        return x + self.mix(x, x, x, need_weights=False)[0]
+
+    def forward(self, x):
+        x = x[..., None] * self.start
+        x = checkpoint(self.block, x, use_reentrant=False) if self.checkpointed else self.block(x)
+        return self.norm(x)[:, 0, :3]
 
 
 def trace_gradient(model, outputs, loss, step=1e-5):
@@ -26,9 +46,9 @@ def trace_gradient(model, outputs, loss, step=1e-5):
     columns = (axes * values.clamp_min(0).sqrt()).T[values > 1e-12]
 
     def trace():
-        return sum(
-            gradient(model, lambda c=c: outputs().flatten() @ c).square().sum() for c in columns
-        )
+        z, weights = outputs().flatten(), trainable(model)
+        rows = (torch.autograd.grad(z, weights, c, True, allow_unused=True) for c in columns)
+        return flat(g.to_dense() for row in rows for g in row if g is not None).square().sum()
 
     slopes = []
     for parameter in trainable(model):
@@ -39,7 +59,6 @@ def trace_gradient(model, outputs, loss, step=1e-5):
             entries[index] = value - step
             slopes.append((ahead - trace()) / (2 * step))
             entries[index] = value
-    model.zero_grad()
     return torch.stack(slopes)
 
 

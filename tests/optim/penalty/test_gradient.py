@@ -10,13 +10,12 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.parametrizations import weight_norm
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
 
 import labelnoise_torch as ln
 
 from ...losses.zoo import BY_EXAMPLE, FLIP, GAUSSIAN, SIGNS, custom, focal_terms, log_cosh
 from ...reference import fitted_regressor, flat, gradient, mlp, smoothing
-from .oracle import STRENGTH, added, assert_near, gradients, resting, trace_gradient
+from .oracle import STRENGTH, Attention, added, assert_near, gradients, resting, trace_gradient
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("error")]
 Y, WEIGHTS = torch.tensor([0, 2, 1, 2]), torch.tensor([1.0, 3, 0.5]).double()
@@ -165,24 +164,6 @@ def test_a_custom_loss_is_penalised_on_the_labels_that_were_drawn(problem):
         for noise, y in ((SIGNS, ROWS), (None, drawn))
     )
     assert_near(first, second, 1e-12)
-
-
-class Attention(nn.Module):
-    def __init__(self, checkpointed=False):
-        super().__init__()
-        self.norm, self.mix = nn.LayerNorm(4), nn.MultiheadAttention(4, 2, batch_first=True)
-        self.mix.requires_grad_(False).in_proj_bias.requires_grad_()
-        self.norm.weight.data += torch.randn(4) / 3
-        self.start, self.checkpointed = nn.Parameter(torch.randn(2, 4)), checkpointed
-
-    def block(self, x):
-        x = self.norm(x)
-        return x + self.mix(x, x, x, need_weights=False)[0]
-
-    def forward(self, x):
-        x = x[..., None] * self.start
-        x = checkpoint(self.block, x, use_reentrant=False) if self.checkpointed else self.block(x)
-        return self.norm(x)[:, 0, :3]
 
 
 class Apply(nn.Module):

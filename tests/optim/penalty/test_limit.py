@@ -24,7 +24,7 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["mse", pytest.param("cross_entropy", marks=pytest.mark.long)])
 def test_the_error_falls_with_the_learning_rate(kind, float64):
     expected, clean, noise, c = KINDS[kind]
     x, y = (

@@ -10,12 +10,18 @@ from ...processes import launch
 from ...reference import gradient
 from ...training import Classifier, same_state
 from .oracle import STRENGTH, assert_near, trace_gradient
-from .worker import LOSSES, WRAPPERS, problem
+from .worker import CASES, problem
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    return launch(tmp_path_factory.mktemp("ranks"), "all", 2, [0], "tests.optim.penalty.worker")
+def launched(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    return cache(lambda stage: launch(folder, stage, 2, [0], "tests.optim.penalty.worker"))
+
+
+@pytest.fixture
+def ranks(launched):
+    return launched("quick")
 
 
 @cache
@@ -28,11 +34,13 @@ def on_all_the_data(is_weighted):
     return gradient(model, lambda: loss(model(x))), trace_gradient(model, lambda: model(x), loss)
 
 
-@pytest.mark.parametrize("loss", LOSSES)
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_the_mean_gradient(ranks, wrapper, loss, float64):
+@pytest.mark.parametrize(
+    ("wrapper", "loss"),
+    [*CASES["quick"], *(pytest.param(*case, marks=pytest.mark.long) for case in CASES["long"])],
+)
+def test_the_mean_gradient(launched, wrapper, loss, float64):
     plain, truth = on_all_the_data(loss == "weighted")
-    for results in ranks:
+    for results in launched("quick" if (wrapper, loss) in CASES["quick"] else "long"):
         assert_near((results[wrapper, loss] - plain) / STRENGTH, truth)
 
 

@@ -4,6 +4,7 @@ import os
 import sys
 from contextlib import nullcontext
 from functools import partial
+from itertools import cycle, product
 from pathlib import Path
 
 import torch
@@ -18,8 +19,7 @@ import labelnoise_torch as ln
 from ...reference import flat, trainable
 from ...training import loader
 from ...worker import Sharded, run, sharded
-from .oracle import PENALTY, balanced_probes, resting
-from .test_gradient import Attention
+from .oracle import PENALTY, Attention, balanced_probes, resting
 
 RANK = int(os.environ.get("LOCAL_RANK", 0))
 
@@ -70,6 +70,9 @@ LOSSES = {
     "inside": lambda model, x, y: model(x, y),
     "weighted": lambda model, x, y: F.cross_entropy(model(x), y, reduction="none") @ (y + 0.5) / 2,
 }
+# Each wrapper with one loss, and each loss under both DDP and FSDP2. The long run has the rest.
+CASES = {"quick": list(zip(WRAPPERS, cycle(LOSSES)))}
+CASES["long"] = [case for case in product(WRAPPERS, LOSSES) if case not in CASES["quick"]]
 
 
 def mean_gradient(wrapper, loss):
@@ -110,7 +113,7 @@ def main(folder, stage):
     run(module := Penalised(), loader(), max_epochs=2)
     results = {"lightning": (module.state_dict(), sharded(Penalised(), max_epochs=2)[1])}
     torch.set_default_dtype(torch.float64)
-    results |= {(w, loss): mean_gradient(w, loss) for w in WRAPPERS for loss in LOSSES}
+    results |= {case: mean_gradient(*case) for case in CASES[stage]}
     model = nn.Linear(200, 1)
     with resting(model).noisy():
         x = torch.eye(200, requires_grad=True)
