@@ -18,7 +18,6 @@ from .interception import (
     all_options,
     as_call,
     gets_noise,
-    is_auxiliary,
     perturb_stand_in,
     rank_losses,
 )
@@ -54,7 +53,6 @@ __all__ = [
     "gets_noise",
     "is_additive",
     "is_affine",
-    "is_auxiliary",
     "is_rounding",
     "law_of",
     "perturb_stand_in",

@@ -8,7 +8,7 @@ is trained. A call gets noise if
 
 1. it is trained on, and the noise has a level for its family (``std`` or ``flip``);
 2. the user has not chosen the noisy labels by calling ``optimizer.perturb``; and
-3. it is no auxiliary term, such as an ``l1_loss`` beside an ``mse_loss``.
+3. it is no auxiliary term, such as an ``l1_loss`` beside an ``mse_loss``, which is primary.
 
 **Writing a policy.** Subclass ``LabelPolicy``, and give it a noise and a ``LossHistory``.
 
@@ -96,16 +96,11 @@ class LossHistory(Protocol):
     primary_levels: frozenset[str]  # of "std" and "flip", those that go to a primary loss
 
 
-def is_auxiliary(call: LossCall, history: LossHistory) -> bool:
-    """Whether this is a loss such as ``kl_div``, and a primary loss takes the same level."""
-    return not call.is_primary and call.level_name in history.primary_levels
-
-
 def gets_noise(call: LossCall, noise: Levels, history: LossHistory) -> bool:
     """The three rules above, for a call that is trained on."""
     if history.calls_perturb or not getattr(noise, call.level_name):
         return False
-    return not is_auxiliary(call, history)
+    return call.is_primary or call.level_name not in history.primary_levels
 
 
 def rank_losses(calls: Sequence[LossCall], history: LossHistory) -> list[LossCall]:

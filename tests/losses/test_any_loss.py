@@ -52,7 +52,7 @@ def written_out(case, y):
     return torch.tensor([0.7, 0.15, 0.15]), shifted
 
 
-@pytest.mark.filterwarnings("error:This loss is averaged over")
+@pytest.mark.filterwarnings("error:This loss is averaged over", "ignore:There is a performance")
 @pytest.mark.parametrize("name", BY_EXAMPLE)
 def test_the_expected_loss_and_its_trace(name):
     case = BY_EXAMPLE[name]
