@@ -1,9 +1,32 @@
-"""The loss that is measured: over all the data, at one point, and on one batch."""
+"""The objective: the user's loss on the data, as a function of the weights.
 
-from .batch_loss import AveragedLoss, BatchLoss
-from .batches import BatchIndex, batch_size, joined, leading_shape, map_tensors, prepared, take
-from .checks import CheckCache
-from .cost import Cost, cost_of_first_batch
+It appears at four scales. To follow a measurement, read these in turn:
+
+    objective.py    ``Objective``, the public class
+    spec.py         ``ObjectiveSpec``, the immutable description behind it
+    point_loss.py   ``PointLoss``, that loss while the model is held at one point
+    batch_loss.py   ``BatchLoss``, its value and graph on one batch
+
+They call on the checks, which ``checks.py`` lists, and on the files that run the user's code
+without changing it: ``recorder.py``, ``model_state.py``, ``isolation.py`` and ``snapshot.py``.
+"""
+
+from .averaging import GROUPS
+from .batch_loss import AveragedLoss, BatchLoss, Cost
+from .batches import (
+    EMPTY,
+    BatchIndex,
+    as_batches,
+    batch_size,
+    is_one_share,
+    joined,
+    known_length,
+    leading_shape,
+    map_tensors,
+    prepared,
+    take,
+)
+from .checks import Check, CheckCache
 from .hessian import (
     DETACHED,
     LEFT_OUT,
@@ -16,21 +39,31 @@ from .hessian import (
     is_twice_differentiable,
     operator,
 )
-from .isolation import ASK_FOR_LOSS, LARGEST_COPY, Isolation, Reach, Sink, copied_iterator
-from .loaders import EMPTY, as_batches, is_one_share, known_length
-from .merging import batches_at_once, is_same_loss, merged
-from .model_state import ModelState, Modes, may_follow_training, refuse_unmeasurable, spans_ranks
-from .modes import ModeFinder
+from .isolation import LARGEST_COPY, Isolation, Reach, Sink, copied_iterator
+from .model_state import (
+    ModelState,
+    Modes,
+    may_follow_training,
+    modules_of,
+    named_weights,
+    refuse_unmeasurable,
+    spans_ranks,
+)
+from .modes import ModeFinder, own_noise
 from .objective import Objective, loss_of_a_batch, objective_of, plain_spec_of, spec_of
-from .outcomes import GROUPS
-from .own_noise import own_noise
-from .pieces import within_memory
-from .point_loss import PointLoss
+from .point_loss import PointLoss, cost_of_first_batch
 from .ranks import PeerFailedError, Ranks
-from .selection import modules_of, named_weights
+from .rebatching import batches_at_once, is_same_loss, merged, within_memory
 from .snapshot import Snapshot
 from .spec import ObjectiveSpec
-from .training_step import call_training_step, loss_in, refuse_unsafe_replay, silence, transfer_hook
+from .training_step import (
+    ASK_FOR_LOSS,
+    call_training_step,
+    loss_in,
+    refuse_unsafe_replay,
+    silence,
+    transfer_hook,
+)
 
 __all__ = [
     "ASK_FOR_LOSS",
@@ -43,6 +76,7 @@ __all__ = [
     "AveragedLoss",
     "BatchIndex",
     "BatchLoss",
+    "Check",
     "CheckCache",
     "Cost",
     "Isolation",

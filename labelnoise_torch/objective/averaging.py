@@ -1,31 +1,94 @@
-"""The mean of a batch's loss over its noisy labels, by the quickest route that trials allow."""
+"""The mean of a batch's loss over its noisy labels, ``E_ỹ ℓ(x; ỹ)``, by the quickest right route.
+
+With ``c_j`` for the result of the ``j``-th loss call, the routes are, in the order they are tried:
+
+1. ``ℓ`` is a straight line in the ``c_j``: each call returns its own mean, in closed form.
+2. ``∇ℓ`` is a straight line in the targets: one evaluation at the mean target ``E ỹ``.
+3. ``ℓ`` is a sum of terms with few outcomes each: ``Σ_k p_k ℓ(x; ỹ_k)``, where all the labels take
+   their ``k``-th outcome together.
+4. Otherwise: the mean over fixed draws of the labels.
+
+A route is checked once for each form of the loss, at this point and at a far one. A *stack* has the
+shape ``(sets, *target.shape)``, and holds one target for each set of labels.
+"""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
-from ..losses import check_values
-from .batch_loss import AveragedLoss, BatchLoss
-from .label_trials import LabelledBatch, Run, or_else
-from .outcomes import GROUPS, Pace
+from ..losses import (
+    REUSED,
+    Law,
+    LossCall,
+    Smoothness,
+    TargetUses,
+    check_values,
+    is_additive,
+    is_affine,
+    smoothness,
+)
+from ..noise import LabelNoise
+from ..support.failures import Attempt
+from ..support.internals import OperationWatcher
+from ..support.randomness import generator_for
+from ..support.rounding import is_rounding
+from .batch_loss import WEIGHTS, AveragedLoss, BatchLoss, Cost
+from .checks import Check, CheckCache
+from .recorder import AveragedLabels, Evaluation, GivenLabels, Labels
 
-Elsewhere = Callable[[], AbstractContextManager[Run[Any]]]
+L = TypeVar("L", bound=Labels)
+T = TypeVar("T")
+# Evaluates one batch under a policy for its labels.
+Run = Callable[[Callable[[Evaluation], L]], tuple[BatchLoss, L]]
+# Holds the model at a far point, and gives the ``Run`` there.
+FarAway = Callable[[], AbstractContextManager[Run[Any]]]
+
+GROUPS = 8  # of draws, which are independent: their scatter gives the error
+# The numbers in the graph of one batch's average, if it is sampled, and if it is enumerated.
+_SAMPLED_NUMBERS, _ENUMERATED_NUMBERS = 2**23, 2**26
+# Sets of labels. Without vmap each is a forward pass, so there are fewer.
+_FEWEST, _MOST_SAMPLED, _MOST_ENUMERATED, _MOST_ONE_BY_ONE = 2 * GROUPS, 1024, 4096, 128
+# A real draw can be this many times a term's mean, or as far below it; more if flips are rare.
+_REACH = 30.0
+# Its multiples spread evenly between whole numbers, however few are taken.
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True)
-class Route:
-    """By default, each known loss takes its own mean."""
+class _Pace:
+    """Whether ``vmap`` can run the loss, and the numbers that each further set of labels costs."""
 
-    is_plain: bool = False  # the loss is one call, so no schedule can make this route wrong
-    at_mean: bool = False  # the gradient is a straight line in the target, so its mean will do
-    pace: Pace | None = None  # if the whole loss has to be run on many sets of labels
-    is_sampled: bool = False
-    has_jumps: bool = False
+    is_vectorised: bool
+    numbers: int
+
+    def _affordable(self, budget: int, most: int) -> int:
+        most = most if self.is_vectorised else _MOST_ONE_BY_ONE
+        return max(min(budget // self.numbers, most), _FEWEST)
+
+    @property
+    def draws(self) -> int:
+        return self._affordable(_SAMPLED_NUMBERS, _MOST_SAMPLED) // GROUPS * GROUPS
+
+    @property
+    def outcomes(self) -> int:
+        return self._affordable(_ENUMERATED_NUMBERS, _MOST_ENUMERATED)
+
+
+@dataclass(frozen=True)
+class _Route:
+    """The default is route 1."""
+
+    is_plain: bool = False  # the loss is one call, so no schedule can make route 1 wrong
+    at_mean: bool = False  # route 2, for the derivatives
+    pace: _Pace | None = None  # route 3 or 4; together with ``at_mean``, for the value alone
+    is_sampled: bool = False  # route 4
+    has_jumps: bool = False  # in the slope of the loss
 
     @property
     def draws(self) -> int:
@@ -33,74 +96,340 @@ class Route:
         return self.pace.draws if self.pace and self.is_sampled and not self.at_mean else 0
 
 
-def average(batch: LabelledBatch, group: int | None, elsewhere: Elsewhere) -> BatchLoss:
-    """With a ``group``, a sampled mean rests on those draws alone. ``elsewhere`` is for trials."""
-    inside, checks = batch.inside, batch.checks
-    if inside.is_skipped or not inside.value.requires_grad:
-        return inside
-    route = checks.routes.get(batch.form)
-    if checks.weigh is None:  # their trials need a loss that has no sampling error
-        inside.awaits_average = not batch.is_plain and route != Route()
-        return inside
+# A schedule may change how the loss depends on its labels. Sampling stays right whatever it does.
+_AVERAGING = Check[_Route]("mean over labels", lasts=lambda r: r.is_plain or r.draws > 0)
+
+
+def average(
+    run: Run[Any], far_away: FarAway, noise: LabelNoise, checks: CheckCache, group: int | None
+) -> BatchLoss:
+    """The loss of a batch under this noise. With a ``group``, route 4 takes only those draws."""
+    batch = _NoisyBatch(run, noise)
+    loss = batch.loss
+    if loss.is_skipped or not loss.value.requires_grad:
+        return loss
+    route = checks.known(_AVERAGING, batch.form)
+    if checks.known(WEIGHTS) is None:  # their check needs a loss that has no sampling error
+        loss.awaits_average = not batch.is_plain and route != _Route()
+        return loss
     if route is None:
-        if not batch.can_be_tried():
-            return inside
-        route = checks.routes[batch.form] = _find_route(batch, elsewhere)
+        if not loss.value.isfinite() or not any(law.can_move for law in batch.laws):
+            return loss  # such a batch could show nothing about the others
+        route = checks.verdict(_AVERAGING, partial(_find_route, batch, far_away), batch.form)
+        checks.draws = max(checks.draws, route.draws)
     if route.at_mean:
-        loss = batch.at_mean()
+        loss = batch.on_labels(*(law.mean() for law in batch.laws))  # type: ignore[arg-type]
         loss.find_mean = None if route.pace is None else partial(_mean, batch, route, None)
         return loss
     if route.pace is None:
-        return inside
-    return AveragedLoss(_mean(batch, route, group), inside, route.has_jumps)
+        return loss
+    return AveragedLoss(_mean(batch, route, group), loss, route.has_jumps)
 
 
-def _mean(batch: LabelledBatch, route: Route, group: int | None) -> Tensor:
-    outcomes = batch.outcomes(route.pace)
-    if not route.is_sampled:
-        return outcomes.enumerated()
-    return outcomes.sampled(batch.inside.index, range(GROUPS) if group is None else [group])
+class _NoisyBatch:
+    """One batch at one point. ``loss`` is its loss by route 1, which found the ``laws``."""
+
+    def __init__(self, run: Run[Any], noise: LabelNoise) -> None:
+        self._run, self.noise = run, noise
+        found: tuple[BatchLoss, AveragedLabels] = run(partial(AveragedLabels, noise=noise))
+        self.loss, self.labels = found
+        self.laws = self.labels.laws
+
+    @property
+    def form(self) -> Hashable:
+        return self.labels.form, self.is_plain
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the loss is one call that has taken its own mean, and reads nothing else."""
+        calls = self.loss.calls
+        if not self.loss.is_one_call or not calls[0].noise or self.labels.by_hand:
+            return False
+        return not any(isinstance(option, Tensor) for option in calls[0].options.values())
+
+    @property
+    def has_noisy_calls(self) -> bool:
+        return any(call.noise for call in self.loss.calls)
+
+    @property
+    def reach(self) -> float:
+        return max(_REACH, 2 / (self.noise.flip or 1))
+
+    def is_finite(self) -> bool:
+        value = self.loss.value
+        return value.requires_grad and bool((value + self.loss.gradient().norm()).isfinite())
+
+    def gradient(self, value: Tensor) -> Tensor:
+        """That of any scalar which was computed from the weights at this point."""
+        return AveragedLoss(value, self.loss, False).gradient()
+
+    def on_labels(self, *targets: Tensor) -> BatchLoss:
+        """The loss of a training step that has drawn these targets, one for each law."""
+        return self._run(partial(GivenLabels, noise=self.noise, targets=targets))[0]
+
+    def altered(
+        self, policy: Callable[..., Any], **settings: float
+    ) -> tuple[BatchLoss, Any] | None:
+        """The loss under a policy that distorts it; or ``None`` if the user's code then does
+        something else, such as raise because the loss is too large."""
+        found = _or_else(None, partial(self._run, partial(policy, noise=self.noise, **settings)))
+        if found is None or found[0].is_skipped or found[1].form != self.labels.form:
+            return None
+        return found
+
+    def losses(self, pace: _Pace, stacks: list[Tensor]) -> Tensor:
+        """The loss on each set of labels, of shape ``(sets,)``. There is one stack for each law."""
+        found = self.vectorised(stacks) if pace.is_vectorised else None
+        return self.one_by_one(stacks) if found is None else found
+
+    def one_by_one(self, stacks: list[Tensor]) -> Tensor:
+        return torch.stack([self.on_labels(*each).value for each in zip(*stacks, strict=True)])
+
+    def vectorised(self, stacks: list[Tensor]) -> Tensor | None:
+        """The model runs once, and only what depends on the labels is repeated. ``None`` if
+        ``vmap`` fails, as it does if the loss reads its labels or has a custom backward."""
+        losses = torch.func.vmap(lambda *each: self.on_labels(*each).value, randomness="same")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            return _or_else(None, partial(losses, *stacks))
 
 
-def _holds(batch: LabelledBatch, elsewhere: Elsewhere, trial: Callable[[Any], bool]) -> bool:
-    """A route is kept for other points, so it has to pass at a far one too, if the loss can be
-    evaluated there."""
-    if not trial(batch):
-        return False
-    with elsewhere() as run:
-        far = or_else(None, partial(LabelledBatch, run, batch.noise, batch.checks))
-        return far is None or far.form != batch.form or not far.is_finite() or trial(far)
+def _or_else(default: T, check: Callable[[], T]) -> T:
+    """A check hands the loss what it, or torch, may reject, such as a mixture of two labels."""
+    with Attempt(ValueError, RuntimeError):
+        return check()
+    return default
 
 
-def _find_route(batch: LabelledBatch, elsewhere: Elsewhere) -> Route:
-    labels, holds = batch.labels, partial(_holds, batch, elsewhere)
-    for law in labels.laws if labels.by_hand else ():
-        check_values(law)
-    for call in () if labels.by_hand else batch.inside.calls:
-        if call.noise:
-            call.check(batch.noise)
+def _mean(batch: _NoisyBatch, route: _Route, group: int | None) -> Tensor:
+    """By route 3 or 4."""
+    assert route.pace is not None
+    if route.is_sampled:
+        groups = range(GROUPS) if group is None else [group]
+        stacks = _drawn(batch.laws, route.pace.draws // GROUPS, batch.loss.index, groups)
+        return batch.losses(route.pace, stacks).mean()
+    edges, stacks = _edges(batch.laws), []
+    for law in batch.laws:
+        index = torch.bucketize(edges[:-1], law.chances.cumsum(0)[:-1], right=True)
+        index = index.to(law.target.device).view(-1, *[1] * len(law.shape))
+        stacks.append(law.outcome(index.expand(-1, *law.shape)))
+    values = batch.losses(route.pace, stacks)
+    return values @ edges.diff().to(values)
+
+
+def _edges(laws: Sequence[Law]) -> Tensor:
+    """The quantiles, from 0 to 1, at which some law goes on to its next outcome."""
+    edges = [law.chances.cumsum(0)[:-1] for law in laws]
+    return torch.cat([*edges, torch.tensor([0.0, 1.0], device="cpu")]).unique()
+
+
+def _drawn(laws: Sequence[Law], count: int, index: int, groups: Sequence[int]) -> list[Tensor]:
+    """Stacks of ``count`` fixed draws for each group. Within a group they are a Latin hypercube:
+    the draws of each label cover its law evenly."""
+    stacks = []
+    for place, law in enumerate(laws):
+        quantiles = []
+        for group in groups:
+            generator = generator_for(torch.device("cpu"), "labels", index, place, group)
+            shape = 2, count, *law.shape
+            ranks, within = torch.rand(
+                shape, generator=generator, dtype=torch.float64, device="cpu"
+            )
+            quantiles.append((ranks.argsort(0) + within) / count)
+        stacks.append(law.at(torch.cat(quantiles)))
+    return stacks
+
+
+def _find_route(batch: _NoisyBatch, far_away: FarAway) -> _Route:
+    """The check that chooses among the four routes."""
+    by_hand, holds = bool(batch.labels.by_hand), partial(_holds_here_and_far_away, batch, far_away)
+    _check_targets(batch)
     if batch.is_plain:
-        batch.survives(1.0)  # which raises if the labels also go into the logits
-        return Route(is_plain=True)
+        _follows_distortion(batch, 1.0)  # which raises if the labels also go into the logits
+        return _Route(is_plain=True)
     # Scaling the results shows as much here as anywhere. Misleading labels may show nothing here.
-    is_linear = LabelledBatch.is_linear_in_calls
-    if (holds(is_linear) if labels.by_hand else is_linear(batch)) and labels.is_complete:
-        return Route()
-    outcomes = batch.outcomes(None)
-    outcomes.find_pace(batch.gradient)
-    pace, at_mean = outcomes.pace, False
+    is_linear = holds(_is_linear_in_calls) if by_hand else _is_linear_in_calls(batch)
+    if is_linear and batch.labels.is_complete:
+        return _Route()
+
+    pace, outcomes, at_mean = _find_pace(batch), len(_edges(batch.laws)) - 1, False
+    has_mean = by_hand and all(law.mean() is not None for law in batch.laws)
     # Two outcomes cost as little as the mean target, unless that keeps the known losses in view.
-    if batch.has_mean and (outcomes.count > 2 or batch.inside.calls):
-        if holds(lambda each: each.is_affine(pace)[0]):
-            return Route(at_mean=True)
-        at_mean = holds(lambda each: each.is_affine(pace)[1])
-    smooth = batch.smoothness(pace)
-    is_exact = outcomes.count <= pace.outcomes and holds(lambda each: each.is_additive(pace))
-    if not (is_exact := is_exact and smooth.suits_quadrature):
+    if has_mean and (outcomes > 2 or batch.loss.calls):
+        if holds(lambda each: _is_affine(each, pace)[0]):
+            return _Route(at_mean=True)
+        at_mean = holds(lambda each: _is_affine(each, pace)[1])
+
+    follow_slope = partial(smoothness, partial(batch.losses, pace), batch.laws, pace.draws)
+    smooth = _or_else(Smoothness(suits_quadrature=False), follow_slope)
+    is_sum = outcomes <= pace.outcomes and holds(lambda each: _is_sum_over_labels(each, pace))
+    is_sampled = not (is_sum and smooth.suits_quadrature)
+    if is_sampled:
         warnings.warn(
             f"This loss is averaged over {pace.draws} fixed draws of its labels, as it is no "
             "smooth sum of terms that have a few outcomes each. The error bars of the trace and "
             "of the top eigenvalues include that. Other results do not show it.",
             stacklevel=1,
         )
-    return Route(False, at_mean, pace, not is_exact, smooth.has_jumps)
+    return _Route(at_mean=at_mean, pace=pace, is_sampled=is_sampled, has_jumps=smooth.has_jumps)
+
+
+def _check_targets(batch: _NoisyBatch) -> None:
+    """Raise if the values of a target do not suit the noise."""
+    if batch.labels.by_hand:
+        for law in batch.laws:
+            check_values(law)
+        return
+    for call in batch.loss.calls:
+        if call.noise:
+            call.check(batch.noise)
+
+
+def _holds_here_and_far_away(
+    batch: _NoisyBatch, far_away: FarAway, check: Callable[[_NoisyBatch], bool]
+) -> bool:
+    """A route is kept for other points, so it has to pass at a far one too, if the loss can be
+    evaluated there."""
+    if not check(batch):
+        return False
+    with far_away() as run:
+        far = _or_else(None, partial(_NoisyBatch, run, batch.noise))
+        return far is None or far.form != batch.form or not far.is_finite() or check(far)
+
+
+def _find_pace(batch: _NoisyBatch) -> _Pace:
+    """``vmap`` is used only if it gives the values and the gradient that plain passes give."""
+    stacks = [torch.stack([law.scrambled(), law.extreme()]) for law in batch.laws]
+    plain, both, one = Cost(), Cost(), Cost()
+    with OperationWatcher(plain.add_numbers):
+        truth = batch.one_by_one(stacks)
+    with OperationWatcher(both.add_numbers):
+        found = batch.vectorised(stacks)
+    slow = _Pace(False, plain.numbers // 2 + 1)
+    if found is None or not is_rounding((found - truth).detach(), truth.detach()):
+        return slow
+    slope = _or_else(None, partial(batch.gradient, found[0]))
+    if slope is None or not is_rounding(slope - batch.gradient(truth[0]), slope):
+        return slow
+    with OperationWatcher(one.add_numbers):
+        batch.vectorised([stack[:1] for stack in stacks])
+    return _Pace(True, max(both.numbers - one.numbers, 1))
+
+
+def _is_linear_in_calls(batch: _NoisyBatch) -> bool:
+    """For route 1. Curvature alone would miss a ``max``, a clamp or a detached weight."""
+    factors = batch.reach, 1 / batch.reach
+    return batch.has_noisy_calls and all(_follows_distortion(batch, each) for each in factors)
+
+
+def _follows_distortion(batch: _NoisyBatch, factor: float) -> bool:
+    """Whether the total follows a scaling of the noisy calls' results as a straight line would.
+
+    Raises if it also reads a target outside the call that perturbs it.
+    """
+    if (found := batch.altered(_Distorted, factor=factor)) is None:
+        return False
+    loss, (distorted, labels) = batch.loss, found
+    reuses = () if labels.uses is None else labels.uses.outside()
+    if any(node in distorted.graph.inputs for node in reuses):
+        raise ValueError(REUSED.format(labels.uses.names))
+    predicted = loss.value.detach()
+    slopes = zip(loss.calls, loss.sensitivities, distorted.sensitivities, strict=True)
+    for (call, before, after), change in zip(slopes, labels.changes, strict=True):
+        if not call.noise or (before is None and after is None):
+            continue
+        if before is None or after is None or before.shape != after.shape:
+            return False
+        if not is_rounding((after - before).detach(), before.detach()):
+            return False
+        predicted = predicted + (before.detach() * change)[before != 0].sum()
+    size = predicted.abs() + loss.value.detach().abs()
+    return is_rounding(distorted.value.detach() - predicted, size)
+
+
+class _Distorted(AveragedLabels):
+    """Scales the result of each noisy call by about ``factor``, and notes the ``changes``.
+
+    To reveal any other use of the labels, ``perturb`` hands out misleading ones, which the calls do
+    not see; and without ``perturb``, ``uses`` follows the targets.
+    """
+
+    def __init__(self, evaluation: Evaluation, noise: LabelNoise, factor: float) -> None:
+        super().__init__(evaluation, noise)
+        self.uses = None if evaluation.checks.calls_perturb else TargetUses()
+        self.changes: list[Tensor] = []  # one for each call
+        self._factor = factor
+
+    def handed_out(self, law: Law) -> Tensor:
+        return law.extreme() if self._factor > 1 else law.scrambled()
+
+    def draw_of(self, call: LossCall) -> int | None:
+        if (place := super().draw_of(call)) is not None:
+            clean, view = super().handed_out(self.laws[place]), call.target
+            call.retarget(clean.as_strided(view.shape, view.stride(), view.storage_offset()))
+        return place
+
+    def altered(self, call: LossCall, result: Tensor) -> Tensor:
+        before = result
+        if call.noise:
+            # Each term by another amount, so that a maximum or a top-k picks others.
+            start = sum(change.numel() for change in self.changes)
+            steps = torch.arange(start, start + result.numel(), dtype=torch.float64, device="cpu")
+            powers = (steps * _GOLDEN).frac().view(result.shape).to(result) + 0.5
+            result = result * self._factor**powers
+        if self.uses is not None and call.noise and not self.by_hand:
+            self.uses.perturbed(call, self.laws[-1], result)
+        elif self.uses is not None:
+            self.uses.follow(call.function, (*call.sources, call.target), call.options, result)
+        self.changes.append((result - before).detach())
+        return result
+
+
+def _is_affine(batch: _NoisyBatch, pace: _Pace) -> tuple[bool, bool]:
+    """For route 2: whether the loss is a straight line in its targets, and whether ``∇ℓ`` is."""
+    check = partial(is_affine, partial(batch.losses, pace), batch.gradient, batch.laws)
+    return _or_else((False, False), check)
+
+
+def _is_sum_over_labels(batch: _NoisyBatch, pace: _Pace) -> bool:
+    """For route 3."""
+    losses = partial(batch.losses, pace)
+    return _has_separate_terms(batch) and is_additive(losses, batch.gradient, batch.laws)
+
+
+def _has_separate_terms(batch: _NoisyBatch) -> bool:
+    """Whether the weight of some terms stays the same while the others go from tiny to huge. A few
+    sets of labels may all lie on one side of a kink in the total, and these do not."""
+    if not batch.has_noisy_calls:
+        return True
+    low = 1 / batch.reach
+    one, other = (batch.altered(_Parted, held=low, others=each) for each in (low, batch.reach))
+    if one is None or other is None:
+        return False
+    slopes = zip(one[0].calls, one[0].sensitivities, other[0].sensitivities, strict=True)
+    for call, first, second in slopes:
+        if call.noise and first is not None and second is not None:
+            held = _every_second(first) | (call.reduction != "none")
+            if not is_rounding((second - first).detach()[held], first.detach()[held]):
+                return False
+    return True
+
+
+class _Parted(AveragedLabels):
+    """Scales every second term of the noisy calls by ``held``, and the rest by ``others``."""
+
+    def __init__(
+        self, evaluation: Evaluation, noise: LabelNoise, held: float, others: float
+    ) -> None:
+        super().__init__(evaluation, noise)
+        self._held, self._others = held, others
+
+    def altered(self, call: LossCall, result: Tensor) -> Tensor:
+        if not call.noise:
+            return result
+        return torch.where(_every_second(result), self._held * result, self._others * result)
+
+
+def _every_second(terms: Tensor) -> Tensor:
+    """A mask of their shape. It leaves out a scalar, which stands for many terms."""
+    return (torch.arange(terms.numel(), device=terms.device) % 2 == 1).view(terms.shape)

@@ -1,67 +1,82 @@
-"""One batch's loss, and how it is made of known losses."""
+"""The loss of one batch: its value, its graph, and how it is made of known losses.
+
+    ℓ = F(c₁, …, c_m, x)
+
+``c_j`` is the result of the ``j``-th loss call, a scalar or one term for each label, and ``F`` is
+whatever the user's code makes of those. The *sensitivity* ``∂ℓ/∂c_j`` has the shape of ``c_j``. If
+``F`` is a fixed weighted sum, ``ℓ`` has a Gauss-Newton matrix and a floor in closed form.
+
+The end of the file counts what a forward pass costs, in operations and in memory.
+"""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
+from torch.utils.flop_counter import flop_registry
 
 from ..losses import LossCall, Root
+from ..support.failures import users_code
 from ..support.graph import Graph, backward, flattened, kind
-from ..support.internals import Node, UnreadableError, output_shape, saved
+from ..support.internals import Node, UnreadableError, output_shape, saved, view_base
+from ..support.memory import available_bytes
 from .batches import batch_size
+from .checks import Check
 
+SKIPPED = object()  # what a loss returns for a batch that training leaves out
+Weigh = Callable[["BatchLoss"], float]  # gives a batch its weight in the mean over the data
+WEIGHTS = Check[Weigh]("how batches weigh")
 _MEAN = 1  # torch's number for reduction="mean"
 
 
-def _is_mean(node: Node) -> bool:
-    """Some losses, such as Huber's, take their mean inside one operation."""
-    is_fused = "LossBackward" in kind(node)
-    return saved(node, "reduction") == _MEAN if is_fused else kind(node).startswith("MeanBackward")
-
-
+@dataclass(eq=False, repr=False)
 class BatchLoss:
-    """The ``value`` of the loss on batch number ``index``, with its graph down to the ``leaves``.
+    """The scalar ``value`` of the loss on batch number ``index``, with its graph."""
 
-    ``calls`` are the known losses that it called. Without ``weigh``, training skips the batch.
-    """
-
-    stops_gradients = has_batch_statistics = has_jumps = False
+    value: Tensor
+    calls: list[LossCall]  # the known losses that it called, in their order
+    leaves: list[Tensor]  # the measured weights, at which the graph ends
+    batch: Any  # as the data gave it
+    index: int
+    weigh: Weigh | None  # None if training skips the batch
+    stops_gradients: bool = False  # a detached value flows back into the graph
+    has_batch_statistics: bool = False
     own_noises: Collection[str] = ()  # the layers that would add noise to training
-    awaits_average = False  # over its labels, which is left out while the weights are sought
-    find_mean: Callable[[], Tensor] | None = None  # where the value is a constant away from it
+    has_jumps: bool = False  # in its slope, which Gaussian label noise turns into curvature
+    awaits_average: bool = False  # over its labels, which is left out until batches have weights
+    # Gives the mean over the labels, where ``value`` has its gradient but is a constant off.
+    find_mean: Callable[[], Tensor] | None = None
 
-    def __init__(
-        self,
-        value: Tensor,
-        calls: list[LossCall],
-        leaves: list[Tensor],
-        batch: Any,
-        index: int,
-        weigh: Callable[["BatchLoss"], float] | None,
-    ) -> None:
-        self.value, self.calls, self.leaves = value, calls, leaves
-        self.batch, self.index, self._weigh = batch, index, weigh
-        self.is_skipped = weigh is None
+    @property
+    def is_skipped(self) -> bool:
+        return self.weigh is None
 
     @cached_property
     def weight(self) -> float:
         """Its weight in the mean over the data."""
-        return 0.0 if self._weigh is None else self._weigh(self)
+        return 0.0 if self.weigh is None else self.weigh(self)
 
     def mean_value(self) -> Tensor:
+        """The value to report, without a graph."""
         return (self.value if self.find_mean is None else self.find_mean()).detach()
 
     def gradient(self) -> Tensor:
+        """``∇ℓ``, of shape ``(D,)``. The graph is kept."""
         if "CheckpointFunctionBackward" not in self.graph.kinds:
             return flattened(backward([self.value], self.leaves), self.leaves)
         # Reentrant checkpointing hides its parameters from the graph, and works only this way.
         for leaf in self.leaves:
             leaf.grad = None
-        self.value.backward(retain_graph=True)
+        with users_code:
+            self.value.backward(retain_graph=True)
         return flattened([leaf.grad for leaf in self.leaves], self.leaves)
 
     @cached_property
@@ -70,22 +85,25 @@ class BatchLoss:
 
     @cached_property
     def output_graph(self) -> Graph:
+        """The part of the graph that computes the ``outputs``: the network without the loss."""
         return Graph([outputs.grad_fn for outputs in self.outputs], self.leaves)
 
     @property
     def is_one_call(self) -> bool:
+        """Whether the value is the result of one known loss, and nothing else."""
         return len(self.calls) == 1 and self.value.grad_fn is self.calls[0].result.node
 
     @cached_property
     def sensitivities(self) -> list[Tensor | None]:
-        """The derivative of the value in the result of each call."""
+        """``∂ℓ/∂c_j`` for each call, or ``None`` where the value does not use its result."""
         if self.is_one_call:
             return [torch.ones_like(self.value)]
         return backward([self.value], [call.result for call in self.calls], create_graph=True)
 
     @cached_property
     def convex_calls(self) -> list[LossCall]:
-        """The calls that the value adds, and does not subtract, with their scales."""
+        """The calls whose curvature in their outputs is known: the value adds them and does not
+        subtract them, and only their outputs are trained. Each gets its ``scale`` here."""
         convex = []
         for call, sensitivity in zip(self.calls, self.sensitivities, strict=True):
             if sensitivity is None or not call.is_intact or not call.input.numel():
@@ -130,7 +148,7 @@ class BatchLoss:
         return torch.stack([(call.scale * call.excess()).sum() for call in self.convex_calls]).sum()
 
     def is_one_mean(self) -> bool:
-        """Whether the value is the mean that one known loss returned, and nothing else."""
+        """Whether it ``is_one_call``, with ``reduction="mean"``."""
         return self.is_one_call and self.calls[0].reduction == "mean"
 
     def terms(self) -> float:
@@ -160,8 +178,7 @@ class BatchLoss:
             elif self.terms_by_share == 0 if call is None else call.has_no_terms:
                 counts.append(0.0)  # and not the 1 to which the code may clamp its count
             else:
-                is_constant = slope is not None and not slope.requires_grad and slope.item() != 0
-                counts.append(1 / abs(slope.item()) if is_constant else math.nan)  # type: ignore[union-attr]
+                counts.append(_reciprocal(slope))
         return counts
 
     def _reductions(self, known: dict[Node, LossCall]) -> list[Node]:
@@ -184,7 +201,8 @@ class BatchLoss:
 
     @cached_property
     def terms_by_share(self) -> float:
-        """One over the largest share that an unreduced term has in the value, if there are any."""
+        """One over the largest weight that the value gives to a term of a call with
+        ``reduction="none"``. It is NaN without such calls, or if the weights are no constants."""
         pairs = zip(self.calls, self.sensitivities, strict=True)
         shares = [s for call, s in pairs if call.reduction == "none" and s is not None]
         if not shares or any(share.requires_grad for share in shares):
@@ -194,10 +212,10 @@ class BatchLoss:
 
 
 class AveragedLoss(BatchLoss):
-    """A mean over sets of labels, in a graph of its own.
+    """The mean of a batch's loss over many sets of labels, in a graph of its own.
 
-    The calls of one ``plain`` evaluation still give its weight, and a ``G`` for the trace to split
-    off. ``has_jumps`` says that its slope jumps, where autograd sees no curvature.
+    The calls of one ``plain`` evaluation still give its weight, and a Gauss-Newton matrix for the
+    trace to split off.
     """
 
     has_known_form = False
@@ -214,3 +232,94 @@ class AveragedLoss(BatchLoss):
 
     def terms(self) -> float:
         return self._plain.terms()
+
+
+def _is_mean(node: Node) -> bool:
+    """Some losses, such as Huber's, take their mean inside one operation."""
+    is_fused = "LossBackward" in kind(node)
+    return saved(node, "reduction") == _MEAN if is_fused else kind(node).startswith("MeanBackward")
+
+
+def _reciprocal(slope: Tensor | None) -> float:
+    """The count that a sum is divided by, from the slope of the value in that sum."""
+    if slope is None or slope.requires_grad or slope.item() == 0:
+        return math.nan
+    return 1 / abs(slope.item())
+
+
+@dataclass
+class Cost:
+    """What a forward pass costs, as counted by ``OperationWatcher(cost.add)``. torch's own
+    ``FlopCounterMode`` hooks into modules, which breaks a loss that calls ``grad``."""
+
+    flops: int = 0
+    numbers: int = 1  # that the operations put out, also in frozen layers
+    operations: int = 0
+
+    def add(self, operation: Any, args: tuple, kwargs: dict, result: Any) -> None:
+        # Higher-order operators lack both attributes.
+        if formula := flop_registry.get(getattr(operation, "overloadpacket", None)):
+            self.flops += formula(*args, **kwargs, out_val=result)
+        self.operations += 1
+        self.add_numbers(operation, args, kwargs, result)
+
+    def add_numbers(self, operation: Any, args: tuple, kwargs: dict, result: Any) -> None:
+        if not getattr(operation, "is_view", False):
+            outputs = result if isinstance(result, tuple | list) else [result]
+            self.numbers += sum(each.numel() for each in outputs if isinstance(each, Tensor))
+
+
+# The peak of a measurement over the bytes of its activations, by the order of its derivatives.
+_PEAKS = (1.5, 2.0, 6.0)
+# Smaller results are not counted, and up to this many bytes the system is not asked what is free.
+_SMALL_RESULT, _SURELY_FITS = 2**16, 2**27
+_ATTENTION_MATRICES = 2  # the scores and their softmax, which no mode sees
+
+
+class WouldNotFitError(torch.OutOfMemoryError):
+    """An estimate says that the derivatives would not fit. Nothing has failed yet."""
+
+
+class MemoryEstimate:
+    """Stops a forward pass whose derivatives, up to this ``order``, would not fit in memory.
+
+    On a CPU, Linux kills a process that takes too much, and raises no error that could be caught.
+    """
+
+    def __init__(self, order: int) -> None:
+        self._peak = _PEAKS[order]
+
+    @cached_property
+    def _available(self) -> float:
+        return available_bytes()
+
+    def added(self, total: int, func: Any, args: tuple, result: Tensor) -> int:
+        """The bytes of a pass's activations, ``total`` so far, after one more torch call. Those
+        that checkpointing drops count too, as a second derivative holds them all at once."""
+        first = args[0] if args and isinstance(args[0], Tensor) else None
+        numbers = result.numel()
+        if func is F.scaled_dot_product_attention and len(args) > 1 and not result.is_nested:
+            numbers += _ATTENTION_MATRICES * math.prod(result.shape[:-1]) * args[1].shape[-2]
+        elif func is F.cross_entropy and first is not None:
+            numbers += first.numel()
+        if numbers <= _SMALL_RESULT or (
+            first is not None and view_base(first) is view_base(result)
+        ):
+            return total
+        total += numbers * result.element_size()
+        if (needed := self._peak * total) > _SURELY_FITS and needed > self._available:
+            raise WouldNotFitError(f"out of memory: {self._available / 2**30:,.1f} GiB are free")
+        return total
+
+
+memory_estimate: ContextVar[MemoryEstimate | None] = ContextVar("memory_estimate", default=None)
+
+
+@contextmanager
+def estimating_memory(order: int | None) -> Iterator[None]:
+    """Inside, every evaluation is held to a ``MemoryEstimate``; with ``None``, to none."""
+    token = memory_estimate.set(None if order is None else MemoryEstimate(order))
+    try:
+        yield
+    finally:
+        memory_estimate.reset(token)

@@ -1,34 +1,47 @@
-"""Hessian-vector products: by autograd where that is right, else by finite differences."""
+"""Hessian-vector products: by autograd where that is right, else by finite differences.
+
+    H v = ∇(∇ℓ · v)                                   a second backward pass
+    H v ≈ (a + 2 b) / 3h                              a = ∇ℓ(x + h v) − ∇ℓ(x)
+                                                      b = 2 (∇ℓ(x) − ∇ℓ(x − h v / 2))
+
+``x``, ``v`` and ``H v`` have the shape ``(D,)``. The step back is half as long as the step ahead.
+Equal ones would take a jump of the gradient right at ``x``, as that of ``|x|`` at zero, for a large
+curvature. ``a`` and ``b`` have to agree, or the loss is too rough for that ``h``.
+"""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from ..linalg.vectors import Product
+from ..support.failures import Attempt
 from ..support.graph import backward, flattened
-from ..support.memory import raise_if_out_of_memory
 from ..support.randomness import generator_for, normal
+from ..support.rounding import rounding
 from .batch_loss import BatchLoss
 from .batches import Pieces
+from .checks import Check
 from .point_loss import PointLoss
 
+_SECOND_DERIVATIVE = Check[bool]("autograd's second derivative is right")
 # Steps relative to the size of the weights, and how far the two one-sided differences may part.
 # A small step is retried smaller, in case it crossed a kink; the last is for float32 kernels.
 _STEPS = ((1e-6, 1e-3), (3e-8, 1e-3), (1e-9, 1e-3), (3e-3, 5e-2))
 # The same for the slope of the loss against its gradient, in float64 and in float32.
 _SLOPE_STEPS, _COARSE_SLOPE_STEPS = ((1e-6, 1e-4), (1e-3, 1e-3)), ((1e-3, 2e-2), (1e-4, 2e-2))
-_GRADIENT_ROUNDINGS = 100
 # Finite differences are good to this, and a wrong second derivative is off by far more.
-_TRIAL_RTOL = 1e-4
+_DIFFERENCES_RTOL = 1e-4
 
+# Caveats, which the route of a result lists in this order.
 LEFT_OUT = "without the terms outside the known losses"
 WITH_BATCH_STATISTICS = "with batch statistics"
 ON_THESE_BATCHES = "on these batches, as the loss depends on the batching"
-BY_DIFFERENCES = "by finite differences"
 DETACHED = "with detached values (stop-gradients) held fixed"
+BY_DIFFERENCES = "by finite differences"
 SURROGATE = "of a surrogate gradient (a straight-through estimator, say), which is not the loss's"
+_CAVEATS = LEFT_OUT, WITH_BATCH_STATISTICS, ON_THESE_BATCHES, DETACHED, BY_DIFFERENCES, SURROGATE
 
 
 class NotFiniteDerivativeError(FloatingPointError):
@@ -42,27 +55,97 @@ class NotFiniteDerivativeError(FloatingPointError):
         )
 
 
-class DoubleBackward:
-    """Reverse over reverse, on a gradient graph that is built once for all products."""
-
-    def __init__(self, loss: PointLoss, batch: BatchLoss) -> None:
-        self._split, self._leaves = loss.state.split, batch.leaves
-        self._gradients = backward([batch.value], self._leaves, create_graph=True)
-
-    def __call__(self, v: Tensor) -> Tensor:
-        pairs = [
-            (g, p) for g, p in zip(self._gradients, self._split(v), strict=True) if g is not None
-        ]
-        products = backward([g for g, _ in pairs], self._leaves, [piece for _, piece in pairs])
-        return flattened(products, self._leaves)
+def hessian(loss: PointLoss) -> Product:
+    """``H`` of all the data. One pass serves a vector ``(D,)``, or the rows of ``(k, D)``."""
+    return operator(loss, partial(batch_hessian, loss))
 
 
-class FiniteDifferences:
-    """Differences of the gradient, in float64 if the model allows it.
+def operator(loss: PointLoss, build: Callable[[BatchLoss], Product]) -> Product:
+    """The mean over the data of the operators that ``build`` makes for each batch."""
+    product_of = loss.reusing(build)
 
-    The step back is half as long as the step ahead. Equal ones would take the jump of a gradient
-    right at the point, as that of ``|x|`` at zero, for a large curvature.
-    """
+    def apply(v: Tensor) -> Tensor:
+        def on_batch(batch: BatchLoss) -> Tensor:
+            product = product_of(batch)
+            return product(v) if v.dim() == 1 else torch.stack([product(row) for row in v])
+
+        result = loss.mean(on_batch, v)
+        if not result.sum().isfinite():
+            raise NotFiniteDerivativeError
+        return result
+
+    return apply
+
+
+def batch_hessian(loss: PointLoss, batch: BatchLoss) -> Product:
+    """``v ↦ H v`` for one batch."""
+    if batch.has_jumps:
+        raise ValueError(
+            "The slope of this loss jumps, as that of an absolute value does. Gaussian noise turns "
+            "the jump into curvature, which autograd cannot see. Use torch's l1_loss, for which "
+            'that is known, round the kink off, or use distribution="rademacher".'
+        )
+    if has_second_derivative(loss, batch):
+        return _double_backward(loss, batch)
+    return _FiniteDifferences(loss, batch)
+
+
+def _double_backward(loss: PointLoss, batch: BatchLoss) -> Product:
+    """The graph of the gradient is built once for all products, which saves the forward pass that
+    each product of ``torch.func`` would repeat."""
+    split, leaves = loss.state.split, batch.leaves
+    gradients = backward([batch.value], leaves, create_graph=True)
+
+    def product(v: Tensor) -> Tensor:
+        pairs = [(g, piece) for g, piece in zip(gradients, split(v), strict=True) if g is not None]
+        products = backward([g for g, _ in pairs], leaves, [piece for _, piece in pairs])
+        return flattened(products, leaves)
+
+    return product
+
+
+def has_second_derivative(loss: PointLoss, batch: BatchLoss) -> bool:
+    """Whether autograd's second derivative exists, is right, and has been finite so far."""
+    if loss.checks.autograd_gives_nan:
+        loss.caveats.add(BY_DIFFERENCES)
+        return False
+    return is_twice_differentiable(loss, batch)
+
+
+def is_twice_differentiable(loss: PointLoss, batch: BatchLoss) -> bool:
+    """Whether autograd has a right rule for it. Each set of unfamiliar operations is checked."""
+    if batch.has_jumps:
+        return False
+    if kinds := batch.graph.unvouched_kinds:
+        check = partial(_check_second_derivative, loss, batch)
+        if not loss.checks_here.verdict(_SECOND_DERIVATIVE, check, kinds):
+            return False
+    if batch.stops_gradients:
+        loss.caveats.add(DETACHED)
+    return True
+
+
+def _check_second_derivative(loss: PointLoss, batch: BatchLoss) -> bool:
+    """torch's own operations raise if they have none. A custom backward may be silently wrong."""
+    differences = _FiniteDifferences(loss, batch)
+    if "CheckpointFunctionBackward" not in batch.graph.kinds:
+        v = normal(loss.x.shape, loss.x, generator_for(loss.x.device, "trial"))
+        with Attempt(RuntimeError) as attempt:
+            product = _double_backward(loss, batch)(v)
+        if attempt.error is None:
+            if not batch.graph.has_custom_backward:
+                return True
+            reference = differences(v)
+            if (product - reference).norm() <= _DIFFERENCES_RTOL * reference.norm():
+                return True
+    loss.caveats.add(BY_DIFFERENCES)
+    if not differences.has_true_gradient():
+        loss.caveats.add(SURROGATE)
+    return False
+
+
+class _FiniteDifferences:
+    """``v ↦ H v`` for one batch from its gradients, in float64 if the model allows it."""
 
     def __init__(self, loss: PointLoss, batch: BatchLoss) -> None:
         self._loss, self._batch, self._index = loss, batch.batch, batch.index
@@ -78,24 +161,23 @@ class FiniteDifferences:
 
     @cached_property
     def _centre(self) -> tuple[Tensor, Tensor]:
+        """The point, in the widest dtype that works, and the gradient there."""
         x = self._loss.x
-        try:
+        with Attempt(RuntimeError, TypeError):
             return x.double(), self._gradient(x.double())
-        except (RuntimeError, TypeError) as error:
-            raise_if_out_of_memory(error)
-            return x, self._gradient(x)
+        return x, self._gradient(x)
 
     def __call__(self, v: Tensor) -> Tensor:
         x, centre = self._centre
         if not v.any():
             return torch.zeros_like(v)
         reach = (x.norm().item() or 1.0) / v.norm().item()
-        rounding = _GRADIENT_ROUNDINGS * torch.finfo(x.dtype).eps * centre.norm()
+        slack = rounding(x) * centre.norm()
         for size, tolerance in _STEPS if x.dtype == torch.float64 else _STEPS[-1:]:
             step = size * reach * v.to(x.dtype)
             ahead = self._gradient(x + step) - centre
             behind = 2 * (centre - self._gradient(x - step / 2))
-            is_smooth = (ahead - behind).norm() <= tolerance * (ahead + behind).norm() + rounding
+            is_smooth = (ahead - behind).norm() <= tolerance * (ahead + behind).norm() + slack
             # A step that float32 kernels round away changes nothing, which looks smooth too.
             if is_smooth and (ahead.any() or size == _STEPS[-1][0]):
                 return ((ahead + 2 * behind) / (3 * size * reach)).to(v.dtype)
@@ -121,47 +203,6 @@ class FiniteDifferences:
         return False
 
 
-def has_second_derivative(loss: PointLoss, batch: BatchLoss) -> bool:
-    """Whether autograd's second derivative exists, is right, and has been finite so far."""
-    if loss.checks.autograd_gives_nan:
-        loss.caveats.add(BY_DIFFERENCES)
-        return False
-    return is_twice_differentiable(loss, batch)
-
-
-def is_twice_differentiable(loss: PointLoss, batch: BatchLoss) -> bool:
-    """Whether autograd has a right rule for it. Unfamiliar operations are tried."""
-    if batch.has_jumps:
-        return False
-    kinds = batch.graph.unvouched_kinds
-    if kinds and kinds not in loss.trusted_kinds:
-        loss.trusted_kinds[kinds] = _passes_trial(loss, batch)
-    is_trusted = not kinds or loss.trusted_kinds[kinds]
-    if batch.stops_gradients and is_trusted:
-        loss.caveats.add(DETACHED)
-    return is_trusted
-
-
-def _passes_trial(loss: PointLoss, batch: BatchLoss) -> bool:
-    differences = FiniteDifferences(loss, batch)
-    if "CheckpointFunctionBackward" not in batch.graph.kinds:
-        v = normal(loss.x.shape, loss.x, generator_for(loss.x.device, "trial"))
-        try:
-            product = DoubleBackward(loss, batch)(v)
-        except RuntimeError as error:
-            raise_if_out_of_memory(error)
-        else:
-            if not batch.graph.has_custom_backward:
-                return True
-            reference = differences(v)
-            if (product - reference).norm() <= _TRIAL_RTOL * reference.norm():
-                return True
-    loss.caveats.add(BY_DIFFERENCES)
-    if not differences.has_true_gradient():
-        loss.caveats.add(SURROGATE)
-    return False
-
-
 def caveats(loss: PointLoss) -> list[str]:
     """In words, what the products so far mean where they are not plainly those of the Hessian."""
     found = set().union(*loss.ranks.gather(loss.caveats))
@@ -169,42 +210,10 @@ def caveats(loss: PointLoss) -> list[str]:
         found.add(WITH_BATCH_STATISTICS)
     elif loss.checks.depends_on_batching:
         found.add(ON_THESE_BATCHES)
-    order = LEFT_OUT, WITH_BATCH_STATISTICS, ON_THESE_BATCHES, DETACHED, BY_DIFFERENCES, SURROGATE
-    draws = loss.draws()
-    sampled = [f"over {draws} fixed draws of the labels"] if draws else []
-    size = loss.data.size if isinstance(loss.data, Pieces) else 0
-    cut = [f"in pieces of {size} example{'s' * (size > 1)}"] if size else []
-    return [*(each for each in order if each in found), *sampled, *cut]
-
-
-def batch_hessian(loss: PointLoss, batch: BatchLoss) -> Product:
-    if batch.has_jumps:
-        raise ValueError(
-            "The slope of this loss jumps, as that of an absolute value does. Gaussian noise turns "
-            "the jump into curvature, which autograd cannot see. Use torch's l1_loss, for which "
-            'that is known, round the kink off, or use distribution="rademacher".'
-        )
-    is_safe = has_second_derivative(loss, batch)
-    return (DoubleBackward if is_safe else FiniteDifferences)(loss, batch)
-
-
-def hessian(loss: PointLoss) -> Product:
-    """``H``, acting on a vector or on each row of a matrix in one pass over the data."""
-    return operator(loss, lambda batch: batch_hessian(loss, batch))
-
-
-def operator(loss: PointLoss, build: Callable[[BatchLoss], Product]) -> Product:
-    """The mean over the data of the operators that ``build`` makes for each batch."""
-    product_of = loss.reusing(build)
-
-    def apply(v: Tensor) -> Tensor:
-        def on_batch(batch: BatchLoss) -> Tensor:
-            product = product_of(batch)
-            return product(v) if v.dim() == 1 else torch.stack([product(row) for row in v])
-
-        result = loss.mean(on_batch, v)
-        if not result.sum().isfinite():
-            raise NotFiniteDerivativeError
-        return result
-
-    return apply
+    words = [each for each in _CAVEATS if each in found]
+    if draws := loss.draws():
+        words.append(f"over {draws} fixed draws of the labels")
+    if isinstance(loss.data, Pieces):
+        size = loss.data.size
+        words.append(f"in pieces of {size} examples" if size > 1 else "in pieces of 1 example")
+    return words

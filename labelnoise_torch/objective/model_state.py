@@ -1,10 +1,18 @@
-"""Run a model at other parameter values, and leave it exactly as it was."""
+"""Lay a model's measured weights out as one flat vector, and run the model at any such vector.
+
+    x = cat(p.flatten() for p in parameters)        of shape (D,)
+
+While a model is held at ``x``, it has the pieces of ``x`` in place of those parameters, and
+stand-ins for all its other state. ``torch.func.functional_call`` would not do: it leaves a
+submodule with two names holding plain tensors, and is wrong under activation checkpointing.
+"""
 
 import copy
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -13,36 +21,14 @@ from torch import Tensor, nn
 from ..support.kernels import differentiable_kernels
 from ..support.regions import Marked, regions_of
 from .batches import with_gradient
-from .frozen import stand_in
-from .isolation import Isolation, Reach
+from .isolation import Isolation, Reach, stand_in
 from .ranks import Ranks
-from .selection import modules_of, named_weights
 
 Modes = frozenset[nn.Module]  # the modules that are in train mode
 # Frozen weights that outnumber the trainable ones by more than this are no moving average of them.
 _AVERAGES = 4
 _held: ContextVar[Isolation | None] = ContextVar("held", default=None)
-
-
-def may_follow_training(frozen: Sequence[Tensor], trainable: Sequence[Tensor]) -> bool:
-    """Whether frozen weights are few enough to be a teacher's, which a step updates in place."""
-    return sum(p.numel() for p in frozen) <= _AVERAGES * sum(p.numel() for p in trainable)
-
-
-def is_held() -> bool:
-    return _held.get() is not None
-
-
-@contextmanager
-def released() -> Iterator[None]:
-    """Inside a measurement, the model and all that it reaches are as the user left them."""
-    held: AbstractContextManager[None] = outer.lifted() if (outer := _held.get()) else nullcontext()
-    token = _held.set(None)
-    try:
-        with held:
-            yield
-    finally:
-        _held.reset(token)
+_EXAMPLE = 'such as ["head.*"] or model.head.parameters()'
 
 
 class ModelState:
@@ -69,7 +55,7 @@ class ModelState:
         self._slots = [dict(module._parameters) for module in self.own_modules]
         self._is_recurrent = any(isinstance(module, nn.RNNBase) for module in self.modules)
         self._borrowed = dict(earlier or {})  # also gathered values, and those of rank 0
-        self.training: Modes = frozenset()
+        self.training: Modes = frozenset()  # the modules that are measured in train mode
         self.statistics: Modes = frozenset()  # the norm layers among those
         if earlier is None:
             _refuse_sharded(model)
@@ -77,6 +63,7 @@ class ModelState:
 
     @property
     def in_train_mode(self) -> Modes:
+        """The modules that the user has in train mode now."""
         return frozenset(module for module in self.modules if module.training)
 
     def in_modes(self, training: Modes, norms: Collection[nn.Module] = ()) -> "ModelState":
@@ -86,11 +73,13 @@ class ModelState:
         return other
 
     def with_values(self, values: Mapping[int, Tensor]) -> "ModelState":
+        """The same state, with these values for the tensors that have such an ``id``."""
         other = copy.copy(self)
         other._borrowed = {**self._borrowed, **values}
         return other
 
     def value_of(self, tensor: Tensor) -> Tensor:
+        """The value with which one of the user's tensors is measured."""
         return self._borrowed.get(id(tensor), tensor).detach().to(tensor.device)
 
     @property
@@ -102,9 +91,9 @@ class ModelState:
     @property
     def total(self) -> int:
         """The number of parameters, with the frozen ones."""
-        return sum(p.numel() for p in self._held().values())
+        return sum(p.numel() for p in self._all_parameters().values())
 
-    def _held(self) -> dict[int, Tensor]:
+    def _all_parameters(self) -> dict[int, Tensor]:
         return {id(p): p for slots in self._slots for p in slots.values() if p is not None}
 
     @property
@@ -112,9 +101,11 @@ class ModelState:
         return self.parameters[0].device
 
     def point(self) -> Tensor:
+        """A copy of the measured weights, of shape ``(D,)``."""
         return torch.cat([self.value_of(p).reshape(-1) for p in self.parameters]).to(self.dtype)
 
     def split(self, x: Tensor) -> list[Tensor]:
+        """Views of a flat vector, one in the shape of each parameter."""
         pairs = zip(x.split_with_sizes(self.sizes), self.parameters, strict=True)
         return [piece if p.dim() == 1 else piece.view(p.shape) for piece, p in pairs]
 
@@ -157,7 +148,7 @@ class ModelState:
         )
 
     @contextmanager
-    def holding(self, leaves: Sequence[Tensor], is_functional: bool) -> Iterator["Held"]:
+    def holding(self, leaves: Sequence[Tensor], is_functional: bool) -> Iterator["HeldModel"]:
         """Inside, the model has ``leaves`` for its measured weights, and stand-ins for the rest.
 
         ``is_functional`` says that this may be inside a transform of ``torch.func``.
@@ -168,9 +159,9 @@ class ModelState:
                 "be measured. Measure in one process, on batches of the total size, or pass "
                 "batch_statistics=False for the figure with running statistics."
             )
-        with released():
+        with _released():
             self._refuse_stale()
-            held = Held(self, leaves, is_functional)
+            held = HeldModel(self, leaves, is_functional)
             _held.set(held)
             with held, differentiable_kernels(self.device, self._is_recurrent):
                 yield held
@@ -185,14 +176,17 @@ class ModelState:
                     )
 
 
-class Held(Isolation):
-    """The tensors of every module are widened to the dtype of the measurement."""
+class HeldModel(Isolation):
+    """An ``Isolation`` in which the measured weights are the ``leaves``, the modules are in the
+    modes of the ``state``, and all their tensors are widened to the ``dtype`` of the leaves."""
 
     def __init__(self, state: ModelState, leaves: Sequence[Tensor], is_functional: bool) -> None:
         super().__init__(state._reach, state._borrowed)
-        self._state, self._is_functional, self._dtype = state, is_functional, leaves[0].dtype
+        self._state, self._is_functional, self.dtype = state, is_functional, leaves[0].dtype
         self._leaves = dict(zip(map(id, state.parameters), leaves, strict=True))
-        self._fixed = {key: p for key, p in state._held().items() if key not in self._leaves}
+        self._fixed = {
+            key: p for key, p in state._all_parameters().items() if key not in self._leaves
+        }
         # A real copy is quicker to read, so only a large frozen base does without one.
         self._copies_fixed = may_follow_training([*self._fixed.values()], state.parameters)
         slots = (s for m in self.snapshot.modules for s in (m._parameters, m._buffers))
@@ -201,16 +195,20 @@ class Held(Isolation):
 
     @functools.cached_property
     def _views(self) -> dict[int, tuple[Tensor, Tensor]]:
-        """Tensors that share memory with a module's, such as those of a kept ``state_dict``."""
-        values = self.snapshot.values
-        loose = [
-            t for k, t in values.items() if isinstance(t, Tensor) and k not in self._in_modules
-        ]
-        owners = Marked[Tensor]()
-        for tensor in self._in_modules.values() if loose else ():
-            owners.add(regions_of(tensor) if tensor.is_contiguous() else [], tensor)
-        found = ((tensor, owners.among(regions_of(tensor))) for tensor in loose)
-        return {id(t): (t, own[0]) for t, own in found if len(own) == 1 and _lies_in(t, own[0])}
+        """Each tensor that lies in the memory of a module's, as those of a kept ``state_dict`` do,
+        with that owner. Its stand-in has to be a view of the owner's."""
+        tensors = (value for value in self.snapshot.values.values() if isinstance(value, Tensor))
+        loose = [tensor for tensor in tensors if id(tensor) not in self._in_modules]
+        if not loose:
+            return {}
+        marked, views = Marked[Tensor](), {}
+        for tensor in self._in_modules.values():
+            marked.add(regions_of(tensor) if tensor.is_contiguous() else [], tensor)
+        for tensor in loose:
+            owners = marked.among(regions_of(tensor))
+            if len(owners) == 1 and _lies_in(tensor, owners[0]):
+                views[id(tensor)] = tensor, owners[0]
+        return views
 
     def _make_stand_ins(self) -> None:
         super()._make_stand_ins()
@@ -248,7 +246,7 @@ class Held(Isolation):
         is_fixed, is_widened = key in self._fixed, key in self._in_modules
         if not self._is_functional and not (is_fixed or (is_widened and original.is_leaf)):
             return super()._tensor(original, value)
-        dtype = self._dtype if is_widened and value.is_floating_point() else value.dtype
+        dtype = self.dtype if is_widened and value.is_floating_point() else value.dtype
         own = value.detach().to(original.device)
         is_copied = self._is_functional or (is_fixed and self._copies_fixed)
         own = own.to(dtype, copy=True) if is_copied else stand_in(own, dtype)
@@ -257,12 +255,35 @@ class Held(Isolation):
         return with_gradient(own) if self._is_functional else own.requires_grad_()
 
 
+def may_follow_training(frozen: Sequence[Tensor], trainable: Sequence[Tensor]) -> bool:
+    """Whether frozen weights are few enough to be a teacher's, which a step updates in place."""
+    return sum(p.numel() for p in frozen) <= _AVERAGES * sum(p.numel() for p in trainable)
+
+
+def is_held() -> bool:
+    """Whether this runs inside a measurement."""
+    return _held.get() is not None
+
+
+@contextmanager
+def _released() -> Iterator[None]:
+    """Inside a measurement, the model and all that it reaches are as the user left them."""
+    held: AbstractContextManager[None] = outer.lifted() if (outer := _held.get()) else nullcontext()
+    token = _held.set(None)
+    try:
+        with held:
+            yield
+    finally:
+        _held.reset(token)
+
+
 def _lies_in(view: Tensor, owner: Tensor) -> bool:
     (inner,), (outer,) = regions_of(view), regions_of(owner)
     return view.dtype == owner.dtype and outer.offset <= inner.offset and inner.end <= outer.end
 
 
 def spans_ranks(module: nn.Module) -> bool:
+    """Whether in train mode it takes statistics over the batches of several ranks."""
     if not isinstance(module, nn.SyncBatchNorm) or not torch.distributed.is_initialized():
         return False
     return torch.distributed.get_world_size(module.process_group) > 1
@@ -293,3 +314,63 @@ def refuse_unmeasurable(model: nn.Module, weights: Sequence[Tensor]) -> None:
     devices = {str(p.device) for p in weights}
     if len(devices) > 1:
         raise ValueError(f"model is spread over {sorted(devices)}. Move it to one device.")
+
+
+def modules_of(*roots: nn.Module) -> list[nn.Module]:
+    """All the modules within these, each once."""
+    return list(dict.fromkeys(module for root in roots for module in root.modules()))
+
+
+def _named(model: nn.Module, criteria: Sequence[nn.Module]) -> list[tuple[str, Tensor]]:
+    """A tied parameter comes under each of its names."""
+    roots = [("", model), *(("criterion", each) for each in criteria)]
+    return [
+        (name.replace("_orig_mod.", ""), parameter)
+        for prefix, root in roots
+        for name, parameter in root.named_parameters(prefix, remove_duplicate=False)
+    ]
+
+
+def chosen_weights(model: nn.Module, criteria: Sequence[nn.Module], choice: Any) -> list[Tensor]:
+    """The weights that the argument ``parameters`` of an ``Objective`` asks for."""
+    if choice is None:
+        return [p for p in model.parameters() if p.requires_grad]
+    is_one = isinstance(choice, str | Tensor) or not isinstance(choice, Iterable)
+    trainable = [(name, p) for name, p in _named(model, criteria) if p.requires_grad]
+    weights = []
+    for item in [choice] if is_one else choice:
+        if isinstance(item, str):
+            patterns = item, f"{item}.*"
+            found = [p for name, p in trainable if any(fnmatchcase(name, e) for e in patterns)]
+            if not found:
+                names = ", ".join(name for name, _ in trainable[:3])
+                raise ValueError(
+                    f"parameters has {item!r}, which matches no trainable parameter. Their names "
+                    f"are those of named_parameters(): {names}, ... To measure a frozen one, pass "
+                    "the parameter itself."
+                )
+            weights += found
+        elif isinstance(item, nn.Parameter) or (
+            isinstance(item, Tensor) and item.is_leaf and item.requires_grad
+        ):
+            weights.append(item)
+        else:
+            raise TypeError(
+                f"parameters must hold parameters or patterns of their names, {_EXAMPLE}, and "
+                f"holds a {type(item).__name__}."
+            )
+    if not weights:
+        raise ValueError(f"parameters is empty. Pass some, {_EXAMPLE}.")
+    return weights
+
+
+def named_weights(
+    model: nn.Module, criteria: Sequence[nn.Module], weights: Sequence[Tensor]
+) -> dict[str, Tensor]:
+    """The ``weights`` by name, each once: in the order of the model, then of the criteria, and
+    then as they are given."""
+    if not weights:
+        raise ValueError("model has no trainable parameters. Set requires_grad on some.")
+    left = {id(weight): weight for weight in weights}
+    named = {name: left.pop(id(p)) for name, p in _named(model, criteria) if id(p) in left}
+    return named | {f"other_{place}": weight for place, weight in enumerate(left.values())}

@@ -1,57 +1,138 @@
-"""Which modules to run in train mode: all that training does, but for the kinds of dropout.
+"""Which modules to measure in train mode: those that are in it, but for all kinds of dropout.
 
-Those are found by trial. A kind of module counts as dropout if it draws random numbers in train
-mode, fewer in eval mode, and the loss keeps all its terms without it. If it has weights, it may do
-more in train mode than drop, so the loss without it must also lie among the losses with it.
+Dropout is found by running the loss in both modes, and not by its name. A kind of module is dropout
+if it draws random numbers in train mode, fewer in eval mode, and the loss keeps all its terms
+without it. If it has weights, it may do more in train mode than drop, so the loss without it must
+also lie among the losses with it.
 
-Norm layers outside torch are found by trial too: in eval mode they use tensors that they keep, and
-in train mode something else.
+A norm layer outside torch is found likewise: in eval mode it uses tensors that it keeps, and in
+train mode something else.
 """
 
 import math
-import statistics
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import compress, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..support.failures import Attempt
 from ..support.internals import is_checkpointed
-from ..support.memory import raise_if_out_of_memory
 from ..support.randomness import borrowed_global_state, global_mark
+from ..support.rounding import SAME_VALUE
 from ..support.validation import base_named
 from .batches import batch_size, take
+from .checks import Check, CheckCache
 from .model_state import ModelState, Modes
+from .recorder import BATCH_NORM
+from .spec import ObjectiveSpec
 
-if TYPE_CHECKING:
-    from .spec import ObjectiveSpec
-
-# Two evaluations of one loss agree to this in float32, whichever kernels they use.
-_SAME_RTOL = 1e-5
+_IS_DROPOUT, _IS_NORM = Check[bool]("is dropout"), Check[bool]("is a norm layer")
 # So many draws are compared with, and this many of their standard deviations are allowed.
 _DRAWS, _DEVIATIONS = 8, 5
-_ONLY_DROP = (nn.MultiheadAttention, nn.RNNBase)
-# The examples that an Objective's trials run on: a few; all, if its batch cannot be cut; or one, if
-# memory is short.
-_TRIAL_SIZES = (8, math.inf, 1)
+_ONLY_DROP = (nn.MultiheadAttention, nn.RNNBase)  # these have weights, and are known to do no more
+# The examples that the checks run on: a few; all, if the batch cannot be cut; or one, if memory is
+# short.
+_SIZES = (8, math.inf, 1)
 
 
-@dataclass
-class _Trial:
-    """What one evaluation showed. ``form`` is ``None`` if no batch had a loss."""
+def as_trained(spec: ObjectiveSpec, training: Modes, batch_statistics: bool) -> ModelState:
+    """The state in which to measure a model whose ``training`` modules are in train mode. It is
+    found on the first examples. All ranks call this together, and get the same."""
+    state = spec.state
+    found = _on_first_examples(spec, training, batch_statistics)
+    own = found and [
+        [m in each for m in state.modules] for each in (found.training, found.statistics)
+    ]
+    for masks in spec.ranks.gather(own):  # some ranks may have no data
+        if masks and len(masks[0]) == len(state.modules):
+            return state.in_modes(*(frozenset(compress(state.modules, mask)) for mask in masks))
+    norms = _torch_norms(training)
+    return state.in_modes(training if batch_statistics else training - norms, norms)
 
-    draws: Counter[type] = field(default_factory=Counter)
-    checkpoints: bool = False
-    value: float = 0.0
-    terms: tuple[int, int] = (0, 0)
-    form: Hashable = None
+
+def _on_first_examples(
+    spec: ObjectiveSpec, training: Modes, batch_statistics: bool
+) -> ModelState | None:
+    with spec.alone_at(spec.point()) as loss:
+        batches = [batch for _, batch in islice(loss.batches(), 1)]
+    if not batches:
+        return None
+    for size in _SIZES:
+        # Whatever is wrong with the loss itself, the measurement will meet again, and report.
+        with Attempt(ValueError, MemoryError):
+            sample = batches[0]
+            if size < batch_size(sample):
+                sample = take(sample, torch.arange(size, device="cpu"))
+            return ModeFinder().find(spec.on([sample]), training, batch_statistics)[0]
+    return None
 
 
-def torch_norms(modules: Iterable[nn.Module]) -> Modes:
+class ModeFinder:
+    """Remembers the verdict on each kind of module, so that one evaluation mostly suffices."""
+
+    def __init__(self) -> None:
+        self._checks = CheckCache()
+
+    def find(
+        self, spec: ObjectiveSpec, training: Modes, batch_statistics: bool
+    ) -> tuple[ModelState, Hashable]:
+        """The state to measure, and a mark that changes when the loss changes its form."""
+        state, checks, norms = spec.state, self._checks, _torch_norms(training)
+        dropout = {m for m in training - norms if checks.known(_IS_DROPOUT, type(m))}
+        modes = training - dropout if batch_statistics else training - dropout - norms
+        for module in state.modules:
+            if module in modes and module not in norms and _kept_tensors(module):
+                kind = type(module)
+                checks.verdict(_IS_NORM, partial(_is_norm, spec, modes, kind), kind)
+        norms |= {module for module in training if checks.known(_IS_NORM, type(module))}
+        if not batch_statistics:
+            modes, norms = modes - norms, frozenset()
+        modes, seen = self._without_dropout(spec, modes, norms)
+        # Activation checkpointing slows every derivative, and is often off in eval mode.
+        other = _observe_if_possible(spec, state.in_modes(norms)) if seen.checkpoints else None
+        if other and other.terms == seen.terms and seen.is_same(other) and not other.checkpoints:
+            modes, seen = norms, other
+        return state.in_modes(modes, norms), (modes, seen.form)
+
+    def _without_dropout(
+        self, spec: ObjectiveSpec, modes: Modes, norms: Modes
+    ) -> tuple[Modes, "_Observation"]:
+        """Check each new kind of module that draws random numbers, by putting it in eval mode."""
+        state, checks = spec.state, self._checks
+        seen = _observe(spec, state.in_modes(modes))
+        while unchecked := [k for k in seen.draws if checks.known(_IS_DROPOUT, k) is None]:
+            kind = unchecked[0]
+            fewer = frozenset(m for m in modes if type(m) is not kind or m in norms)
+            other = _observe_if_possible(spec, state.in_modes(fewer))
+            checks.keep(_IS_DROPOUT, False, kind)
+            if other is None or other.draws[kind] >= seen.draws[kind]:
+                continue
+            if other.terms == seen.terms and _is_typical(spec, other.value, modes, kind):
+                checks.keep(_IS_DROPOUT, True, kind)
+                modes, seen = fewer, other
+        return modes, seen
+
+
+def _is_typical(spec: ObjectiveSpec, value: float, modes: Modes, kind: type) -> bool:
+    """Whether ``value`` lies among the losses with this kind of module in train mode."""
+    weighted = [m for m in modes if type(m) is kind and next(m.parameters(), None) is not None]
+    if not weighted or issubclass(kind, _ONLY_DROP):
+        return True
+    state = spec.state.in_modes(modes)
+    drawn = [_observe(spec, state, seed).value for seed in range(_DRAWS)]
+    values = torch.tensor(drawn, dtype=torch.float64, device="cpu")
+    return bool(
+        (value - values.mean()).abs() <= _DEVIATIONS * values.std() + SAME_VALUE * abs(value)
+    )
+
+
+def _torch_norms(modules: Iterable[nn.Module]) -> Modes:
     """Those of torch's layers that take statistics over a batch, or keep them."""
     return frozenset(
         module
@@ -61,7 +142,7 @@ def torch_norms(modules: Iterable[nn.Module]) -> Modes:
     )
 
 
-def _kept(module: nn.Module) -> list[Tensor]:
+def _kept_tensors(module: nn.Module) -> list[Tensor]:
     """What could be the running statistics of a layer that is not torch's."""
     if type(module).__module__.startswith("torch.nn."):
         return []
@@ -70,145 +151,118 @@ def _kept(module: nn.Module) -> list[Tensor]:
     return [t for t in held if isinstance(t, Tensor) and t.is_floating_point() and t.is_leaf]
 
 
-def _is_same(one: _Trial, other: _Trial) -> bool:
-    return abs(one.value - other.value) <= _SAME_RTOL * abs(one.value)
-
-
-class ModeFinder:
-    """Remembers the verdict on each kind of module, so that one evaluation mostly suffices."""
-
-    def __init__(self) -> None:
-        self._is_dropout: dict[type, bool] = {}
-        self._is_norm: dict[type, bool] = {}
-
-    def find(
-        self, objective: "ObjectiveSpec", training: Modes, batch_statistics: bool
-    ) -> tuple[ModelState, Hashable]:
-        """The state to measure, and a mark that changes when the loss changes its form."""
-        state, norms = objective.state, torch_norms(training)
-        modes = frozenset(m for m in training if m in norms or not self._is_dropout.get(type(m)))
-        modes -= frozenset() if batch_statistics else norms
-        for each in (type(m) for m in state.modules if m in modes and m not in norms and _kept(m)):
-            if each not in self._is_norm:
-                self._is_norm[each] = _keeps_statistics(objective, modes, each)
-        norms |= {module for module in training if self._is_norm.get(type(module))}
-        norms, modes = (norms, modes) if batch_statistics else (frozenset(), modes - norms)
-        trial = _tried(objective, state.in_modes(modes))
-        while kind := next((k for k in trial.draws if k not in self._is_dropout), None):
-            fewer = frozenset(m for m in modes if type(m) is not kind or m in norms)
-            other = _tried_without(objective, state.in_modes(fewer))
-            self._is_dropout[kind] = False
-            if other is None or other.draws[kind] >= trial.draws[kind]:
-                continue
-            if other.terms == trial.terms and _is_typical(objective, other.value, modes, kind):
-                self._is_dropout[kind], modes, trial = True, fewer, other
-        # Activation checkpointing slows every derivative, and is often off in eval mode.
-        other = _tried_without(objective, state.in_modes(norms)) if trial.checkpoints else None
-        is_same = other and other.terms == trial.terms and _is_same(trial, other)
-        if other and is_same and not other.checkpoints:
-            modes, trial = norms, other
-        return state.in_modes(modes, norms), (modes, trial.form)
-
-
-def as_trained(objective: "ObjectiveSpec", training: Modes, batch_statistics: bool) -> ModelState:
-    """The state of a user's objective, with its modes found on the start of its data."""
-    state, found = objective.state, None
-    with objective.alone_at(state.point()) as loss:
-        batches = [batch for _, batch in islice(loss.batches(), 1)]
-    for size in _TRIAL_SIZES if batches else ():
-        # Whatever is wrong with the loss itself, the measurement will meet again, and report.
-        with suppress(Exception):
-            is_cut = size < batch_size(batches[0])
-            sample = [take(batches[0], torch.arange(size, device="cpu"))] if is_cut else batches
-            tried, _ = ModeFinder().find(objective.on(sample), training, batch_statistics)
-            sets = tried.training, tried.statistics
-            found = [[module in each for module in state.modules] for each in sets]
-            break
-    # All ranks take the same, as some may have no data.
-    founds = objective.ranks.gather(found)
-    if found := next(
-        (each for each in founds if each and len(each[0]) == len(state.modules)), None
-    ):
-        return state.in_modes(*(frozenset(compress(state.modules, each)) for each in found))
-    norms = torch_norms(training)
-    return state.in_modes(training if batch_statistics else training - norms, norms)
-
-
-def _keeps_statistics(objective: "ObjectiveSpec", modes: Modes, kind: type) -> bool:
-    state, members = objective.state, [module for module in modes if type(module) is kind]
-    kept = (tensor for module in members for tensor in _kept(module))
+def _is_norm(spec: ObjectiveSpec, modes: Modes, kind: type) -> bool:
+    """Whether the loss differs between the modes of this kind of module, and in eval mode depends
+    on the tensors that it keeps."""
+    state, members = spec.state, [module for module in modes if type(module) is kind]
+    kept = (tensor for module in members for tensor in _kept_tensors(module))
     changed = state.with_values({id(each): 2 * state.value_of(each) + 1 for each in kept})
 
-    def reads_them(trial: _Trial, modes: Modes) -> bool:
-        other = _tried_without(objective, changed.in_modes(modes))
-        return other is None or not _is_same(trial, other)
+    def reads_them(seen: _Observation, modes: Modes) -> bool:
+        other = _observe_if_possible(spec, changed.in_modes(modes))
+        return other is None or not seen.is_same(other)
 
     fewer = modes.difference(members)
-    trained, evaluated = (_tried_without(objective, state.in_modes(m)) for m in (modes, fewer))
-    if not (trained and evaluated) or _is_same(trained, evaluated):
+    trained, evaluated = (_observe_if_possible(spec, state.in_modes(m)) for m in (modes, fewer))
+    if not (trained and evaluated) or trained.is_same(evaluated):
         return False
     # Where it draws, that may be all the difference between its modes.
     return reads_them(evaluated, fewer) and not (trained.draws[kind] and reads_them(trained, modes))
 
 
-def _is_typical(objective: "ObjectiveSpec", value: float, modes: Modes, kind: type) -> bool:
-    weighted = [m for m in modes if type(m) is kind and next(m.parameters(), None) is not None]
-    if not weighted or issubclass(kind, _ONLY_DROP):
-        return True
-    state = objective.state.in_modes(modes)
-    values = [_tried(objective, state, draw).value for draw in range(_DRAWS)]
-    slack = _DEVIATIONS * statistics.stdev(values) + _SAME_RTOL * abs(value)
-    return abs(value - statistics.fmean(values)) <= slack
+@dataclass
+class _Observation:
+    """What one evaluation of the first batch showed."""
+
+    draws: Counter[type] = field(default_factory=Counter)  # of random numbers, by kind of module
+    checkpoints: bool = False
+    value: float = 0.0
+    terms: tuple[int, int] = (0, 0)  # the numbers of known losses and of sums
+    form: Hashable = None  # of its graph; None if no batch had a loss
+
+    def is_same(self, other: "_Observation") -> bool:
+        return abs(self.value - other.value) <= SAME_VALUE * abs(self.value)
 
 
-def _tried_without(objective: "ObjectiveSpec", state: ModelState) -> _Trial | None:
-    try:
-        return _tried(objective, state)
-    except Exception as error:
-        raise_if_out_of_memory(error)
-        return None  # the step needs train mode
-
-
-def _tried(objective: "ObjectiveSpec", state: ModelState, draw: int = 0) -> _Trial:
-    trial = _Trial()
+def _observe(spec: ObjectiveSpec, state: ModelState, seed: int = 0) -> _Observation:
+    seen = _Observation()
 
     def watched(batch: Any) -> Any:
-        with ExitStack() as stack:
-            stack.enter_context(borrowed_global_state(state.device))(draw)
-            stack.callback(_watch_modules(state.modules, state.device, trial, stack))
-            return objective.loss_of(batch)
+        with borrowed_global_state(state.device) as set_seed:
+            set_seed(seed)
+            with _watching(state, seen):
+                return spec.loss_of(batch)
 
-    other = objective.on(objective.batches).under(None)
-    with replace(other, state=state, loss_of=watched).alone_at(state.point()) as loss:
+    clean = replace(spec.on(spec.batches), noise=None, state=state, loss_of=watched)
+    with clean.alone_at(state.point()) as loss:
         if (first := loss.first()) is not None:
-            trial.value = first.value.item()
-            trial.terms = len(first.calls), len(first.divisors)
-            trial.form = trial.terms, frozenset(first.graph.kinds)
-    return trial
+            seen.value = first.value.item()
+            seen.terms = len(first.calls), len(first.divisors)
+            seen.form = seen.terms, frozenset(first.graph.kinds)
+    return seen
 
 
-def _watch_modules(
-    modules: list[nn.Module], device: torch.device, trial: _Trial, hooks: ExitStack
-) -> Callable[[], None]:
+def _observe_if_possible(spec: ObjectiveSpec, state: ModelState) -> _Observation | None:
+    """``None`` if the loss fails in these modes, as one does that needs train mode."""
+    with Attempt(ValueError):
+        return _observe(spec, state)
+    return None
+
+
+@contextmanager
+def _watching(state: ModelState, seen: _Observation) -> Iterator[None]:
     """Charge each move of the global generators to the innermost module that is running."""
-    running, mark = modules[:1], global_mark(device)
+    device, running = state.device, state.modules[:1]
+    mark = global_mark(device)
 
     def charge() -> None:
         nonlocal mark
         if (now := global_mark(device)) != mark:
             mark = now
-            trial.draws[type(running[-1])] += 1
+            seen.draws[type(running[-1])] += 1
 
     def enter(module: nn.Module, *_: Any) -> None:
         charge()
         running.append(module)
-        trial.checkpoints |= is_checkpointed() or not torch.is_grad_enabled()
+        seen.checkpoints |= is_checkpointed() or not torch.is_grad_enabled()
 
     def leave(*_: Any) -> None:
         charge()
         running.pop()
 
-    for module in modules:
-        hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-        hooks.enter_context(module.register_forward_hook(leave))
-    return charge
+    with ExitStack() as hooks:
+        for module in state.modules:
+            hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+            hooks.enter_context(module.register_forward_hook(leave))
+        yield
+    charge()
+
+
+def own_noise(spec: ObjectiveSpec, x: Tensor, training: Modes | None = None) -> str | None:
+    """A warning about the noise that the model itself adds to training, or ``None`` if the first
+    batch shows none. ``training`` are the modules in train mode, by default those that are now."""
+    training = spec.state.in_train_mode if training is None else training
+    with Attempt(ValueError, RuntimeError) as attempt:
+        found = _noisy_layers(replace(spec, noise=None, state=spec.state.in_modes(training)), x)
+    if attempt.error is not None:  # as batch norm raises on a single example
+        found = {BATCH_NORM} if _torch_norms(training) else set()
+    if not found:
+        return None
+    return (
+        f"In train mode the model has {' and '.join(sorted(found))}, which brings a noise that the "
+        "limit leaves out. Train without it. If training runs in eval mode, call model.eval()."
+    )
+
+
+def _noisy_layers(spec: ObjectiveSpec, x: Tensor) -> set[str]:
+    with spec.alone_at(x) as loss:
+        index, batch = next(loss.batches(), (0, None))
+        if batch is None:
+            return set()
+        first = loss.evaluate(batch, index)
+        found, value = set(first.own_noises), first.value.item()
+        del first
+        again = loss.evaluate(batch, index + 1).value.item()  # the index seeds the draws
+    if not found and abs(again - value) > SAME_VALUE * abs(value):
+        return {"dropout or another random layer"}
+    return found

@@ -1,11 +1,14 @@
-"""The training loss as a function of the parameters."""
+"""The training loss as a function of the parameters.
 
-import copy
+``Objective`` checks the user's arguments, and builds an ``ObjectiveSpec`` from them for the modes
+that the model is in. Every measurement starts with ``spec_of(objective)``, and works on that.
+"""
+
 import warnings
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +17,13 @@ from torch.utils.data import DataLoader
 from ..noise import Noise
 from ..support.failures import Attempt
 from ..support.validation import base_named, flag
+from .batches import as_batches, may_be_one_batch
 from .hessian import hessian
 from .isolation import Reach
-from .loaders import as_batches, may_be_one_batch
-from .model_state import ModelState, is_held
+from .model_state import ModelState, Modes, chosen_weights, is_held
 from .modes import as_trained
 from .ranks import Ranks
-from .selection import chosen_weights
+from .rebatching import within_memory
 from .spec import ObjectiveSpec
 from .training_step import datamodule_of, training_step_loss
 
@@ -43,14 +46,15 @@ class Objective:
         batch_statistics: Whether norm layers that are in train mode use the statistics of each
             batch, as they do in training. With ``False`` they use their running statistics.
         weight_fn: ``weight_fn(batch)`` gives the weight of a batch in the mean over the data. By
-            default it is the count that the loss divides by, which is found by a trial.
+            default it is the count that the loss divides by, which is found and checked.
         distributed: Whether ``data`` is this rank's share of the data. Every rank then has to make
             the same calls, and gets the result for the data of all.
 
     >>> model = nn.Linear(1, 1, bias=False)
     >>> data = torch.tensor([[1.0], [3.0]]), torch.zeros(2, 1)
-    >>> Objective(model, data, criterion=nn.MSELoss()).hvp(torch.ones(1))
-    tensor([10.])
+    >>> objective = Objective(model, data, criterion=nn.MSELoss())
+    >>> objective.loss(torch.ones(1)), objective.hvp(torch.ones(1))
+    (tensor(5.), tensor([10.]))
     """
 
     def __init__(
@@ -74,25 +78,19 @@ class Objective:
             )
         if weight_fn is not None and not callable(weight_fn):
             raise TypeError("weight_fn must be a function of a batch, such as lambda b: len(b[0]).")
-        loss_of = loss_of_a_batch(model, criterion, loss_fn)
-        criteria = [f for f in (criterion, loss_fn) if isinstance(f, nn.Module)]
-        reach = Reach(lambda: [model, criterion, loss_fn, datamodule_of(model)])
-        state = ModelState(model, criteria, chosen_weights(model, criteria, parameters), reach)
-        ranks = Ranks(state.device if flag("distributed", distributed) else None)
-        batched = partial(as_batches, data, criterion is not None, is_share=ranks.size > 1)
-        spec = ObjectiveSpec(state, batched(), loss_of, ranks, weight_fn)
-        if isinstance(data, list) and may_be_one_batch(spec.batches) and _accepts(spec, data):
-            warnings.warn(
-                "data is a list of tensors that the loss accepts as one batch, so it is measured "
-                "as one. Pass tuple(data) to say so, or DataLoader(data, batch_size=None) if they "
-                "are several batches.",
-                stacklevel=2,
-            )
-            spec = spec.on([data])
-        self._plain = spec  # with every module in eval mode
-        self._uses_statistics = flag("batch_statistics", batch_statistics)
-        self._mixed = partial(batched, True) if isinstance(data, DataLoader) else None
-        self._by_modes: dict[Hashable, ObjectiveSpec] | None = {}
+        weights = chosen_weights(model, _modules_among(criterion, loss_fn), parameters)
+        self._arguments: dict[str, Any] = {
+            "model": model,
+            "data": data,
+            "criterion": criterion,
+            "loss_fn": loss_fn,
+            "parameters": weights,
+            "batch_statistics": flag("batch_statistics", batch_statistics),
+            "weight_fn": weight_fn,
+            "distributed": flag("distributed", distributed),
+        }
+        self._noise: Noise | None = None
+        self._specs = _specs_for(**self._arguments)
 
     @classmethod
     def from_function(cls, f: Callable[[Tensor], Tensor], x: Tensor) -> "Objective":
@@ -101,29 +99,43 @@ class Objective:
         Args:
             f: A scalar function of one tensor.
             x: The starting point, of the shape that ``f`` takes.
+
+        >>> Objective.from_function(lambda x: x.square().sum(), torch.tensor([3.0, 4.0])).loss()
+        tensor(25.)
         """
         if not isinstance(x, Tensor) or not x.is_floating_point() or not x.numel():
             raise TypeError("x must be a floating-point tensor, such as torch.tensor([1.0, 0.0]).")
         holder = nn.ParameterDict({"x": nn.Parameter(x.detach().clone())}).eval()
-        objective = cls(holder, [()], loss_fn=lambda model, _: f(model["x"]))
-        objective._plain = replace(objective._plain, is_opaque=True)
+        objective = cls(holder, [()], loss_fn=partial(_of_parameter, f))
+        objective._arguments["is_opaque"] = True
+        objective._specs = _specs_for(**objective._arguments)
         return objective
 
     def point(self) -> Tensor:
-        """A copy of the model's trainable parameters, as one flat tensor."""
-        return self._plain.state.point()
+        """A copy of the model's trainable parameters, as one flat tensor.
+
+        >>> data = torch.ones(4, 3), torch.ones(4, 2)
+        >>> Objective(nn.Linear(3, 2), data, criterion=nn.MSELoss()).point().shape
+        torch.Size([8])
+        """
+        return self._specs.plain.point()
 
     def load(self, x: Tensor) -> None:
         """Write a point into the model.
 
         Args:
             x: The new trainable parameters, flat.
+
+        >>> model = nn.Linear(1, 1)
+        >>> objective = Objective(model, (torch.ones(1), torch.ones(1)), criterion=nn.MSELoss())
+        >>> objective.load(torch.tensor([2.0, 3.0]))
+        >>> model.weight.item(), model.bias.item()
+        (2.0, 3.0)
         """
-        pieces = self._plain.state.split(
-            self._plain.state.point() if x is None else self._plain.state.flat("x", x)
-        )
+        state = self._specs.plain.state
+        pieces = state.split(state.point() if x is None else state.flat("x", x))
         with torch.no_grad():
-            for parameter, piece in zip(self._plain.state.parameters, pieces, strict=True):
+            for parameter, piece in zip(state.parameters, pieces, strict=True):
                 parameter.copy_(piece)
 
     def loss(self, x: Tensor | None = None) -> Tensor:
@@ -131,88 +143,185 @@ class Objective:
 
         Args:
             x: The point; by default the model's parameters.
+
+        >>> objective = Objective.from_function(lambda x: x.square().sum(), torch.ones(2))
+        >>> objective.loss(), objective.loss(torch.zeros(2))
+        (tensor(2.), tensor(0.))
         """
-        spec = spec_of(self)
-        return spec.loss(spec.checked_point(x))
+        return self._measured(ObjectiveSpec.loss, x, order=0)
 
     def gradient(self, x: Tensor | None = None) -> Tensor:
         """The gradient ``∇L(x)``, flat.
 
         Args:
             x: The point; by default the model's parameters.
+
+        >>> Objective.from_function(lambda x: x.prod(), torch.tensor([3.0, 4.0])).gradient()
+        tensor([4., 3.])
         """
-        spec = spec_of(self)
-        return spec.gradient(spec.checked_point(x))
+        return self._measured(ObjectiveSpec.gradient, x, order=1)
 
     def hvp(self, v: Tensor, x: Tensor | None = None) -> Tensor:
-        """The Hessian-vector product ``∇²L(x) v``.
+        """The Hessian-vector product ``∇²L(x) v``, flat.
 
         Args:
             v: The flat vector to multiply.
             x: The point; by default the model's parameters.
+
+        >>> objective = Objective.from_function(lambda x: x[0] * x[1], torch.ones(2))
+        >>> objective.hvp(torch.tensor([1.0, 2.0]))
+        tensor([2., 1.])
         """
-        v = self._plain.checked_vector("v", v)
-        spec = spec_of(self)
-        return spec.measured(
-            spec.checked_point(x), 2, lambda loss: hessian(loss)(v.to(loss.x.dtype))
-        )
+        v = self._specs.plain.checked_vector("v", v)
+
+        def product(spec: ObjectiveSpec, point: Tensor) -> Tensor:
+            with spec.at(point) as loss:
+                return hessian(loss)(v.to(point.dtype))
+
+        return self._measured(product, x, order=2)
 
     def under(self, noise: Noise | None) -> "Objective":
         """The same objective with its loss averaged over a noise. Only label noise changes it.
 
         Args:
             noise: The noise of the run, or ``None``. It replaces any earlier one.
+
+        Noise on the targets adds its variance to a squared error:
+
+        >>> from labelnoise_torch import LabelNoise
+        >>> data = torch.ones(4, 1), torch.zeros(4, 1)
+        >>> objective = Objective(nn.Linear(1, 1), data, criterion=nn.MSELoss())
+        >>> objective.under(LabelNoise(std=0.5)).loss(torch.zeros(2))
+        tensor(0.2500)
         """
-        other = copy.copy(self)
-        other._plain = self._plain.under(noise)
+        other = self.__copy__()
+        other._noise = self._specs.plain.under(noise).noise
         return other
 
     def __repr__(self) -> str:
-        spec = self._plain
-        return f"Objective({sum(spec.state.sizes):,} parameters, noise={spec.noise})"
+        return f"Objective({sum(self._specs.plain.state.sizes):,} parameters, noise={self._noise})"
 
-    def _in_present_modes(self) -> ObjectiveSpec:
-        """Each set of modes is tried once, and the last two are kept."""
-        plain = self._plain
-        if self._by_modes is None:
-            return plain
-        if is_held():  # the modes are then those of a measurement
-            return next(reversed(self._by_modes.values()), plain).under(plain.noise)
-        if not (training := plain.state.in_train_mode):
-            return plain
-        # A schedule may raise a rate of dropping from zero.
-        rates = (v for m in plain.state.modules for v in vars(m).values() if type(v) is float)
-        if (key := (training, *rates)) not in self._by_modes:
-            for old in [*self._by_modes][:-1]:
-                del self._by_modes[old]
-            state = as_trained(plain, training, self._uses_statistics)
-            batches = self._mixed() if state.statistics and self._mixed else plain.batches
-            self._by_modes[key] = replace(plain.on(batches), state=state)
-        return self._by_modes[key].under(plain.noise)
+    def __copy__(self) -> Self:
+        """A copy shares what the checks have found."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _specs=self._specs)
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        """It is pickled, and deeply copied, as its arguments and its noise."""
+        has_arguments = "_arguments" in vars(self)
+        return {
+            key: each for key, each in vars(self).items() if key != "_specs" or not has_arguments
+        }
+
+    @cached_property
+    def _specs(self) -> "_SpecsByModes":
+        """After unpickling they are built at their first use, when the model is surely whole."""
+        return _specs_for(**self._arguments)
+
+    def _measured(
+        self, measure: Callable[[ObjectiveSpec, Tensor], Tensor], x: Tensor | None, order: int
+    ) -> Tensor:
+        """``measure(spec, x)``, which takes derivatives up to this ``order``."""
+        spec = spec_of(self)
+        point = spec.checked_point(x)
+        return within_memory(spec, lambda fitting: measure(fitting, point), point, order)
 
 
 def spec_of(objective: Objective) -> ObjectiveSpec:
-    """The loss in the modes that the model is in now. Every measurement starts here, on all ranks
-    together."""
+    """The loss in the modes that the model is in now. All ranks call this together."""
     with plain_spec_of(objective).ranks.together():
-        return objective._in_present_modes()
+        return objective._specs.present().under(objective._noise)
 
 
 def plain_spec_of(objective: Objective) -> ObjectiveSpec:
-    """The loss in eval mode, for which nothing has to be run."""
+    """The loss with every module in eval mode, for which nothing has to be run."""
     if not isinstance(objective, Objective):
         raise TypeError(
             f"objective must be an Objective, got {type(objective).__name__}. "
             "Make one with Objective(model, data, criterion=...)."
         )
-    return objective._plain
+    return objective._specs.plain.under(objective._noise)
 
 
 def objective_of(spec: ObjectiveSpec) -> Objective:
-    """For the public functions. It stays in the modes of ``spec``."""
-    objective = Objective.__new__(Objective)
-    objective._plain, objective._by_modes = spec, None
+    """A spec as the public functions take it. It stays in the modes of ``spec``."""
+    objective = object.__new__(Objective)
+    objective._specs, objective._noise = _SpecsByModes(spec, in_modes=None), spec.noise
     return objective
+
+
+class _SpecsByModes:
+    """The spec for each set of modes that the model has lately been in, with its own checks.
+
+    ``plain`` is that for eval mode, and ``in_modes`` makes those for others.
+    """
+
+    def __init__(
+        self, plain: ObjectiveSpec, in_modes: Callable[[Modes], ObjectiveSpec] | None
+    ) -> None:
+        self.plain = self._last = plain
+        self._in_modes = in_modes
+        self._kept: dict[Hashable, ObjectiveSpec] = {}
+
+    def present(self) -> ObjectiveSpec:
+        if self._in_modes is None or is_held():  # inside a measurement, the modes are its own
+            return self._last
+        state = self.plain.state
+        if not (training := state.in_train_mode):
+            self._last = self.plain
+            return self._last
+        # A schedule may raise a rate of dropping from zero.
+        rates = (v for m in state.modules for v in vars(m).values() if type(v) is float)
+        if (key := (training, *rates)) not in self._kept:
+            self._kept = dict([*self._kept.items()][-1:])  # so at most two are kept
+            self._kept[key] = self._in_modes(training)
+        self._last = self._kept[key]
+        return self._last
+
+
+def _specs_for(
+    model: nn.Module,
+    data: Any,
+    criterion: Callable[[Any, Any], Tensor] | None,
+    loss_fn: Callable[[Any, Any], Tensor] | None,
+    parameters: list[Tensor],
+    batch_statistics: bool,
+    weight_fn: Callable[[Any], Any] | None,
+    distributed: bool,
+    is_opaque: bool = False,
+) -> _SpecsByModes:
+    """From the arguments of an ``Objective``."""
+    loss_of = loss_of_a_batch(model, criterion, loss_fn)
+    reach = Reach(lambda: [model, criterion, loss_fn, datamodule_of(model)])
+    state = ModelState(model, _modules_among(criterion, loss_fn), parameters, reach)
+    ranks = Ranks(state.device if distributed else None)
+    batched = partial(as_batches, data, criterion is not None, is_share=ranks.size > 1)
+    plain = ObjectiveSpec(state, batched(), loss_of, ranks, weight_fn, is_opaque)
+    if isinstance(data, list) and may_be_one_batch(plain.batches) and _accepts(plain, data):
+        warnings.warn(
+            "data is a list of tensors that the loss accepts as one batch, so it is measured "
+            "as one. Pass tuple(data) to say so, or DataLoader(data, batch_size=None) if they "
+            "are several batches.",
+            stacklevel=3,
+        )
+        plain = plain.on([data])
+
+    def in_modes(training: Modes) -> ObjectiveSpec:
+        trained = as_trained(plain, training, batch_statistics)
+        is_mixed = trained.statistics and isinstance(data, DataLoader)
+        batches = batched(batch_statistics=True) if is_mixed else plain.batches
+        return replace(plain.on(batches), state=trained)
+
+    return _SpecsByModes(plain, in_modes)
+
+
+def _of_parameter(f: Callable[[Tensor], Tensor], holder: nn.ParameterDict, batch: Any) -> Tensor:
+    return f(holder["x"])
+
+
+def _modules_among(*losses: Any) -> list[nn.Module]:
+    return [loss for loss in losses if isinstance(loss, nn.Module)]
 
 
 def _accepts(spec: ObjectiveSpec, batch: Any) -> bool:
@@ -224,6 +333,7 @@ def _accepts(spec: ObjectiveSpec, batch: Any) -> bool:
 def loss_of_a_batch(
     model: Any, criterion: Callable[..., Tensor] | None, loss_fn: Callable[..., Tensor] | None
 ) -> Callable[[Any], Tensor]:
+    """``batch ↦ loss``, from whichever way the user has given the loss."""
     if criterion is None and loss_fn is not None:
         return lambda batch: loss_fn(model, batch)
     uncompiled = getattr(model, "_orig_mod", model)

@@ -1,168 +1,144 @@
-"""The loss at one point, and passes over its data."""
+"""The objective at one point: the loss of each batch, and passes over the data.
 
-import copy
-import functools
+    mean(f) = Σ_b w_b f(ℓ_b) / Σ_b w_b
+
+``ℓ_b`` is the ``BatchLoss`` of batch ``b``, ``w_b`` its weight, and ``f`` anything that is measured
+on it: its value, its gradient ``(D,)``, or a Hessian product. The sums span all ranks.
+"""
+
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..losses import perturb_stand_in
-from ..support.failures import users_code
+from ..noise import LabelNoise
+from ..support.failures import Attempt, users_code
+from ..support.internals import OperationWatcher
 from ..support.progress import progress
 from ..support.randomness import generator_for, normal, rewound_generators
-from .averaging import average
-from .batch_loss import BatchLoss
-from .batches import Pieces, prepared
-from .label_trials import L, LabelledBatch, Run
-from .labels import Labels
-from .loaders import EMPTY, known_length
-from .model_state import Held
-from .recorder import Recorder
-
-if TYPE_CHECKING:
-    from .spec import ObjectiveSpec
+from .averaging import Run, average
+from .batch_loss import SKIPPED, WEIGHTS, BatchLoss, Cost
+from .batches import EMPTY, Pieces, known_length, prepared, take
+from .checks import Check, CheckCache
+from .model_state import HeldModel, ModelState
+from .ranks import Ranks
+from .recorder import Evaluation, Labels, Recorder
 
 T = TypeVar("T")
-SKIPPED = object()  # in place of the loss of a batch that training leaves out
+L = TypeVar("L", bound=Labels)
+_COST = Check[Cost]("cost of a batch")
 _END = object()
 # Against the size of the weights: enough to leave a minimiser, too little to change the loss much.
 _NEARBY = 0.01
-_FAR = 2.0  # against the weights that keep the size of a signal
+# In units of ``spread``: so far that a head of zeros, say, cannot make the loss look simple.
+_FAR = 2.0
 
 
+@dataclass(eq=False, repr=False)
 class PointLoss:
-    """An objective while its model is held at ``x``, whose pieces are the ``leaves``.
+    """An objective while its model is held at ``x``, as ``ObjectiveSpec.at`` gives it.
 
-    A single batch is evaluated once. Several stream, one at a time.
+    The graph of a single batch is built once and kept. Several batches stream, one at a time.
     """
 
-    def __init__(
-        self,
-        objective: "ObjectiveSpec",
-        x: Tensor,
-        leaves: list[Tensor],
-        isolation: Held,
-        seed: Callable[[int], None],
-        higher_order: bool,
-    ) -> None:
-        self.x, self.leaves, self.data = x, leaves, objective.batches
-        self.state, self.ranks = objective.state, objective.ranks
-        self.checks, self.is_opaque = objective.checks, objective.is_opaque
+    x: Tensor
+    leaves: list[Tensor]  # the pieces of x, which the model has in place of its parameters
+    state: ModelState
+    data: Iterable[Any]
+    loss_of: Callable[[Any], Tensor]
+    ranks: Ranks
+    checks: CheckCache
+    is_opaque: bool
+    noise: LabelNoise | None
+    group: int | None
+    higher_order: bool
+    isolation: HeldModel
+    seed: Callable[[int], None]  # seeds the global generators, which are put back afterwards
+    moved: Callable[[Tensor], AbstractContextManager["PointLoss"]]  # to a point, on this rank alone
+    checks_here: CheckCache = field(default_factory=CheckCache)  # which hold only at this point
+    caveats: set[str] = field(default_factory=set)  # words for the route of a result
+
+    def __post_init__(self) -> None:
         self.is_single = known_length(self.data) == 1
-        # For each set of unfamiliar operations, whether autograd's second derivative is right.
-        self.trusted_kinds: dict[frozenset[str], bool] = {}
-        self.caveats: set[str] = set()
-        self._objective, self.isolation, self._seed = objective, isolation, seed
-        self._higher_order = higher_order
-        self._held: BatchLoss | None = None
-        self._seen: list[float] | None = None
-
-    def over(self, data: Iterable[Any]) -> "PointLoss":
-        """The same model at the same point, on other batches that weigh by the same rule."""
-        other = copy.copy(self)
-        other.data, other.is_single = data, known_length(data) == 1
-        other._held = other._seen = None
-        return other
-
-    def moved(self, x: Tensor) -> AbstractContextManager["PointLoss"]:
-        """The loss at another point, on this rank alone."""
-        return self._objective.alone_at(x)
-
-    def nearby_point(self) -> Tensor:
-        """A point for trials, which at a minimiser would compare nothing but rounding."""
-        size = self.x.square().mean().sqrt().item() or 1.0
-        noise = normal(self.x.shape, self.x, generator_for(self.x.device, "nearby"))
-        return self.x + _NEARBY * size * noise
-
-    def spread(self) -> Tensor:
-        """For each parameter, the size that would keep the size of a signal."""
-        sizes = [(leaf.numel(), math.prod(leaf.shape[1:]) or 1) for leaf in self.leaves]
-        return torch.cat([self.x.new_full((size,), inputs**-0.5) for size, inputs in sizes])
-
-    def distant_point(self, distance: float) -> Tensor:
-        """Each parameter moves by so many times its ``spread``."""
-        steps = normal(self.x.shape, self.x, generator_for(self.x.device, "far"))
-        return self.x + distance * self.spread() * steps
+        self._first: BatchLoss | None = None
+        self._weights_seen: list[float] | None = None
 
     @property
     def is_noisy(self) -> bool:
-        return self._objective.noise is not None
+        return self.noise is not None
 
-    def release(self) -> None:
-        """Let go of the graph that is kept for the first batch."""
-        self._held = None
-
-    def release_unaveraged(self) -> None:
-        if self._held is not None and self._held.awaits_average:
-            self.release()
-
-    def draws(self) -> int:
-        """The draws of the labels on which the batches so far have rested, on any rank."""
-        return max(self.ranks.gather(self.checks.draws)) if self._objective.noise else 0
+    def over(self, data: Iterable[Any]) -> "PointLoss":
+        """The same model at the same point, on other batches that weigh by the same rule."""
+        return replace(self, data=data)
 
     def evaluate(self, batch: Any, index: int) -> BatchLoss:
-        run, noise = functools.partial(self._run, batch, index), self._objective.noise
-        if noise is None:
+        """The loss of one batch, averaged over the label noise. ``index`` seeds its draws."""
+        run = partial(self._run, batch, index)
+        if self.noise is None:
             return run(Labels)[0]
-        elsewhere = functools.partial(self._elsewhere, batch, index)
-        return average(LabelledBatch(run, noise, self.checks), self._objective.group, elsewhere)
+        far_away = partial(self._far_away, batch, index)
+        return average(run, far_away, self.noise, self.checks, self.group)
 
-    @contextmanager
-    def _elsewhere(self, batch: Any, index: int) -> Iterator[Run[Any]]:
-        """The batch far from here, where a head of zeros, say, cannot make it look simple."""
-        with self.moved(self.distant_point(_FAR)) as there:
-            yield functools.partial(there._run, batch, index)
+    def on_examples(self, batch: BatchLoss, examples: Tensor) -> BatchLoss | None:
+        """The loss on these rows of a batch, which may repeat; or ``None`` if the batch cannot be
+        cut, or the loss rejects the result."""
+        with Attempt(ValueError):
+            return self.evaluate(take(batch.batch, examples), batch.index)
+        return None
 
-    def _run(self, batch: Any, index: int, make: Callable[[], L]) -> tuple[BatchLoss, L]:
-        objective, dtype = self._objective, self.x.dtype
-        widen = any(p.dtype != dtype for p in self.state.parameters)
+    def _run(
+        self, batch: Any, index: int, policy: Callable[[Evaluation], L]
+    ) -> tuple[BatchLoss, L]:
+        """Call the user's loss under a ``Recorder``. It is called again if that shows something
+        that should have been known beforehand, such as that it takes derivatives itself."""
+        widens = any(p.dtype != self.x.dtype for p in self.state.parameters)
         while True:
-            labels = make()
             self.isolation.rewind()
-            held = self.isolation
-            recorder = Recorder(
-                labels,
-                index,
-                self.checks,
-                held.stand_ins,
-                dtype,
-                held.unshare,
-                widen,
-                self._higher_order,
-            )
+            evaluation = Evaluation(self.isolation, self.checks, index, widens, self.higher_order)
+            labels = policy(evaluation)
+            recorder = Recorder(labels, evaluation)
             private = prepared(batch, self.x)
-            self._seed(2 * index)
+            self.seed(2 * index)
             token = perturb_stand_in.set(labels.perturb)
             try:
                 with recorder, users_code:
-                    value = objective.loss_of(private)
+                    value = self.loss_of(private)
             finally:
                 perturb_stand_in.reset(token)
-            if value is SKIPPED or recorder.finish():
+            if value is SKIPPED:
+                return BatchLoss(self.x.new_zeros(()), [], self.leaves, batch, index, None), labels
+            if recorder.finish() and labels.finish():
                 break
-        if value is SKIPPED:
-            return BatchLoss(self.x.new_zeros(()), [], self.leaves, batch, index, None), labels
-        if not isinstance(value, Tensor) or value.numel() != 1:
-            found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
-            raise ValueError(f"The loss must be a scalar tensor, got {found}. Return its mean.")
-        value = value.reshape(()) if value.dim() else value
-        calls = [] if objective.is_opaque else recorder.calls
-        weigh = self.checks.weigh or BatchLoss.terms
-        result = BatchLoss(value, calls, self.leaves, batch, index, weigh)
-        result.stops_gradients = recorder.stop_gradients.are_used
-        result.has_batch_statistics = recorder.has_batch_statistics
-        result.own_noises = recorder.own_noises
-        return result, labels
+        loss = BatchLoss(
+            _scalar(value),
+            [] if self.is_opaque else labels.calls,
+            self.leaves,
+            batch,
+            index,
+            self.checks.known(WEIGHTS) or BatchLoss.terms,
+            stops_gradients=evaluation.stop_gradients.are_used,
+            has_batch_statistics=recorder.has_batch_statistics,
+            own_noises=recorder.own_noises,
+        )
+        return loss, labels
+
+    @contextmanager
+    def _far_away(self, batch: Any, index: int) -> Iterator[Run[Any]]:
+        with self.moved(self.distant_point(_FAR)) as there:
+            yield partial(there._run, batch, index)
 
     def batches(self) -> Iterator[tuple[int, Any]]:
+        """Each batch with its index. A loader's random augmentations are the same at every pass."""
         if isinstance(self.data, list):
             yield from enumerate(self.data)
             return
-        if isinstance(pieces := self.data, Pieces):  # cut from batches that are seeded as ever
+        if isinstance(pieces := self.data, Pieces):  # the whole batches keep their own seeds
             whole = self.over(pieces.whole).batches()
             yield from enumerate(piece for _, batch in whole for piece in pieces.of(batch))
             return
@@ -170,25 +146,36 @@ class PointLoss:
         try:
             with lifted():
                 generators.enter_context(rewound_generators(self.data))
-                self._seed(1)
-                batch = next(source := iter(self.data), _END)
+                self.seed(1)
+                with users_code:
+                    source = iter(self.data)
+                    batch = next(source, _END)
             index = 0
             while batch is not _END:
                 yield index, batch
                 index += 1
-                with lifted():
-                    self._seed(2 * index + 1)
+                with lifted(), users_code:
+                    self.seed(2 * index + 1)
                     batch = next(source, _END)
         finally:
             with lifted():
                 generators.close()
 
     def first(self) -> BatchLoss | None:
-        """The first batch that has terms, which the next pass reuses. A rank may have none."""
-        if self._held is None:
+        """The first batch that has any weight, which the next pass reuses. A rank may have none."""
+        if self._first is None:
             losses = (self.evaluate(batch, index) for index, batch in self.batches())
-            self._held = next((each for each in losses if each.weight), None)
-        return self._held
+            self._first = next((each for each in losses if each.weight), None)
+        return self._first
+
+    def release(self) -> None:
+        """Let go of the graph that is kept for the first batch."""
+        self._first = None
+
+    def release_unaveraged(self) -> None:
+        """Likewise, if that graph still lacks the mean over its labels."""
+        if self._first is not None and self._first.awaits_average:
+            self.release()
 
     def holds_everywhere(self, test: Callable[[BatchLoss], bool]) -> bool:
         """Whether the first batch of every rank passes ``test``."""
@@ -196,29 +183,30 @@ class PointLoss:
         return not self.ranks.total(first is not None and not test(first))
 
     def visit(self, use: Callable[[BatchLoss], None], must_be_finite: bool = True) -> None:
-        """One pass. A callback, unlike a loop, lets each graph go before the next is built."""
+        """One pass over the batches of this rank that have any weight. A callback, unlike a loop,
+        lets each graph go before the next is built."""
         if self.is_single:
             if (only := self.first()) is not None:
-                use(_checked(only, must_be_finite))
+                use(_usable(only, must_be_finite))
             return
-        seen = []
+        weights = []
         with progress("batches", known_length(self.data)) as bar:
             for index, batch in self.batches():
-                held = self._held
-                loss = held if held and held.index == index else self.evaluate(batch, index)
-                self._held = held = None
-                seen.append(loss.weight)
+                kept = self._first
+                loss = kept if kept and kept.index == index else self.evaluate(batch, index)
+                self._first = kept = None
+                weights.append(loss.weight)
                 if loss.weight:
-                    use(_checked(loss, must_be_finite))
+                    use(_usable(loss, must_be_finite))
                 del loss
                 bar.update()
-        if self._seen not in (None, seen):
+        if self._weights_seen not in (None, weights):
             raise ValueError("data gave other batches on a second pass. Pass list(data).")
-        self._seen = seen
+        self._weights_seen = weights
 
     def reusing(self, build: Callable[[BatchLoss], T]) -> Callable[[BatchLoss], T]:
         """``build``, which keeps its result between passes where there is a single batch."""
-        return functools.lru_cache(maxsize=1)(build) if self.is_single else build
+        return lru_cache(maxsize=1)(build) if self.is_single else build
 
     def mean(
         self, of: Callable[[BatchLoss], Tensor], like: Tensor, must_be_finite: bool = True
@@ -227,7 +215,7 @@ class PointLoss:
         if self.is_single and self.ranks.size == 1:
             if (only := self.first()) is None:
                 raise ValueError(EMPTY)
-            return of(_checked(only, must_be_finite))
+            return of(_usable(only, must_be_finite))
         total, weights = torch.zeros_like(like), []
 
         def add(batch: BatchLoss) -> None:
@@ -246,8 +234,50 @@ class PointLoss:
     def gradient(self) -> Tensor:
         return self.mean(BatchLoss.gradient, self.x)
 
+    def draws(self) -> int:
+        """How many draws of the labels the batches so far have rested on, on any rank. It is 0
+        where the mean over the labels is exact."""
+        return max(self.ranks.gather(self.checks.draws)) if self.noise else 0
 
-def _checked(batch: BatchLoss, must_be_finite: bool) -> BatchLoss:
+    def nearby_point(self) -> Tensor:
+        """A fixed point for checks, which at a minimiser would compare nothing but rounding."""
+        size = self.x.square().mean().sqrt().item() or 1.0
+        noise = normal(self.x.shape, self.x, generator_for(self.x.device, "nearby"))
+        return self.x + _NEARBY * size * noise
+
+    def spread(self) -> Tensor:
+        """For each entry of ``x``, ``1 / √fan_in``: the scale of a fresh initialisation."""
+        sizes = [(leaf.numel(), math.prod(leaf.shape[1:]) or 1) for leaf in self.leaves]
+        return torch.cat([self.x.new_full((size,), inputs**-0.5) for size, inputs in sizes])
+
+    def distant_point(self, distance: float) -> Tensor:
+        """A fixed point at which each entry has moved by about ``distance`` times its spread."""
+        steps = normal(self.x.shape, self.x, generator_for(self.x.device, "far"))
+        return self.x + distance * self.spread() * steps
+
+
+def cost_of_first_batch(loss: PointLoss) -> Cost:
+    """What its forward pass costs. It is counted once for each objective."""
+
+    def count() -> Cost:
+        cost = Cost()
+        index, batch = next(loss.batches(), (0, None))
+        if batch is not None:
+            with OperationWatcher(cost.add):
+                loss.evaluate(batch, index)
+        return cost
+
+    return loss.checks.verdict(_COST, count)
+
+
+def _scalar(value: Any) -> Tensor:
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+        raise ValueError(f"The loss must be a scalar tensor, got {found}. Return its mean.")
+    return value.reshape(()) if value.dim() else value
+
+
+def _usable(batch: BatchLoss, must_be_finite: bool) -> BatchLoss:
     if must_be_finite and not batch.value.isfinite():
         raise FloatingPointError(
             f"The loss is {batch.value.item()} on batch {batch.index}. "

@@ -1,4 +1,8 @@
-"""Sums over processes, in which a failure on one rank ends the work on all."""
+"""Sums over processes, in which a failure on one rank ends the work on all.
+
+Ranks have to reach the same sums in the same order. So a decision inside a measurement must rest
+only on values that have been summed or gathered.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -20,7 +24,19 @@ _are_together: ContextVar[bool] = ContextVar("are_together", default=False)
 
 
 class PeerFailedError(RuntimeError):
-    """A distributed measurement failed on another rank, whose own error names the cause."""
+    """A distributed measurement failed on another rank, whose own error names the cause.
+
+    Catch it to leave the report to that rank:
+
+    >>> import labelnoise_torch as ln
+    >>> def trace_or_none(objective):
+    ...     try:
+    ...         return ln.hessian_trace(objective)
+    ...     except ln.PeerFailedError:
+    ...         return None
+    >>> trace_or_none(ln.Objective.from_function(lambda x: x @ x, torch.ones(2))).value
+    4.0
+    """
 
 
 class Ranks:
@@ -41,6 +57,7 @@ class Ranks:
         self.size = dist.get_world_size() if device else 1
 
     def sum(self, tensor: Tensor) -> Tensor:
+        """The sum of each rank's tensor, which is left as it is."""
         if self.size == 1:
             return tensor
         self._exchange_flag(failed=False)
@@ -49,6 +66,7 @@ class Ranks:
         return total.to(tensor.device)
 
     def total(self, number: float) -> float:
+        """The sum of each rank's number. For a ``bool``, it is true if any rank's is."""
         if self.size == 1:
             return number
         return self.sum(torch.tensor(number, dtype=torch.float64, device="cpu")).item()
@@ -82,7 +100,8 @@ class Ranks:
         if self.index:
             beat()
             return self.gather(None)[0]  # type: ignore[return-value]
-        (heart := threading.Thread(target=beat, daemon=True)).start()
+        heart = threading.Thread(target=beat, daemon=True)
+        heart.start()
         try:
             result = work()
         finally:
@@ -91,6 +110,7 @@ class Ranks:
         return self.first(result)
 
     def require_same(self, name: str, vector: Tensor) -> None:
+        """Raise unless all ranks have this vector. Three numbers of each stand for it."""
         if self.size == 1:
             return
         ramp = torch.linspace(-1, 1, len(vector), dtype=vector.dtype, device=vector.device)

@@ -1,103 +1,141 @@
-"""The mode under which a loss is evaluated for measurement."""
+"""Run the user's loss once, under a mode that sees every torch call.
 
-from collections.abc import Callable
+The ``Recorder`` keeps the derivatives right: it swaps in the stand-ins for the weights, computes in
+the precision of the measurement, and turns dropout off. It hands each known loss to a policy:
+
+- ``Labels`` records the calls, and leaves their labels clean;
+- ``AveragedLabels`` has each noisy call return its own mean over the labels;
+- ``GivenLabels`` repeats a training step whose draws of the labels are given.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from ..losses import FAMILY_OF, LossCall, all_options, as_call
+from ..losses import (
+    KNOWN_LOSSES,
+    LabelPolicy,
+    Law,
+    Levels,
+    LossCall,
+    LossInterceptor,
+    Signs,
+    all_options,
+    law_of,
+    rank_losses,
+    widened,
+)
+from ..noise import LabelNoise
 from ..support.elementary import HIGHER_ORDER, SECOND_ORDER
-from ..support.internals import is_checkpointed
+from ..support.internals import is_checkpointed, view_base
 from ..support.kernels import SETTING_FOR
-from ..support.nested import tensors_in
+from ..support.nested import tensors_in, value_sources
+from .batch_loss import memory_estimate
 from .checks import CheckCache
-from .dropout import WITHOUT_DROPOUT, would_drop
-from .forecast import GraphSize
-from .labels import Labels
-from .stop_gradients import StopGradients
+from .model_state import HeldModel
 
 DROPOUT, BATCH_NORM = "dropout", "batch norm"
 
 # By name, as autograd.functional and torch.func reach these too. The last starts forward mode.
 _DIFFERENTIATING = frozenset(["grad", "backward", "_make_dual"])
 _CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
+# These act on their first argument itself, as do all whose name ends in one underscore.
 _NEED_SUBJECT = frozenset(
     ["__get__", "__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"]
 )
-# Through these, code can write to a weight behind autograd's back.
-_UNTRACKING = frozenset([Tensor.detach, torch.detach, Tensor.data.__get__, Tensor.data.__set__])  # type: ignore[attr-defined]
 _NO_WRITES = frozenset(["__get__", "__set__", "requires_grad_", "detach_", "share_memory_"])
+_DETACHING = frozenset([Tensor.detach, torch.detach, Tensor.data.__get__])  # type: ignore[attr-defined]
+_DETACHING_IN_PLACE = frozenset([Tensor.detach_, torch.detach_])
+# Through these, code can write to a weight behind autograd's back.
+_UNTRACKING = _DETACHING | {Tensor.data.__set__}  # type: ignore[attr-defined]
+# Eval mode misses these: F.dropout(h, 0.5) is on by default.
+_DROPPING = frozenset(
+    [
+        *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d),
+        *(F.alpha_dropout, F.feature_alpha_dropout, F.scaled_dot_product_attention),
+    ]
+)
+_RATE = 4  # the place of dropout_p among the arguments of attention
 
 
-def _is_weight(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad and value.is_leaf
+class StopGradients:
+    """``are_used`` once a detached value has entered an operation that autograd follows.
 
-
-class Recorder(TorchFunctionMode):
-    """Records the known losses, hands them to ``labels``, and keeps derivatives right.
-
-    Args:
-        labels: Evaluates the known losses. With ``None`` they are not looked at.
-        index: The number of the batch.
-        checks: Updated by ``finish``.
-        stand_ins: Tensors to use in place of others, by ``id``, however the code reaches them.
-        dtype: The precision below which nothing is computed.
-        before_writing: Called before the code gets a chance to write to a weight.
-        widen: Whether tensors of lower precision, such as a closure's constants, are cast up.
-        higher_order: Whether derivatives beyond one plain second derivative will be taken.
-        stop_gradients: Those of an evaluation that this is a part of.
+    A detached value that is only logged does not count, nor does an index or a mask made from one.
     """
 
-    def __init__(
-        self,
-        labels: Labels | None,
-        index: int,
-        checks: CheckCache,
-        stand_ins: dict[int, Tensor],
-        dtype: torch.dtype,
-        before_writing: Callable[[], None],
-        widen: bool,
-        higher_order: bool,
-        stop_gradients: StopGradients | None = None,
-    ) -> None:
-        super().__init__()
-        self.calls: list[LossCall] = []
-        self.own_noises: set[str] = set()
-        self.stop_gradients, self.has_batch_statistics = stop_gradients or StopGradients(), False
-        self._labels, self._index, self._before_writing = labels, index, before_writing
-        self._checks, self._stand_ins = checks, stand_ins
-        self._dtype, self._widen, self._higher_order = dtype, widen, higher_order
-        self._rewrites = HIGHER_ORDER if higher_order or checks.differentiates else SECOND_ORDER
-        self._differentiates, self._size = False, GraphSize()
-        # The function of a CustomLoss is the user's code too. A call keeps this, so it must not
-        # lead back to the calls, or only the garbage collector would free their graphs.
-        settings = (
-            checks,
-            stand_ins,
-            dtype,
-            before_writing,
-            widen,
-            higher_order,
-            self.stop_gradients,
-        )
-        self._inside_a_loss = partial(Recorder, None, index, *settings)
+    def __init__(self) -> None:
+        self.are_used = False
+        self._detached: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+    def follow(self, func: Any, args: tuple, options: dict, result: Any) -> None:
+        if func in _DETACHING_IN_PLACE:
+            self._detached[id(result)] = result
+        elif func is F.gumbel_softmax and options["hard"] and result.requires_grad:
+            self.are_used = True  # it detaches inside, where no mode sees it
+        detaches = func in _DETACHING or not torch.is_grad_enabled()
+        if self.are_used or not (detaches or self._detached):
+            return
+        name = getattr(func, "__name__", "")
+        if any(
+            detaches if source.requires_grad else self._detached.get(id(source)) is source
+            for source in value_sources(name, args, options)
+        ):
+            for output in tensors_in(args[0] if name == "__setitem__" else result):
+                if output.requires_grad:
+                    self.are_used |= not detaches
+                elif output.is_floating_point():
+                    self._detached[id(output)] = output
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """The settings of one run of the loss, which also hold inside a ``CustomLoss``.
+
+    Each loss call keeps this. So it must not lead back to the calls, or only the garbage collector
+    would free their graphs.
+    """
+
+    model: HeldModel
+    checks: CheckCache
+    index: int  # of the batch
+    widens: bool  # tensors of lower precision, such as a closure's constants, are cast up
+    higher_order: bool  # derivatives beyond one plain second derivative will be taken
+    stop_gradients: StopGradients = field(default_factory=StopGradients)
+
+
+class Recorder(LossInterceptor):
+    """The mode under which a loss is evaluated for a measurement."""
+
+    def __init__(self, policy: LabelPolicy, evaluation: Evaluation) -> None:
+        super().__init__(policy)
+        self.own_noises: set[str] = set()  # the layers that would add noise to training
+        self.has_batch_statistics = False
+        self._evaluation, self._checks = evaluation, evaluation.checks
+        self._stand_ins, self._dtype = evaluation.model.stand_ins, evaluation.model.dtype
+        needs_third = evaluation.higher_order or self._checks.differentiates
+        self._rewrites = HIGHER_ORDER if needs_third else SECOND_ORDER
+        self._differentiates = False
+        self._memory, self._bytes = memory_estimate.get(), 0
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        name = getattr(func, "__name__", "")
+        name, evaluation = getattr(func, "__name__", ""), self._evaluation
         if getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
             raise RuntimeError(
                 f"The loss calls {name}, but ranks evaluate it at different times. "
                 "Pass a loss_fn that uses its own batch alone."
             )
         # A derivative in a widened copy would be one in a tensor that the graph has never seen.
-        widen = self._widen and name not in _DIFFERENTIATING
+        widen = evaluation.widens and name not in _DIFFERENTIATING
         # Casting the subject of a write or of an attribute would act on a copy.
         keeps_subject = (name.endswith("_") and not name.endswith("__")) or name in _NEED_SUBJECT
         if func is not Tensor.view:
@@ -114,7 +152,7 @@ class Recorder(TorchFunctionMode):
         is_untracked = not torch.is_grad_enabled()
         may_write = is_untracked or func in _UNTRACKING or options.get("max_norm") is not None
         if may_write and any(map(_is_weight, tensors_in(args))):
-            self._before_writing()
+            evaluation.model.unshare()
             if is_untracked and keeps_subject and name not in _NO_WRITES and _is_weight(args[0]):
                 # As a layer does that clamps its weight. Other graphs of this point stay valid.
                 self._checks.writes_weights = True
@@ -126,33 +164,30 @@ class Recorder(TorchFunctionMode):
             self.has_batch_statistics |= func is not F.batch_norm or options["training"]
             if func is F.batch_norm and options["training"]:
                 self.own_noises.add(BATCH_NORM)
-        elif func in WITHOUT_DROPOUT and would_drop(args, options):
+        elif func in _DROPPING and _would_drop(args, options):
             self.own_noises.add(DROPOUT)
-        result = self._call(func, args, options)
-        self._size.follow(func, args, result)
-        if not self._higher_order:
-            self.stop_gradients.follow(func, args, options, result)
+        result = self.dispatch(func, args, options)
+        if self._memory is not None and isinstance(result, Tensor) and result.requires_grad:
+            self._bytes = self._memory.added(self._bytes, func, args, result)
+        if not evaluation.higher_order:
+            evaluation.stop_gradients.follow(func, args, options, result)
         return result
 
-    def _call(self, func: Any, args: tuple, options: dict) -> Any:
-        if self._labels is None:
-            return self._plain(func, args, options)
-        if func in FAMILY_OF:
-            return self._record(as_call(func, args, options))
-        result = self._plain(func, args, options)
-        self._labels.follow(func, args, options, result)
-        return result
-
-    def _plain(self, func: Any, args: tuple, options: dict) -> Any:
-        if func in _CASTS:
+    def run(self, function: Any, args: tuple, kwargs: dict) -> Any:
+        """A torch call that is no known loss, in a form whose derivatives are right. Checkpointing
+        runs its part again without this mode, so there the form has to stay as it is."""
+        if function in _CASTS:
             return args[0].to(self._dtype)
-        rewrite = self._rewrites.get(func) or WITHOUT_DROPOUT.get(func)
-        if (rewrite is None and func not in SETTING_FOR) or is_checkpointed():
-            return func(*args, **options)
-        with SETTING_FOR.get(func, nullcontext)():
-            return (rewrite or func)(*args, **options)
+        rewrite = self._rewrites.get(function)
+        if rewrite is None and function in _DROPPING:
+            rewrite = partial(_without_dropout, function)
+        if (rewrite is None and function not in SETTING_FOR) or is_checkpointed():
+            return function(*args, **kwargs)
+        with SETTING_FOR.get(function, nullcontext)():
+            return (rewrite or function)(*args, **kwargs)
 
     def _substitute(self, value: Any, widen: bool) -> Any:
+        """An argument, with stand-ins for its tensors however the code has reached them."""
         if isinstance(value, Tensor):
             value = self._stand_ins.get(id(value), value)
             return value.to(self._dtype) if widen and value.is_floating_point() else value
@@ -163,20 +198,188 @@ class Recorder(TorchFunctionMode):
             return torch.promote_types(value, self._dtype)
         return value
 
-    def _record(self, call: LossCall) -> Tensor:
-        assert self._labels is not None
-        call.memory = self._checks.memories.setdefault((len(self.calls), call.name), {})
-        call.batch_index, call.context = self._index, self._inside_a_loss
-        if not call.is_trained_on:
-            return call.expected()
-        call.record(result := self._labels.loss(call))
-        self.calls.append(call)
-        return result
-
     def finish(self) -> bool:
         """Whether this evaluation stands. If not, the checks are corrected for the next."""
         if self._differentiates and self._rewrites is SECOND_ORDER:
             # The Hessian of such a loss holds third derivatives of the model.
             self._checks.differentiates = True
             return False
-        return self._labels is None or self._labels.finish()
+        return True
+
+
+def _is_weight(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and value.is_leaf
+
+
+def _would_drop(args: tuple, options: dict[str, Any]) -> bool:
+    if "training" in options:
+        return bool(options["training"] and options["p"])
+    return bool(args[_RATE] if len(args) > _RATE else options.get("dropout_p"))
+
+
+def _without_dropout(function: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
+    if function is not F.scaled_dot_product_attention:
+        options["training"] = False
+    elif len(args) > _RATE:
+        args = (*args[:_RATE], 0.0, *args[_RATE + 1 :])
+    else:
+        options["dropout_p"] = 0.0
+    return function(*args, **options)
+
+
+class Labels(LabelPolicy):
+    """Records the ``calls`` that are trained on. Without a noise, their labels stay clean."""
+
+    def __init__(self, evaluation: Evaluation, noise: LabelNoise | None = None) -> None:
+        super().__init__(noise, evaluation.checks)
+        self.calls: list[LossCall] = []
+        self._evaluation, self._checks = evaluation, evaluation.checks
+
+    def loss(self, call: LossCall) -> Tensor:
+        call.memory = self._checks.memories.setdefault((len(self.calls), call.name), {})
+        call.batch_index = self._evaluation.index
+        # The function of a CustomLoss is the user's code too, and may be run again later.
+        call.context = partial(Recorder, LabelPolicy(), self._evaluation)
+        if not call.is_trained_on:
+            return call.expected()
+        result = self.altered(call, super().loss(call))
+        call.record(result)
+        self.calls.append(call)
+        return result
+
+    def clean_loss(self, call: LossCall) -> Tensor:
+        result = call.expected()
+        if call.reduction == "mean" and call.has_no_terms:
+            return call.input.flatten()[:0].sum()  # and not 0 / 0: other terms may still count
+        return result
+
+    def altered(self, call: LossCall, result: Tensor) -> Tensor:
+        """What the user's code gets in place of a result. A check may distort it."""
+        return result
+
+    def finish(self) -> bool:
+        """Whether this evaluation stands. If not, the checks are corrected for the next."""
+        return True
+
+
+class AveragedLabels(Labels):
+    """Each noisy call returns its own mean over the labels.
+
+    ``laws`` has the law of every draw that training would make. Where the user calls ``perturb``,
+    it returns the clean labels, kept in ``by_hand``, and a call that gets those counts as noisy.
+    """
+
+    noise: LabelNoise
+
+    def __init__(self, evaluation: Evaluation, noise: LabelNoise) -> None:
+        super().__init__(evaluation, noise)
+        self.laws: list[Law] = []
+        self.by_hand: list[Tensor] = []
+        self.is_complete = True  # no call has had to stay clean because its mean is unknown
+        self._first_users: dict[int, LossCall] = {}  # of each target in ``by_hand``
+
+    @property
+    def form(self) -> Hashable:
+        """Batches of one form are taken to depend on their labels alike."""
+        calls = tuple((call.name, call.reduction, bool(call.noise)) for call in self.calls)
+        return calls, tuple((law.kind, min(law.shape.numel(), 2)) for law in self.laws)
+
+    def perturb(self, target: Tensor, classes: int | None, logits: Tensor | None) -> Tensor:
+        clean = target.clone(memory_format=torch.contiguous_format)
+        law = law_of(clean, classes, logits, self.noise)
+        if not law.level:
+            return target
+        self.laws.append(law)
+        self.by_hand.append(self.handed_out(law).clone(memory_format=torch.contiguous_format))
+        return self.by_hand[-1]
+
+    def handed_out(self, law: Law) -> Tensor:
+        """The labels that ``perturb`` returns: the clean ones, in the dtype of a draw."""
+        return widened(law.target) if isinstance(law, Signs) else law.target
+
+    def noise_for(self, call: LossCall) -> Levels | None:
+        """This also notes which draw the call has."""
+        if super().noise_for(call) is not None:
+            self.laws.append(call.law(self.noise))
+        elif (place := self.draw_of(call)) is not None:
+            call.shares_labels = self._first_users.setdefault(place, call) is not call
+        else:
+            return None
+        return self.noise
+
+    def draw_of(self, call: LossCall) -> int | None:
+        """The place of the call's target in ``by_hand``, if the call would draw it the same way."""
+        base = view_base(call.target)
+        place = next((i for i, each in enumerate(self.by_hand) if each is base), None)
+        if place is None or not self._has_level(call):
+            return None
+        return place if call.law(self.noise).kind == self.laws[place].kind else None
+
+    def _has_level(self, call: LossCall) -> bool:
+        return bool(getattr(self.noise, call.level_name))
+
+    def noisy_loss(self, call: LossCall, noise: Levels) -> Tensor:
+        call.noise = noise
+        if not call.can_average(noise):
+            call.noise, self.is_complete = None, False
+        self._checks.depends_on_batching |= call.depends_on_batching
+        return self.clean_loss(call)  # which is the mean under ``call.noise``
+
+    def finish(self) -> bool:
+        checks = self._checks
+        if not checks.has_checked_level:  # on the first batch, as the last may have few classes
+            for law in self.laws:
+                law.require_signal()
+            checks.has_checked_level = True
+        if self.by_hand and not checks.calls_perturb:
+            checks.calls_perturb = True
+            return len(self.laws) == len(self.by_hand)
+        if not self.laws:
+            found = ", ".join(sorted({call.name for call in self.calls}))
+            raise ValueError(
+                f"{self.noise} does not apply to this loss, which calls "
+                f"{found or 'none of ' + KNOWN_LOSSES}. Use std= for regression and flip= for "
+                "classes. Write any other loss as a CustomLoss, or call optimizer.perturb(target) "
+                "in it."
+            )
+        if self.by_hand:
+            return True
+        return not rank_losses([call for call in self.calls if self._has_level(call)], checks)
+
+
+class GivenLabels(Labels):
+    """A training step whose draws of the labels are these ``targets``, in their order."""
+
+    noise: LabelNoise
+
+    def __init__(
+        self, evaluation: Evaluation, noise: LabelNoise, targets: Sequence[Tensor]
+    ) -> None:
+        super().__init__(evaluation, noise)
+        self._targets = list(reversed(targets))
+
+    def _next(self) -> Tensor:
+        if not self._targets:
+            raise RuntimeError(
+                "Which targets the loss perturbs depends on the noisy labels themselves, so it "
+                "cannot be averaged. Call perturb() on all of them first."
+            )
+        return self._targets.pop().clone()
+
+    def perturb(self, target: Tensor, classes: int | None, logits: Tensor | None) -> Tensor:
+        return self._next() if law_of(target, classes, logits, self.noise).level else target
+
+    def noisy_loss(self, call: LossCall, noise: Levels) -> Tensor:
+        target = self._next()
+        _batch_like(call, target)
+        return super().clean_loss(call) if call.has_no_terms else call.on_noisy(target)
+
+    def clean_loss(self, call: LossCall) -> Tensor:
+        _batch_like(call, call.target)  # which may have come from ``perturb``
+        return super().clean_loss(call)
+
+
+def _batch_like(call: LossCall, target: Tensor) -> None:
+    """Under vmap, the backward of ``mse_loss`` wants its input batched wherever its target is."""
+    if call.function is F.mse_loss:
+        call.input = call.input + torch.zeros_like(target).flatten()[:0].sum()

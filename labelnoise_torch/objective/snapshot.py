@@ -2,7 +2,8 @@
 
 State lies in *holders*: containers, attributes, slots, the cells of closures, the user's classes,
 and the globals that the user's code names. A deep copy would not do, as closures such as forward
-hooks keep pointing at the original.
+hooks keep pointing at the original. Globals are followed only where the user's own code names them,
+so a notebook's other variables cost nothing.
 """
 
 import copy
@@ -14,6 +15,7 @@ import threading
 from argparse import Namespace
 from collections import OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import chain, islice
 from operator import is_
@@ -34,16 +36,6 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from ..support.randomness import generator_rewinder
-from .holders import (
-    CELL,
-    DEFAULTS,
-    CacheHolder,
-    ClassHolder,
-    DictHolder,
-    GlobalsHolder,
-    Holder,
-    SlotsHolder,
-)
 
 # A longer container is mostly data or a log, so its items are entered only when they are read.
 _LONGEST = 1000
@@ -59,9 +51,13 @@ _NOT_ENTERED = (
     *("Accelerator", "CallbackHandler", "DeviceMesh", "Fabric", "FSDPState", "LightningOptimizer"),
     *("Strategy", "Thread", "Trainer"),
 )
-OUTLETS, TABLE = ("IOBase", "Logger", "SummaryWriter", "tqdm"), "NDFrame"
+# By the name of a base class: where output goes, and the tables of pandas.
+_OUTLETS, TABLE = ("IOBase", "Logger", "SummaryWriter", "tqdm"), "NDFrame"
 LAZY = (list, tuple, dict, defaultdict)  # the long containers that get a stand-in
-_CACHE = type(lru_cache(print))
+_CACHE, _MISSING = type(lru_cache(print)), object()
+# The descriptors through which the cell of a closure, and the defaults of a function, are written.
+_CELL = (vars(CellType)["cell_contents"],)
+_DEFAULTS = tuple(vars(FunctionType)[name] for name in ("__defaults__", "__kwdefaults__"))
 _SHARED_WITH_THREADS = (type(threading.Lock()), type(threading.RLock()), threading.Thread)
 _RECORDS = (nn.Module, Namespace, SimpleNamespace, UserDict, UserList)
 _OURS = __name__.partition(".")[0]
@@ -85,6 +81,7 @@ def _is_local(package: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def _is_entered(kind: type) -> bool:
+    """Whether the attributes of such an object may be the state of a step."""
     packages = [_package(base.__module__) for base in kind.__mro__]
     if issubclass(kind, _RECORDS):
         return True
@@ -101,13 +98,14 @@ def _slots_of(kind: type) -> tuple[Any, ...]:
 
 @lru_cache(maxsize=1024)
 def _is_value(kind: type) -> bool:
-    is_named = any(base.__name__ in (*OUTLETS, TABLE) for base in kind.__mro__)
+    """Whether such an object belongs in ``Snapshot.values``."""
+    is_named = any(base.__name__ in (*_OUTLETS, TABLE) for base in kind.__mro__)
     return is_named or issubclass(kind, Tensor | np.ndarray | io.IOBase)
 
 
 @lru_cache(maxsize=4096)
 def _names_in(code: CodeType, operation: str) -> tuple[str, ...]:
-    """Those that this code mentions, in instructions whose name has ``operation`` in it."""
+    """The names that this code mentions, in instructions such as ``LOAD_GLOBAL`` for "GLOBAL"."""
     own = [step.argval for step in dis.get_instructions(code) if operation in step.opname]
     inner = (_names_in(each, operation) for each in code.co_consts if type(each) is CodeType)
     return tuple(dict.fromkeys(name for name in chain(own, *inner) if isinstance(name, str)))
@@ -132,7 +130,7 @@ class Snapshot:
         self.values: dict[int, Any] = {}
         self.modules: list[nn.Module] = []
         self.reached: dict[int, Any] = {id(each): each for each in apart}
-        self._holders: list[Holder] = []
+        self._holders: list[_Holder] = []
         self._generators: list[tuple[Any, Callable[[], Any]]] = []
         self._tuples: set[int] = set()
         self._foreign_names: set[tuple[int, str]] = set()
@@ -146,22 +144,27 @@ class Snapshot:
 
     def _leave_to_other_threads(self, roots: list[Any]) -> None:
         """What the user's own threads reach may change meanwhile, and must not be put back."""
-        others = (each for each in threading.enumerate() if each is not threading.current_thread())
-        targets = [(getattr(each, "_target", None), getattr(each, "_args", ())) for each in others]
-        if starts := [
-            each for each in targets if self._is_own(getattr(each[0], "__module__", "sys"))
-        ]:
-            theirs = copy.copy(self)
-            theirs.values, theirs.modules, theirs._holders, theirs._generators = {}, [], [], []
-            theirs.reached = {id(root): root for root in roots}
-            theirs._walk(starts)
-            for holder in theirs._holders if not theirs.modules else ():
-                if isinstance(holder, GlobalsHolder):
-                    pairs = zip(holder.keys, holder.items, strict=True)
-                    names = (name for name, item in pairs if type(item) in _ATOMS)
-                    self._foreign_names.update((id(holder.owner), name) for name in names)
-                elif isinstance(holder.owner, dict | list | set | deque):
-                    self.reached[id(holder.owner)] = holder.owner
+        starts = []
+        for thread in threading.enumerate():
+            target = getattr(thread, "_target", None)
+            is_users = self._is_own(getattr(target, "__module__", "sys"))
+            if is_users and thread is not threading.current_thread():
+                starts.append((target, getattr(thread, "_args", ())))
+        if not starts:
+            return
+        theirs = copy.copy(self)
+        theirs.values, theirs.modules, theirs._holders, theirs._generators = {}, [], [], []
+        theirs.reached = {id(root): root for root in roots}
+        theirs._walk(starts)
+        if theirs.modules:  # then they may reach the step's own state, which has to be put back
+            return
+        for holder in theirs._holders:
+            if isinstance(holder, _GlobalsHolder):
+                pairs = zip(holder.keys, holder.items, strict=True)
+                names = (name for name, item in pairs if type(item) in _ATOMS)
+                self._foreign_names.update((id(holder.owner), name) for name in names)
+            elif isinstance(holder.owner, dict | list | set | deque):
+                self.reached[id(holder.owner)] = holder.owner
 
     def _parts(self) -> tuple[Any, ...]:
         return self._holders, self._generators, self.modules, self.values, self.reached
@@ -176,9 +179,10 @@ class Snapshot:
                 pending.extend((child, depth) for child in children if type(child) not in _ATOMS)
 
     def _is_own(self, module_name: Any) -> bool:
+        """Whether this module is the user's code, and no library."""
         return (package := _package(module_name)) in self._packages or _is_local(package)
 
-    def _hold(self, holder: Holder) -> list[Any]:
+    def _hold(self, holder: "_Holder") -> list[Any]:
         self._holders.append(holder)
         return holder.items
 
@@ -219,18 +223,18 @@ class Snapshot:
             self._tuples.add(id(value))
             items = list(value)
         else:
-            items = self._hold((DictHolder if isinstance(value, dict) else Holder)(value))
+            items = self._hold((_DictHolder if isinstance(value, dict) else _Holder)(value))
         items = [item for item in items if type(item) not in _ATOMS]
         return () if _is_long(value) and _is_long(items) else items + others
 
     def _module(self, module: nn.Module) -> Iterable[Any]:
         self.modules.append(module)
         attributes = vars(module)
-        self._hold(DictHolder(attributes))
+        self._hold(_DictHolder(attributes))
         children = [type(module)]
         for name, value in attributes.items():
             if name in _MODULE_DICTS and isinstance(value, dict):
-                children += self._hold(DictHolder(value))  # of any length
+                children += self._hold(_DictHolder(value))  # of any length
             elif name not in _MODULE_HOOKS:
                 children.append(value)
         return children
@@ -242,28 +246,28 @@ class Snapshot:
             own = getattr(value, "__dict__", {}).values()
             self.reached.update((id(each), each) for each in own if _is_long(each))
         if slots := _slots_of(kind):
-            children += self._hold(SlotsHolder(value, slots))
+            children += self._hold(_SlotsHolder(value, slots))
         return children
 
     def _code(self, value: Any) -> Iterable[Any] | None:
         """For functions and classes in all their forms; ``None`` for anything else."""
         kind = type(value)
         if kind is FunctionType:
-            children = [*(value.__closure__ or ()), *self._hold(SlotsHolder(value, DEFAULTS))]
+            children = [*(value.__closure__ or ()), *self._hold(_SlotsHolder(value, _DEFAULTS))]
             if self._is_own(value.__globals__.get("__name__")):
                 children += [vars(value), *self._named(value)]
             return children
         if kind is _CACHE:
-            self._hold(CacheHolder(value))
+            self._hold(_CacheHolder(value))
             held = gc.get_referents(value)
             return [e for each in held for e in (each.values() if type(each) is dict else [each])]
         if kind is CellType:
-            return self._hold(SlotsHolder(value, CELL))
+            return self._hold(_SlotsHolder(value, _CELL))
         if issubclass(kind, type):
             if not self._is_own(value.__module__):
                 return [base for base in value.__mro__ if self._is_own(base.__module__)]
             special = [each for each in vars(value).values() if callable(each)]
-            return [*self._hold(ClassHolder(value)), *special, *value.__bases__]
+            return [*self._hold(_ClassHolder(value)), *special, *value.__bases__]
         if kind in (MethodType, BuiltinMethodType, staticmethod, classmethod, property):
             return [getattr(value, name, None) for name in ("__self__", "__func__", "fget", "fset")]
         if issubclass(kind, partial):
@@ -287,11 +291,11 @@ class Snapshot:
 
     def _globals(self, namespace: dict[str, Any], names: Iterable[str]) -> list[Any]:
         own = [name for name in names if (id(namespace), name) not in self._foreign_names]
-        return list(self._hold(GlobalsHolder(namespace, own))) if own else []
+        return list(self._hold(_GlobalsHolder(namespace, own))) if own else []
 
     def dicts(self) -> list[dict]:
-        """All that were reached, with those behind the attributes of objects."""
-        return [holder.owner for holder in self._holders if isinstance(holder, DictHolder)]
+        """All the dictionaries that were reached, with those behind the attributes of objects."""
+        return [holder.owner for holder in self._holders if isinstance(holder, _DictHolder)]
 
     def as_it_is_now(self) -> "Snapshot":
         """The same holders, even those that the roots no longer reach."""
@@ -311,7 +315,7 @@ class Snapshot:
         for _, rewind in self._generators:
             rewind()
 
-    def _fill(self, holders: list[Holder], stand_ins: Mapping[int, Any] | None) -> None:
+    def _fill(self, holders: list["_Holder"], stand_ins: Mapping[int, Any] | None) -> None:
         for holder in holders:
             items = holder.items
             if stand_ins and holder.is_loose is not False:
@@ -340,6 +344,7 @@ class Snapshot:
         return dropped
 
     def swapped(self, items: Iterable[Any], stand_ins: Mapping[int, Any]) -> list[Any]:
+        """The items with stand-ins in their place, also inside tuples."""
         return [
             stand_ins.get(id(item), item)
             if type(item) is not int and id(item) not in self._tuples
@@ -354,3 +359,120 @@ class Snapshot:
         if all(map(is_, parts, item)):
             return item
         return item._make(parts) if hasattr(item, "_make") else type(item)(parts)
+
+
+class _Holder:
+    """A place for state, read and written as a flat list. ``items`` is what it had when it was
+    found. This class is for lists, sets and deques, and its subclasses for the other places."""
+
+    def __init__(self, owner: Any, keys: Any = None) -> None:
+        self.owner, self.keys = owner, keys
+        self.items = self.read()
+        self.is_loose: bool | None = None  # whether any item needs a stand-in, once that is known
+
+    def read(self) -> list[Any]:
+        return list(self.owner)
+
+    def write(self, items: list[Any]) -> None:
+        self.owner.clear()
+        if isinstance(self.owner, set):
+            self.owner.update(items)
+        else:
+            self.owner.extend(items)
+
+    def holds(self, items: list[Any]) -> bool:
+        now = self.read()
+        return len(now) == len(items) and all(map(is_, now, items))
+
+
+class _DictHolder(_Holder):
+    """Its keys are items too, as the state of an optimizer is kept by tensor."""
+
+    def holds(self, items: list[Any]) -> bool:
+        return super().holds(items) if items else not self.owner
+
+    def read(self) -> list[Any]:
+        if type(self.owner) is dict:
+            return [*self.owner, *self.owner.values()]
+        base: Any = OrderedDict if isinstance(self.owner, OrderedDict) else dict
+        return [*base.keys(self.owner), *base.values(self.owner)]
+
+    def write(self, items: list[Any]) -> None:
+        # A subclass may forbid its own methods, or give them another meaning.
+        base: Any = OrderedDict if isinstance(self.owner, OrderedDict) else dict
+        base.clear(self.owner)
+        if base is dict:
+            dict.update(self.owner, _pairs(items))
+        else:
+            for key, value in _pairs(items):
+                base.__setitem__(self.owner, key, value)
+
+
+class _GlobalsHolder(_Holder):
+    """Only the globals that are named in ``keys``."""
+
+    def read(self) -> list[Any]:
+        return [self.owner.get(name, _MISSING) for name in self.keys]
+
+    def write(self, items: list[Any]) -> None:
+        for name, item in zip(self.keys, items, strict=True):
+            if item is _MISSING:
+                self.owner.pop(name, None)
+            else:
+                self.owner[name] = item
+
+
+class _ClassHolder(_Holder):
+    """The attributes of a class."""
+
+    def read(self) -> list[Any]:
+        own = {name: item for name, item in vars(self.owner).items() if not name.startswith("__")}
+        return [*own, *own.values()]
+
+    def write(self, items: list[Any]) -> None:
+        now, then = dict(_pairs(self.read())), dict(_pairs(items))
+        for name in now.keys() - then.keys():
+            type.__delattr__(self.owner, name)
+        for name, item in then.items():
+            if now.get(name, _MISSING) is not item:
+                type.__setattr__(self.owner, name, item)
+
+
+class _SlotsHolder(_Holder):
+    """Its keys are descriptors, which also get past a frozen class."""
+
+    def read(self) -> list[Any]:
+        items = [_MISSING] * len(self.keys)
+        for place, slot in enumerate(self.keys):
+            with suppress(AttributeError, ValueError):  # a slot or a cell that is not set yet
+                items[place] = slot.__get__(self.owner)
+        return items
+
+    def write(self, items: list[Any]) -> None:
+        for slot, item, now in zip(self.keys, items, self.read(), strict=True):
+            if item is now:
+                continue
+            if item is _MISSING:
+                slot.__delete__(self.owner)
+            else:
+                slot.__set__(self.owner, item)
+
+
+class _CacheHolder(_Holder):
+    """An ``lru_cache`` cannot be put back. If it has gained an entry, which may hold stand-ins for
+    the weights, it is emptied."""
+
+    def read(self) -> list[Any]:
+        return [self.owner.cache_info().misses]
+
+    def holds(self, items: list[Any]) -> bool:
+        return self.read() == items or not self.owner.cache_info().currsize
+
+    def write(self, items: list[Any]) -> None:
+        self.owner.cache_clear()
+        self.items = self.read()
+
+
+def _pairs(items: list[Any]) -> Iterator[tuple[Any, Any]]:
+    """From all the keys, followed by all the values."""
+    return zip(items, items[len(items) // 2 :], strict=False)

@@ -1,63 +1,143 @@
-"""The loss on the data, as the rest of the package sees it."""
+"""The objective as the rest of the package sees it: one immutable description of a loss.
+
+    L(x) = Σ_b w_b ℓ_b(x) / Σ_b w_b
+
+``x``, of shape ``(D,)``, holds the measured weights. ``ℓ_b`` is the user's loss on batch ``b``,
+averaged over the label noise, and ``w_b`` is the weight of that batch. The sums span all ranks.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..noise import LabelNoise, Noise, check_noise, on_labels
-from ..support.memory import raise_if_out_of_memory
+from ..support.failures import Attempt
+from ..support.nested import mapped
 from ..support.randomness import borrowed_global_state, resolve_seed
-from .batches import map_tensors
+from .batch_loss import WEIGHTS
 from .checks import CheckCache
 from .model_state import ModelState
-from .pieces import within_memory
 from .point_loss import PointLoss
 from .ranks import Ranks
-from .weights import find_weights, given_weights
+from .weights import find_weights
+
+
+def _no_checks() -> Mapping[LabelNoise | None, CheckCache]:
+    return defaultdict(CheckCache)
 
 
 @dataclass(frozen=True, eq=False)
 class ObjectiveSpec:
-    """What an ``Objective`` describes, in one set of modes. ``replace`` derives another."""
+    """A loss on its data, with each module in a fixed mode.
+
+    ``with spec.at(x) as loss`` evaluates it. ``dataclasses.replace`` derives another, which shares
+    its checks; the methods that derive one are named uses of ``replace``.
+    """
 
     state: ModelState
-    batches: Iterable[Any]
-    loss_of: Callable[[Any], Tensor]
+    batches: Iterable[Any]  # the same at every pass
+    loss_of: Callable[[Any], Tensor]  # of one batch
     ranks: Ranks = field(default_factory=Ranks)
     weight_fn: Callable[[Any], Any] | None = None
-    is_opaque: bool = False  # known losses inside it are not looked at
+    is_opaque: bool = False  # a plain function: known losses inside it are not looked at
     noise: LabelNoise | None = None
-    group: int | None = None  # of the draws of the labels
-    checks_by_noise: Mapping[LabelNoise | None, CheckCache] = field(
-        default_factory=lambda: defaultdict(CheckCache)
-    )
+    group: int | None = None  # where labels are sampled, the one group of draws to use
+    checks_by_noise: Mapping[LabelNoise | None, CheckCache] = field(default_factory=_no_checks)
 
     @property
     def checks(self) -> CheckCache:
         return self.checks_by_noise[self.noise]
 
+    @contextmanager
+    def at(self, x: Tensor, higher_order: bool = False) -> Iterator[PointLoss]:
+        """Hold the model at ``x`` for a measurement. Backward passes belong inside too.
+
+        All ranks enter together, and agree on their buffers and on the weights of the batches.
+        ``higher_order`` allows third derivatives and the transforms of ``torch.func``.
+        """
+        with self.ranks.together():
+            agreed = replace(self, state=self.state.as_on_first_rank(self.ranks))
+            with agreed.alone_at(x, higher_order) as loss:
+                self.checks.verdict(WEIGHTS, partial(find_weights, loss, self.weight_fn))
+                loss.release_unaveraged()
+                yield loss
+
+    @contextmanager
+    def alone_at(self, x: Tensor, higher_order: bool = False) -> Iterator[PointLoss]:
+        """The part of ``at`` that needs no other rank, which is enough for single batches."""
+        with torch.inference_mode(False), torch.enable_grad():
+            x = x.detach().clone() if x.is_inference() else x.detach()
+            leaves = [piece.data.requires_grad_() for piece in self.state.split(x)]
+            with self.holding(x, leaves, higher_order) as loss:
+                yield loss
+
+    @contextmanager
+    def holding(self, x: Tensor, leaves: list[Tensor], higher_order: bool) -> Iterator[PointLoss]:
+        """The one place where a model is held. ``leaves`` are the pieces of ``x``, one for each
+        parameter; inside a transform of ``torch.func`` the caller has to make them."""
+        held = self.state.holding(leaves, is_functional=higher_order)
+        with held as isolation, borrowed_global_state(x.device) as seed:
+            yield PointLoss(
+                x=x,
+                leaves=leaves,
+                state=self.state,
+                data=self.batches,
+                loss_of=self.loss_of,
+                ranks=self.ranks,
+                checks=self.checks,
+                is_opaque=self.is_opaque,
+                noise=self.noise,
+                group=self.group,
+                higher_order=higher_order,
+                isolation=isolation,
+                seed=seed,
+                moved=self.alone_at,
+            )
+
     def point(self) -> Tensor:
         return self.state.point()
 
     def loss(self, x: Tensor) -> Tensor:
-        return self.measured(x, 0, PointLoss.value)
+        """``L(x)``, on the batches as they are."""
+        with self.at(x) as loss:
+            return loss.value()
 
     def gradient(self, x: Tensor) -> Tensor:
-        return self.measured(x, 1, PointLoss.gradient)
+        with self.at(x) as loss:
+            return loss.gradient()
 
-    def measured(self, x: Tensor, order: int, of: Callable[[PointLoss], Tensor]) -> Tensor:
-        """``of`` the loss at ``x``, which takes derivatives up to this ``order``."""
+    def widest(self, x: Tensor) -> Tensor:
+        """``x`` in float64, if the model and its device allow it on every rank."""
+        if x.dtype == torch.float64:
+            return x
+        with Attempt(RuntimeError, TypeError) as attempt, self.alone_at(x.double()) as loss:
+            loss.first()
+        return x if self.ranks.total(attempt.error is not None) else x.double()
 
-        def work(objective: ObjectiveSpec) -> Tensor:
-            with objective.at(x) as loss:
-                return of(loss)
+    def checked_vector(self, name: str, value: Tensor) -> Tensor:
+        """A copy of the user's argument ``name``, which has to be flat, and equal on all ranks."""
+        with self.ranks.together():
+            vector = self.state.flat(name, value)
+            self.ranks.require_same(name, vector)
+        return vector
 
-        return within_memory(self, work, x, order)
+    def checked_point(self, x: Tensor | None) -> Tensor:
+        """Likewise for the argument ``x``, which by default is the model's own point."""
+        if x is not None:
+            return self.checked_vector("x", x)
+        point = self.state.point()
+        self.ranks.require_same("The model", point)
+        return point
+
+    def shared_seed(self, seed: int | None) -> int:
+        """The user's seed or a fresh one, as rank 0 has it."""
+        return self.ranks.first(resolve_seed(seed))
 
     def under(self, noise: Noise | None) -> "ObjectiveSpec":
         """With the loss averaged over this noise, in place of any earlier one."""
@@ -69,34 +149,17 @@ class ObjectiveSpec:
             )
         return replace(self, noise=noise)
 
-    def checked_vector(self, name: str, value: Tensor) -> Tensor:
-        """A user's flat tensor, checked and copied."""
-        with self.ranks.together():
-            vector = self.state.flat(name, value)
-            self.ranks.require_same(name, vector)
-        return vector
-
-    def checked_point(self, x: Tensor | None) -> Tensor:
-        """The point that a user has asked for, which all ranks have to agree on."""
-        if x is not None:
-            return self.checked_vector("x", x)
-        self.ranks.require_same("The model", point := self.state.point())
-        return point
-
-    def shared_seed(self, seed: int | None) -> int:
-        return self.ranks.first(resolve_seed(seed))
-
     def on(self, batches: Iterable[Any], ranks: Ranks | None = None) -> "ObjectiveSpec":
-        """The same loss on other data, about which nothing has been found yet."""
-        fresh = defaultdict[LabelNoise | None, CheckCache](CheckCache)
-        return replace(self, batches=batches, ranks=ranks or self.ranks, checks_by_noise=fresh)
+        """The same loss on other data, on which no check has run yet."""
+        ranks = ranks or self.ranks
+        return replace(self, batches=batches, ranks=ranks, checks_by_noise=_no_checks())
 
     def on_draws(self, group: int) -> "ObjectiveSpec":
         """Where labels are sampled, on one group of their draws."""
         return replace(self, group=group)
 
     def in_memory(self, loss: PointLoss) -> "ObjectiveSpec":
-        """With its batches in a list. They are the same, so what was found still holds."""
+        """With its batches in a list. They are the same, so the checks still hold."""
         return replace(self, batches=[batch for _, batch in loss.batches()])
 
     def gathered(self) -> "ObjectiveSpec":
@@ -104,48 +167,7 @@ class ObjectiveSpec:
         if self.ranks.size == 1:
             return self
         with self.ranks.together():
-            with self.alone_at(self.state.point()) as loss:
-                own = [map_tensors(batch, Tensor.cpu) for _, batch in loss.batches()]
-            whole = self.on([b for share in self.ranks.gather(own) for b in share], Ranks())
+            with self.alone_at(self.point()) as loss:
+                own = [mapped(batch, Tensor, Tensor.cpu) for _, batch in loss.batches()]
+            whole = self.on([batch for share in self.ranks.gather(own) for batch in share], Ranks())
             return replace(whole, state=self.state.as_on_first_rank(self.ranks))
-
-    def widest(self, x: Tensor) -> Tensor:
-        """``x`` in float64, if the model and its device allow it."""
-        if x.dtype == torch.float64:
-            return x
-        try:
-            with self.alone_at(x.double()) as loss:
-                loss.first()
-            failed = False
-        except (RuntimeError, TypeError) as error:
-            raise_if_out_of_memory(error)
-            failed = True
-        return x if self.ranks.total(failed) else x.double()
-
-    @contextmanager
-    def at(self, x: Tensor, higher_order: bool = False) -> Iterator[PointLoss]:
-        """Hold the model at ``x``, on all ranks together. Backward passes belong inside too."""
-        with self.ranks.together():
-            agreed = replace(self, state=self.state.as_on_first_rank(self.ranks))
-            checks = self.checks
-            with agreed.alone_at(x, higher_order) as loss:
-                if checks.weigh is None:
-                    given = self.weight_fn
-                    checks.weigh = find_weights(loss) if given is None else given_weights(given)
-                    loss.release_unaveraged()
-                yield loss
-
-    @contextmanager
-    def alone_at(self, x: Tensor, higher_order: bool = False) -> Iterator[PointLoss]:
-        with torch.inference_mode(False), torch.enable_grad():
-            x = x.detach().clone() if x.is_inference() else x.detach()
-            leaves = [piece.data.requires_grad_() for piece in self.state.split(x)]
-            with self.holding(x, leaves, higher_order) as loss:
-                yield loss
-
-    @contextmanager
-    def holding(self, x: Tensor, leaves: list[Tensor], higher_order: bool) -> Iterator[PointLoss]:
-        """As ``_alone_at``, with pieces of ``x`` that may belong to a ``torch.func`` transform."""
-        holding = self.state.holding(leaves, is_functional=higher_order)
-        with holding as isolation, borrowed_global_state(x.device) as seed:
-            yield PointLoss(self, x, leaves, isolation, seed, higher_order)

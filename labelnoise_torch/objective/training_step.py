@@ -1,4 +1,7 @@
-"""A LightningModule's ``training_step`` as a loss, so that nothing it does reaches a run."""
+"""A LightningModule's ``training_step`` as a loss, so that nothing it does reaches a run.
+
+The module is changed in place, so all this belongs inside an ``Isolation``, which puts it back.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -10,11 +13,13 @@ import torch
 from lightning_utilities.core.overrides import is_overridden
 from torch import Tensor, nn
 
+from ..support.nested import mapped
 from ..support.validation import base_named
-from .batches import map_tensors
-from .isolation import ASK_FOR_LOSS, Sink
-from .point_loss import SKIPPED
+from .batch_loss import SKIPPED
+from .isolation import Sink
 
+ASK_FOR_LOSS = "Pass loss_fn=lambda module, batch: ... in its place."
+# What a module without a Trainer may read of one.
 _NO_TRAINER = SimpleNamespace(
     global_step=0,
     current_epoch=0,
@@ -26,13 +31,14 @@ _NO_TRAINER = SimpleNamespace(
     datamodule=None,
     training=True,
 )
-
-
-OnRead = dict[str, Callable[[], None]]
+OnRead = dict[str, Callable[[], None]]  # what to call before an attribute of this name is read
 
 
 class _Overlay:
     """An object for reading, with some attributes replaced. Writes stay here."""
+
+    _original: Any
+    _on_read: OnRead
 
     def __init__(self, original: Any, on_read: OnRead | None = None, **replaced: Any) -> None:
         vars(self).update(replaced, _original=original, _on_read=on_read or {})
@@ -40,7 +46,8 @@ class _Overlay:
     def __getattr__(self, name: str) -> Any:
         if self._original is _NO_TRAINER and not hasattr(_NO_TRAINER, name):
             raise RuntimeError(f"training_step reads trainer.{name}, and has none. {ASK_FOR_LOSS}")
-        self._on_read.get(name, Sink())()
+        if name in self._on_read:
+            self._on_read[name]()
         return getattr(self._original, name)
 
 
@@ -71,7 +78,7 @@ def _collectives(ranks: int, is_checked: bool) -> dict[str, Callable[..., Any]]:
         return value
 
     def repeated(data: Any, *args: Any, **kwargs: Any) -> Any:
-        return map_tensors(data, lambda tensor: torch.stack([tensor] * ranks))
+        return mapped(data, Tensor, lambda tensor: torch.stack([tensor] * ranks))
 
     stand_ins: dict[str, Callable[..., Any]] = {"all_gather": repeated}
     stand_ins |= dict.fromkeys(["reduce", "broadcast", "reduce_boolean_decision"], own)
@@ -79,6 +86,7 @@ def _collectives(ranks: int, is_checked: bool) -> dict[str, Callable[..., Any]]:
 
 
 def refuse_unsafe_replay(module: Any) -> None:
+    """Raise for a ``training_step`` that does more than compute a loss from its batch."""
     if not module.automatic_optimization:
         raise ValueError(
             f"Under manual optimisation, replaying training_step would take a step. {ASK_FOR_LOSS}"
@@ -92,8 +100,8 @@ def silence(
 ) -> None:
     """Cut a module, and the LightningModules within it, off from their Trainer and loggers.
 
-    ``clock`` replaces attributes of the Trainer, such as ``global_step``. ``on_read`` has
-    what to call before others are read.
+    ``clock`` replaces attributes of the Trainer, such as ``global_step``, and ``on_read`` is told
+    when others are read. ``is_checked`` says that a replay is compared with a real step.
     """
     sink = Sink()
     for child in module.modules():
@@ -109,7 +117,8 @@ def silence(
 
 
 def transfer_hook(name: str, module: Any, datamodule: Any) -> Callable[[Any, int], Any]:
-    """As Lightning chooses it: the data module's, if that has one of its own."""
+    """The batch transfer hook of this name, as Lightning chooses it: the data module's, if that
+    has one of its own."""
     base = base_named(datamodule, "LightningDataModule")
     return getattr(datamodule if base and is_overridden(name, datamodule, base) else module, name)
 
@@ -121,6 +130,7 @@ def loss_in(output: Any) -> Any:
 
 
 def call_training_step(module: Any, batch: Any, index: int = 0) -> Any:
+    """The loss of the step, which need not take the index of its batch."""
     arguments = inspect.signature(module.training_step).parameters.values()
     takes_index = len(arguments) > 1 or any(each.kind is each.VAR_POSITIONAL for each in arguments)
     return loss_in(module.training_step(*((batch, index) if takes_index else (batch,))))

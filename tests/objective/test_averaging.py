@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 
 import labelnoise_torch as ln
-from labelnoise_torch.objective import outcomes, spec_of
 
 from ..losses.zoo import FLIP, SIGNS, focal_terms, with_dice
 from ..reference import dense_hessian, gradient, mlp
@@ -87,17 +86,23 @@ def test_draws_are_fixed_and_leave_the_global_state_alone():
     assert torch.equal(objective.gradient(), first) and torch.equal(torch.get_rng_state(), state)
 
 
-def test_error_bars_cover_the_draws(monkeypatch):
-    """Few draws, and other ones in each trial."""
-    model, objective, expected = problem(lambda z, y: F.cross_entropy(z, y).square(), False)
-    hessian, seeded = dense_hessian(model, expected), outcomes.generator_for
-    monkeypatch.setattr(outcomes, "_MOST_SAMPLED", 32)
+def test_error_bars_cover_the_draws():
+    """Examples without a label leave the loss as it is, and give each trial other draws."""
+
+    def squared(z, y):
+        return F.cross_entropy(z, y).square()
+
+    model, x = mlp(2, 3), torch.randn(4, 2)
+    hessian = dense_hessian(
+        model, lambda: CHANCES @ torch.stack([squared(model(x), labels) for labels in EVERY])
+    )
     scores, tops = [], []
     for trial in range(12):
-        monkeypatch.setattr(outcomes, "generator_for", lambda *a, trial=trial: seeded(*a, trial))
-        found = ln.hessian_trace(objective, method="exact", seed=trial)
+        padded = F.pad(x, (0, 0, 0, trial)), F.pad(Y, (0, trial), value=-100)
+        objective = ln.Objective(model.eval(), padded, criterion=squared).under(FLIP)
+        found = ln.hessian_trace(objective, method="exact", rtol=1e-5, seed=trial)
         scores.append((found.value - hessian.trace().item()) / found.stderr)
-        top = ln.top_eigenvalues(objective, seed=trial)
+        top = ln.top_eigenvalues(objective, rtol=1e-5, seed=trial)
         tops.append(abs(top.values - torch.linalg.eigvalsh(hessian)[-1]) <= top.residuals)
         assert not found.converged and not top.converged
     assert 0.25 < torch.tensor(scores).square().mean().sqrt() < 1.3 and sum(tops) >= 11
@@ -150,8 +155,8 @@ def test_a_route_found_at_a_head_of_zeros_holds_elsewhere(kind):
 def test_a_kink_in_the_total_is_found_wherever_it_lies():
     for level in torch.arange(0.2, 3, 0.4).tolist():
         objective = problem(lambda z, y, level=level: (terms(z, y).mean() - level).abs(), False)[1]
-        objective.loss()
-        assert spec_of(objective).checks.draws
+        with pytest.warns(UserWarning, match="fixed draws"):
+            objective.loss()
 
 
 def test_a_first_batch_without_labels_proves_nothing():

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import labelnoise_torch as ln
 
-from ..reference import dense_hessian, fit, flat
+from ..reference import dense_hessian, fit
 from ..spy import Spy
 from ..training import FLIP, blobs, same_state
 
@@ -55,13 +55,33 @@ def test_curvature(activation, size):
     assert same_state(model, before) and all(module.training for module in model.modules())
 
 
-def test_the_manifold_and_the_limit():
+def fitted():
+    """The objectives of a model with batch norm and of its twin, at a minimiser."""
     (model, twin), (x, y) = models(width=8), blobs(6)
     batches = list(zip(x.split(3), y.split(3), strict=True))
     fit(twin, lambda: sum(F.cross_entropy(twin(a), b, label_smoothing=0.3) for a, b in batches))
     ours = ln.Objective(model, batches, criterion=F.cross_entropy, batch_statistics=True)
-    theirs = ln.Objective(twin, batches, criterion=F.cross_entropy)
-    point = flat(model.parameters()) + 0.02 * torch.randn(len(ours.point()))
+    return ours, ln.Objective(twin, batches, criterion=F.cross_entropy)
+
+
+@pytest.mark.filterwarnings("ignore:In train mode")
+def test_the_distance_and_the_drift():
+    ours, theirs = fitted()
+    point = ours.point() + 0.02 * torch.randn(len(ours.point()))
+    results = [
+        (
+            ln.Manifold(objective.under(FLIP)).distance(point, method="linear").value,
+            ln.LimitingDiffusion(objective, FLIP, batch_size=3).drift().total,
+        )
+        for objective in (ours, theirs)
+    ]
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.long
+def test_the_manifold_and_the_limit():
+    ours, theirs = fitted()
+    point = ours.point() + 0.02 * torch.randn(len(ours.point()))
     results = [
         (
             ln.Manifold(objective.under(FLIP)).distance(point).value,

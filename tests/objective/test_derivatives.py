@@ -107,7 +107,7 @@ def route(forward):
     def loss(model, batch):
         return F.cross_entropy(forward(model, batch[0]), batch[1])
 
-    return ln.hessian_trace(ln.Objective(mlp(4, 5, 3), blobs(), loss_fn=loss), seed=0).route
+    return ln.hessian_trace(ln.Objective(mlp(4, 5, 3), blobs(), loss_fn=loss), probes=2).route
 
 
 def without_gradient(model, x):

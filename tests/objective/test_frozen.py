@@ -9,31 +9,25 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import labelnoise_torch as ln
-from labelnoise_torch.objective import frozen, objective_of, spec_of
-from labelnoise_torch.objective.pieces import within_memory
 
-from ..language import adapted_model, texts
+from ..language import VOCABULARY, texts
 from ..reference import dense_hessian, flat, gradient
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 
 
-@pytest.fixture
-def shares_all(monkeypatch):
-    monkeypatch.setattr(frozen, "_FEWEST_SHARED", 0)
-    monkeypatch.setitem(frozen._BLOCK, "cpu", 20)
-
-
 class Adapted(nn.Module):
-    def __init__(self, width=12, run=lambda block, x: block(x)):
+    """Its frozen matrices are just large enough to be shared, and its adapter has 16 weights."""
+
+    def __init__(self):
         super().__init__()
-        self.table, self.base = nn.Embedding(7, width), nn.Linear(width, width)
-        self.requires_grad_(False)
-        self.down, self.up = nn.Linear(width, 1, bias=False), nn.Linear(1, width, bias=False)
-        self.run = run
+        self.table, self.base = nn.Embedding(256, 256), nn.Linear(256, 256)
+        self.requires_grad_(False).table.weight.mul_(0.2)
+        self.down, self.up = nn.Linear(8, 1, bias=False), nn.Linear(1, 8, bias=False)
+        self.run = lambda block, x: block(x)
 
     def block(self, x):
-        return (self.base(x) + self.up(self.down(x))).tanh()
+        return (self.base(x) + self.up(self.down(x[:, :8])).repeat(1, 32)).tanh()
 
     def forward(self, tokens):
         x = self.run(self.block, self.table(tokens).requires_grad_())
@@ -61,6 +55,16 @@ def test_the_base_is_neither_copied_nor_kept_in_float32(dtype):
     assert places == [p.data_ptr() for p in model.parameters()]
 
 
+def test_a_very_large_matrix_is_widened_in_blocks():
+    """The forward pass meets it one way round, and the backward pass the other."""
+    model = nn.Sequential(nn.Linear(1, 2048), nn.Linear(2048, 4097, False).requires_grad_(False))
+    twin, data = copy.deepcopy(model.bfloat16()).float(), (torch.randn(2, 1), torch.randn(2, 4097))
+    truth = gradient(twin, lambda: F.mse_loss(twin(data[0]), data[1]))
+    objective = ln.Objective(model.eval(), data, criterion=F.mse_loss)
+    torch.testing.assert_close(objective.gradient(), truth, rtol=1e-4, atol=1e-8)
+    assert peak_bytes(objective.gradient) < 0.75 * 4 * 2048 * 4097
+
+
 def in_inference_mode(weight):
     with torch.inference_mode():
         weight.reshape(-1)[:20] = weight.t().contiguous().flatten()[:20].to(torch.float32)
@@ -86,7 +90,7 @@ WRITES = {
 
 @DTYPES
 @pytest.mark.parametrize("name", WRITES)
-def test_a_write_is_seen_by_the_loss_and_not_by_the_model(shares_all, name, dtype):
+def test_a_write_is_seen_by_the_loss_and_not_by_the_model(name, dtype):
     model = Adapted().to(dtype)
     before, twin, held = copy.deepcopy(model), copy.deepcopy(model).float(), [model.base.weight]
     WRITES[name](twin.base.weight)
@@ -113,7 +117,7 @@ def assert_trace(objective, truth, is_by_example=True):
 
 @DTYPES
 @pytest.mark.parametrize("reentrant", [None, False, True])
-def test_the_trace_of_an_adapter_under_checkpointing(shares_all, reentrant, dtype):
+def test_the_trace_of_an_adapter_under_checkpointing(reentrant, dtype):
     model = Adapted().to(dtype)
     twin = copy.deepcopy(model).double()
     truth = dense_hessian(twin, lambda: F.cross_entropy(twin(DATA[0]), DATA[1])).trace().item()
@@ -123,9 +127,18 @@ def test_the_trace_of_an_adapter_under_checkpointing(shares_all, reentrant, dtyp
 
 
 @pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")
-def test_a_checkpointed_language_model_with_lora_in_bfloat16_and_in_pieces(shares_all):
-    pytest.importorskip("peft")
-    model, batch = adapted_model().bfloat16(), torch.utils.data.default_collate(texts())
+def test_a_checkpointed_language_model_with_lora_in_bfloat16_and_in_pieces():
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    sizes = {"n_embd": 4, "n_inner": 2**14, "n_layer": 1, "n_head": 2, "n_positions": 2**14}
+    tokens = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.GPT2Config(
+        initializer_range=0.5, activation_function="tanh", **sizes, **tokens
+    )
+    base = transformers.GPT2LMHeadModel(config)
+    base.transformer.h[0].mlp.c_proj.weight.data *= 0.02
+    lora = peft.LoraConfig(r=1, lora_dropout=0.1, fan_in_fan_out=True, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(base, lora).bfloat16()
+    batch = torch.utils.data.default_collate(texts(4))
     for parameter in filter(lambda p: p.requires_grad, model.parameters()):
         nn.init.normal_(parameter, std=0.3)
     twin = copy.deepcopy(model).double()
@@ -138,13 +151,10 @@ def test_a_checkpointed_language_model_with_lora_in_bfloat16_and_in_pieces(share
         # The layers checkpoint only in train mode, and a measurement is in eval mode.
         for module in model.modules():
             module.training = hasattr(module, "gradient_checkpointing")
-        if len(batch["labels"]) > 4 and torch.is_grad_enabled():
+        if len(batch["labels"]) > 2 and torch.is_grad_enabled():
             raise torch.OutOfMemoryError
         return model(**batch).loss
 
     truth = dense_hessian(twin, loss).trace().item()
     model.gradient_checkpointing_enable()
-    within_memory(
-        spec_of(ln.Objective(model, batch, loss_fn=loss_fn)),
-        lambda o: assert_trace(objective_of(o), truth),
-    )
+    assert_trace(ln.Objective(model, batch, loss_fn=loss_fn), truth)

@@ -12,6 +12,7 @@ from torchvision.ops import stochastic_depth
 import labelnoise_torch as ln
 
 from ..reference import dense_hessian, flat, mlp
+from ..spy import Spy
 from ..training import blobs
 from ..watching import TRACE, exact
 
@@ -69,9 +70,17 @@ def test_each_module_is_measured_in_the_mode_that_it_is_in_now(name):
     running = ln.Objective(model, (x, y), criterion=F.cross_entropy, batch_statistics=False)
     torch.testing.assert_close(objective.loss(), trained)
     torch.testing.assert_close(running.loss(), evaluated if name in NORMS else trained)
-    assert ("batch statistics" in ln.hessian_trace(objective).route) == (name in NORMS)
+    assert ("batch statistics" in ln.hessian_trace(objective, probes=2).route) == (name in NORMS)
     model.eval()
     torch.testing.assert_close(objective.loss(), evaluated)
+
+
+def test_a_measurement_inside_another_keeps_the_modes_of_the_last():
+    model, data, inner = nn.Sequential(nn.Linear(4, 3), Margin()), blobs(), Spy()
+    objective = ln.Objective(model, data, criterion=lambda z, y: z.square().mean())
+    trained, _, evaluated = objective.loss(), model.eval(), objective.loss()
+    ln.Objective.from_function(lambda x: inner(objective.loss()) or x.sum(), torch.ones(1)).loss()
+    assert inner.items[-1] == evaluated != trained
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

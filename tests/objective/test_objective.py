@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import pickle
 import random
 from collections import namedtuple
 
@@ -177,6 +178,18 @@ def test_under_replaces_the_earlier_noise():
         twice.loss(), F.cross_entropy(model(x), y, label_smoothing=0.3).detach()
     )
     assert twice.under(ln.IsotropicNoise(1)).loss() == clean.loss()
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_a_copy_measures_its_own_model(copied):
+    model, x, y = classifier_and_data()
+    model.objective = ln.Objective(model, (x, y), criterion=F.cross_entropy, parameters="2")
+    model.objective = model.objective.under(ln.LabelNoise(flip=0.2))
+    before, other = model.objective.loss(), copied(model)
+    other.objective.load(2 * other.objective.point())
+    truth = F.cross_entropy(other(x), y, label_smoothing=0.3).detach()
+    torch.testing.assert_close(other.objective.loss(), truth)
+    assert model.objective.loss() == before != truth and len(other.objective.point()) == 21
 
 
 def test_perturb_chooses_the_noisy_loss_in_a_measurement_too():

@@ -2,7 +2,6 @@
 
 import gc
 import weakref
-from functools import partial
 
 import lightning
 import pytest
@@ -12,9 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import labelnoise_torch as ln
-from labelnoise_torch.objective import forecast, objective_of, spec_of
-from labelnoise_torch.objective.pieces import within_memory
-from labelnoise_torch.support import memory
+from labelnoise_torch.support.memory import available_bytes
 
 from ..reference import dense_hessian, flat, smoothing
 from ..spy import Spy
@@ -192,14 +189,16 @@ def test_other_ways_to_run_out(error):
     torch.testing.assert_close(found, product(network(), mean_of(by_hand, tokens)))
 
 
-def test_a_refusal_or_another_error_is_not_tried_again():
-    objective, calls = ln.Objective(network(), BATCHES, loss_fn=by_token), []
-    with pytest.raises(MemoryError, match="Ask for less"):
-        too_much = partial(memory.require, 2**60, V, "This", "Ask for less.")
-        within_memory(spec_of(objective), lambda o: (calls.append(o), too_much()))
+def test_another_error_is_not_tried_again():
+    sizes = Spy()
+
+    def failing(model, batch):
+        sizes(len(batch[0]))
+        return 1 / 0
+
     with pytest.raises(ZeroDivisionError):
-        within_memory(spec_of(objective), lambda o: (calls.append(o), 1 / 0))
-    assert len(calls) == 2
+        ln.Objective(network().eval(), BATCHES, loss_fn=failing).gradient()
+    assert sizes.items == [12]
 
 
 def test_later_measurements_start_at_the_size_that_fitted():
@@ -211,25 +210,23 @@ def test_later_measurements_start_at_the_size_that_fitted():
 
 
 def test_the_graph_of_a_failed_attempt_is_freed():
-    losses, alive = [], []
+    losses, alive = Spy(), Spy()
 
-    def work(objective):
-        alive.append([ref() is not None for ref in losses])
-        with spec_of(objective).at(objective.point()) as loss:
-            cycle = [loss.first().value]
-            cycle.append(cycle)
-            losses.append(weakref.ref(cycle[0]))
-            return loss.gradient()
+    def in_a_cycle(model, batch):
+        cycle = [by_token(model, batch)]
+        cycle.append(cycle)
+        if len(batch[0]) == 12:
+            losses(weakref.ref(cycle[0]))
+        elif not alive.items:
+            alive([ref() is not None for ref in losses.items])
+        return cycle[0]
 
     gc.disable()
     try:
-        within_memory(
-            spec_of(ln.Objective(network(6, "backward"), BATCHES, loss_fn=by_token)),
-            lambda o: work(objective_of(o)),
-        )
+        ln.Objective(network(6, "backward").eval(), BATCHES[0], loss_fn=in_a_cycle).gradient()
     finally:
         gc.enable()
-    assert alive == [[], [False]]
+    assert alive.items == [[False]]
 
 
 class Centred(nn.Module):
@@ -290,41 +287,45 @@ def test_the_last_error_gives_the_sizes(settings, words):
         ln.Objective(model, BATCHES, loss_fn=by_token).gradient()
 
 
-def test_no_fall_back_takes_a_lack_of_memory_for_a_finding():
-    """The trial of the weights runs out once. Guessing instead would weigh by examples."""
+def test_no_check_takes_a_lack_of_memory_for_a_verdict():
+    """The check of the weights runs out for a while. Guessing instead would weigh by examples."""
 
     def hidden_count(model, batch):
         terms = by_token(model, batch, reduction="none").square()
         return (terms / tokens(batch).clamp(min=1)).sum()
 
-    batches = in_batches(4, 4, 3)
-    objective = ln.Objective(model := network(None, "backward"), batches, loss_fn=hidden_count)
-    calls = Spy()
+    batches, model, calls = in_batches(4, 4, 3), network().eval(), Spy()
+    objective = ln.Objective(model, batches, loss_fn=hidden_count)
 
     def watch(examples):
         calls(examples)
-        if len(calls.items) in (5, 6, 7, 8, 9):
+        if 5 <= len(calls.items) < 50:
             raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
 
     model[2].watch = watch
-    with (
-        pytest.raises(RuntimeError, match="can't allocate"),
-        spec_of(objective).at(objective.point()),
-    ):
-        pass
-    assert spec_of(objective).checks.weigh is None
+    with pytest.raises(MemoryError, match="can't allocate"):
+        objective.loss()
+    model[2].watch = Spy()
+    torch.testing.assert_close(objective.loss(), hidden_count(model, examples(11)).detach())
 
 
-@pytest.mark.parametrize(("middle", "is_cut"), [(None, True), (Centred(), False)])
-def test_a_cpu_cuts_beforehand_and_never_refuses_on_an_estimate(monkeypatch, middle, is_cut):
-    monkeypatch.setattr(forecast, "_SMALL_RESULT", 0)
-    monkeypatch.setattr(forecast, "_SURELY_FITS", 0)
-    monkeypatch.setattr(forecast, "available_bytes", lambda: 30_000)
-    objective = ln.Objective(network(middle=middle), BATCHES[0], loss_fn=by_token)
-    model = network(middle=middle)
-    truth = dense_hessian(model, lambda: by_token(model, BATCHES[0])).trace().item()
-    found = trace_of(objective, method="exact")
-    assert found.value == pytest.approx(truth, rel=1e-6) and ("pieces" in found.route) == is_cut
+class Broad(nn.Module):
+    """Its activations take 400 kB for each token."""
+
+    def forward(self, x):
+        return x + (x[..., None] * torch.linspace(0, 1, 12_500, dtype=x.dtype)).mean(-1)
+
+
+@pytest.mark.parametrize(("last", "size"), [(nn.Identity(), 6), (Centred(), 12)])
+def test_a_cpu_cuts_beforehand_and_never_refuses_on_an_estimate(cgroups, last, size):
+    files = {"max": str(10**8), "current": "0", "stat": "inactive_file 0"}
+    for name, text in files.items():
+        (cgroups / f"memory.{name}").write_text(text)
+    model, sizes = network(middle=nn.Sequential(Broad(), last)).eval(), Spy()
+    truth = product(model, lambda m: by_token(m, BATCHES[0]))
+    model[2].watch = sizes
+    torch.testing.assert_close(ln.Objective(model, BATCHES[0], loss_fn=by_token).hvp(V), truth)
+    assert sizes.items[-1] == size
 
 
 @pytest.mark.parametrize(
@@ -336,15 +337,15 @@ def test_a_cpu_cuts_beforehand_and_never_refuses_on_an_estimate(monkeypatch, mid
     ],
     ids=["container", "nested", "version 1"],
 )
-def test_the_limit_of_a_cgroup_counts(membership, folder, names, monkeypatch, tmp_path):
-    (limit, used, prefix), group = names, tmp_path / folder
+def test_the_limit_of_a_cgroup_counts(membership, folder, names, cgroups):
+    (limit, used, prefix), group = names, cgroups / folder
     (group / "step").mkdir(parents=True)
+    (cgroups / "membership").write_text(membership)
     files = {f"memory.{limit}": "1000", f"memory.{used}": "700", "step/memory.max": "max"}
     for name, text in (files | {"memory.stat": f"anon 600\n{prefix}inactive_file 100"}).items():
         (group / name).write_text(text)
-    (tmp_path / "membership").write_text(membership)
-    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
-    assert memory.available_bytes() == 400
+    assert available_bytes() == 400
+    (model := network().eval())[2].watch = sizes = Spy()
     with pytest.raises(MemoryError, match="half of its memory"):
-        ln.hessian_diagonal(ln.Objective(network(), BATCHES, loss_fn=by_token))
+        ln.hessian_diagonal(ln.Objective(model, BATCHES, loss_fn=by_token))
+    assert set(sizes.items) <= {12, 7}  # a refusal is not tried again in pieces

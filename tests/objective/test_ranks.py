@@ -6,9 +6,11 @@ import torch
 import labelnoise_torch as ln
 
 from ..processes import launch
-from ..training import Classifier, blobs
+from ..training import blobs
 from .small_device import by_token, in_batches, network
-from .worker import results_of, summed, weighted
+from .worker import classifier, logged, results_of, summed, weighted
+
+ROOT = "curvature/root_diagonal"
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +20,7 @@ def ranks(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def alone():
-    return results_of(ln.Objective(Classifier().net.double(), blobs(5), loss_fn=weighted))
+    return results_of(ln.Objective(classifier(), blobs(5), loss_fn=weighted))
 
 
 @pytest.mark.parametrize("case", ["sampler", "an empty rank"])
@@ -30,7 +32,7 @@ def test_every_result_is_that_of_all_the_data(ranks, alone, case):
 def test_the_sampler_decides_which_examples_count(ranks, alone):
     torch.testing.assert_close(ranks[0]["subclasses"], alone["loss"])
     x, y = blobs(5)
-    seen = weighted(Classifier().net.double(), (x[:4].double(), y[:4]))
+    seen = weighted(classifier(), (x[:4].double(), y[:4]))
     torch.testing.assert_close(ranks[0]["cut"], seen.detach())
 
 
@@ -47,14 +49,20 @@ def test_ranks_agree_on_the_error_of_labels_that_only_one_has_drawn(ranks):
 def test_ranks_agree_on_a_sampled_diagonal(ranks):
     first, second = (found["sampled diagonal"] for found in ranks)
     assert all(torch.equal(first[key], second[key]) for key in ("value", "stderr"))
-    whole = ln.Objective(Classifier().net.double(), blobs(5), loss_fn=weighted)
+    whole = ln.Objective(classifier(), blobs(5), loss_fn=weighted)
     errors = (first["value"] - ln.hessian_diagonal(whole, rtol=0).value).abs()
     assert (errors <= 2 * first["stderr"] + 1e-12).double().mean() > 0.85
 
 
+def test_the_root_diagonal_is_that_of_all_the_data(ranks):
+    whole = logged(classifier(), blobs(5), weighted)[ROOT]
+    assert ranks[0]["roots"][ROOT] == ranks[1]["roots"][ROOT] == pytest.approx(whole, rel=1e-3)
+
+
 def test_all_ranks_skip_the_root_diagonal_that_one_cannot_find(ranks):
-    assert ranks[0]["no roots"] == ranks[1]["no roots"]
-    assert ranks[0]["no roots"].startswith("UnavailableError") and "curved" in ranks[0]["no roots"]
+    first, second = (found["no roots"] for found in ranks)
+    assert first["curvature/trace"] == second["curvature/trace"]
+    assert ROOT not in first and ROOT not in second
 
 
 def test_a_failure_reaches_every_rank(ranks):
@@ -68,6 +76,8 @@ def test_all_ranks_cut_their_batches_when_one_runs_out_of_memory(ranks):
         whole = ln.Objective(network(), in_batches(7, 12, 5), loss_fn=loss_fn)
         for found in ranks:
             torch.testing.assert_close(found["pieces"][loss_fn.__name__], whole.hvp(whole.point()))
+    trace = ln.hessian_trace(ln.Objective(network(), in_batches(24), loss_fn=by_token), rtol=0)
+    assert [found["pieces"]["monitor"] for found in ranks] == pytest.approx([trace.value] * 2)
     assert ranks[0]["pieces"]["error"].startswith("PeerFailedError")
     assert "one example at a time" in ranks[1]["pieces"]["error"]
 
@@ -78,4 +88,4 @@ def test_a_rank_that_measures_alone_takes_all_the_data(ranks):
 
 def test_it_needs_a_process_group():
     with pytest.raises(RuntimeError, match="init_process_group"):
-        ln.Objective(Classifier().net, blobs(), loss_fn=weighted, distributed=True)
+        ln.Objective(classifier(), blobs(), loss_fn=weighted, distributed=True)

@@ -73,14 +73,31 @@ def assert_as_one_batch(model, data, sizes, loss, **options):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", MEANS)
+@pytest.mark.parametrize("sizes", [[18, 1], [2, 9, 1, 7], [5, 5, 5, 4]], ids=str)
+def test_a_mean_does_not_depend_on_the_batching(name, sizes):
+    assert_as_one_batch(*problem(), sizes, MEANS[name])
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", MEANS)
 @given(st.sets(st.integers(1, 18), min_size=1))
-def test_a_mean_does_not_depend_on_the_batching(name, cuts):
+def test_a_mean_does_not_depend_on_any_batching(name, cuts):
     sizes = torch.tensor([0, *sorted(cuts), 19]).diff().tolist()
     assert_as_one_batch(*problem(), sizes, MEANS[name])
 
 
-@pytest.mark.parametrize("name", MEANS)
-@pytest.mark.parametrize("size", [1, 8])
+# One loss for each way to find the weights: from a divisor, from the terms' shares, by measuring.
+ONE_OF_EACH = ["masked, over the mask", "weights normalised first", "by hand, normalised first"]
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        *((name, 8) for name in MEANS),
+        *(pytest.param(n, 1, marks=() if n in ONE_OF_EACH else pytest.mark.long) for n in MEANS),
+    ],
+)
 def test_the_trace_weighs_batches_alike_in_float32(name, size):
     model, data = problem()
     truth = ln.hessian_trace(ln.Objective(model, data, loss_fn=MEANS[name]), method="exact").value

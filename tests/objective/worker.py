@@ -11,16 +11,20 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import labelnoise_torch as ln
-from labelnoise_torch.curvature.root_diagonal import root_diagonal
-from labelnoise_torch.objective import spec_of
 
-from ..training import FLIP, Classifier, blobs
+from ..reference import mlp
+from ..training import FLIP, blobs
 from .small_device import by_token, in_batches, network
 from .test_loaders import OwnLoader
 
 
 class OwnSampler(DistributedSampler):
     pass
+
+
+def classifier():
+    torch.manual_seed(0)
+    return mlp(4, 6, 3).double()
 
 
 def weighted(model, batch):
@@ -32,6 +36,16 @@ def largest(model, batch):
     return F.cross_entropy(model(batch[0]), batch[1], reduction="none").max()
 
 
+def logged(model, data, loss_fn, **options):
+    """What a monitor of the exact trace logs, on all ranks together if there are any."""
+    monitor = ln.HessianTraceMonitor(rtol=0, probes=128)
+    return ln.Tracker(model, [monitor], data=data, loss_fn=loss_fn, **options).measure()
+
+
+def value_and_error(result):
+    return {"value": result.value, "stderr": result.stderr}
+
+
 def results_of(objective):
     manifold = ln.Manifold(objective.under(FLIP))
     return {
@@ -41,10 +55,9 @@ def results_of(objective):
         "top": ln.top_eigenvalues(objective, rtol=1e-6).values,
         "density": ln.spectral_density(objective, steps=5, seed=0).nodes,
         "diagonal": ln.hessian_diagonal(objective, matrix="gauss_newton").value,
-        "roots": root_diagonal(spec_of(objective), objective.point(), 4, 0).value,
         "distance": manifold.distance().value,
         "linear": manifold.distance(method="linear").value,
-        "projection": manifold.project(rtol=1e-5),
+        "projection": manifold.project(duration=2.0, rtol=1e-5),
     }
 
 
@@ -60,17 +73,18 @@ def summed(model, batch):
 
 
 def with_little_memory(rank):
-    """Only rank 1 runs out. Monitors make their calls inside one ``together``."""
+    """Only rank 1 runs out."""
     share, found = in_batches(7, 12, 5)[rank : 2 * rank + 1], {}
 
-    def measured(limit, loss_fn):
-        model = network(limit if rank else None, "backward")
-        return ln.Objective(model, share, loss_fn=loss_fn, distributed=True)
+    def cramped(limit):
+        return network(limit if rank else None, "backward")
 
     for loss_fn in (by_token, summed):
-        with (objective := measured(6, loss_fn))._ranks.together():
-            found[loss_fn.__name__] = objective.hvp(objective.point())
-    return found | {"error": error_of(measured(0, by_token).gradient)}
+        objective = ln.Objective(cramped(6), share, loss_fn=loss_fn, distributed=True)
+        found[loss_fn.__name__] = objective.hvp(objective.point())
+    found["monitor"] = logged(cramped(6), share, by_token)["curvature/trace"]
+    hopeless = ln.Objective(cramped(0), share, loss_fn=by_token, distributed=True)
+    return found | {"error": error_of(hopeless.gradient)}
 
 
 def main(folder, stage):
@@ -78,7 +92,7 @@ def main(folder, stage):
     torch.set_num_threads(1)
     gc.freeze()
     dist.init_process_group("gloo", rank=rank, world_size=2)
-    model, dataset = Classifier().net.double(), TensorDataset(*blobs(5))
+    model, dataset = classifier(), TensorDataset(*blobs(5))
     loader = DataLoader(dataset, 2, sampler=DistributedSampler(dataset))
     in_order = DistributedSampler(dataset, shuffle=False, drop_last=True)
 
@@ -90,18 +104,18 @@ def main(folder, stage):
     def rooted_on_one_rank(model, batch):
         return weighted(model, batch).sqrt() if rank else weighted(model, batch)
 
-    uneven = ln.Objective(
-        model, loader, loss_fn=rooted_on_one_rank, weight_fn=len, distributed=True
-    )
     found = {
-        "no roots": error_of(lambda: root_diagonal(spec_of(uneven), uneven.point(), 4, 0)),
-        "sampled diagonal": vars(ln.hessian_diagonal(measured(loader), probes=30)),
+        "roots": logged(model, loader, weighted),
+        "no roots": logged(model, loader, rooted_on_one_rank),
+        "sampled diagonal": value_and_error(ln.hessian_diagonal(measured(loader), probes=30)),
         "sampler": results_of(measured(loader)),
         "subclasses": measured(OwnLoader(dataset, 2, sampler=OwnSampler(dataset))).loss(),
         "cut": measured(DataLoader(dataset, 2, sampler=in_order)).loss(),
         "an empty rank": results_of(measured([] if rank else [blobs(5)])),
-        "sampled": vars(ln.hessian_trace(measured(loader), rtol=0.05, probes=50)),
-        "drawn": vars(ln.hessian_trace(measured(drawn, largest).under(FLIP), method="exact")),
+        "sampled": value_and_error(ln.hessian_trace(measured(loader), rtol=0.05, probes=50)),
+        "drawn": value_and_error(
+            ln.hessian_trace(measured(drawn, largest).under(FLIP), method="exact")
+        ),
         "pieces": with_little_memory(rank),
         "failure": error_of(measured(loader, lambda m, b: weighted(m, b) * (1 / (1 - rank))).loss),
         "other points": error_of(lambda: measured(loader).loss(measured(loader).point() + rank)),
