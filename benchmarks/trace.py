@@ -22,7 +22,7 @@ from trace_large import TARGET
 from trace_methods import BACKPACK, METHODS, OURS, PLAIN, Method, Run
 
 import labelnoise_torch as ln
-from labelnoise_torch.curvature.trace import allocation
+from labelnoise_torch.curvature import quick_trace
 
 # The error of a sketch need not fall as 1 / budget. Where the race is close, it gets the time to
 # come near the target, so that little is left to that law.
@@ -136,7 +136,7 @@ def stratification(case: Case) -> dict:
     for seed in range(7):
         work = partial(ln.hessian_trace, objective, seed=seed)
         times["with"].append(common.timed(work)[1])
-        with mock.patch.object(allocation, "worthwhile_plan", return_value=None):
+        with mock.patch.object(quick_trace, "worthwhile_plan", return_value=None):
             times["without"].append(common.timed(work)[1])
     return {key: statistics.median(values) for key, values in times.items()}
 

@@ -1,14 +1,11 @@
-"""The trace and the spectrum of the Hessian."""
+"""The trace, the diagonal and the spectrum of the Hessian. Start at ``trace.py``."""
 
 from .diagonal import Diagonal, hessian_diagonal
 from .gauss_newton import WhitenedJacobian, gauss_newton
 from .root_diagonal import FEWEST_GROUPS, UnavailableError, root_diagonal
 from .spectrum import SpectralDensity, spectral_density, top_eigenpairs, top_eigenvalues
-from .trace import hessian_trace, trace_within
-from .trace.estimate import Estimate
-from .trace.sampler import Request
-from .trace.split import NORMS, PARTS
-from .trace.tally import TRUSTED_COUNT
+from .trace import Estimate, Request, hessian_trace, trace_within
+from .trace_parts import NORMS, PARTS, TRUSTED_COUNT
 
 __all__ = [
     "FEWEST_GROUPS",

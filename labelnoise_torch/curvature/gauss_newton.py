@@ -1,4 +1,12 @@
-"""The Gauss-Newton matrix ``G = Jᵀ (the Hessian of the known losses in their outputs) J``."""
+"""The split of the Hessian into the Gauss-Newton matrix and a remainder.
+
+For a loss ``ℓ(z(x))`` of the model's outputs ``z``, with ``J = ∂z/∂x`` of shape ``(outputs, D)``:
+
+    H = G + R        G = Jᵀ (∇²ℓ) J        R = Σₖ (∂ℓ/∂zₖ) ∇²zₖ
+
+Each loss call gives a *root* ``S`` with ``S Sᵀ = ∇²ℓ``. Where ``ℓ`` is concave in some outputs, a
+second root holds what has to be subtracted. Terms outside the known losses belong to ``R``.
+"""
 
 import warnings
 from collections.abc import Sequence
@@ -15,6 +23,7 @@ from ..objective import (
     BatchLoss,
     PointLoss,
     batch_hessian,
+    has_second_derivative,
     is_twice_differentiable,
     operator,
 )
@@ -54,11 +63,12 @@ def gauss_newton_roots(loss: PointLoss, batch: BatchLoss) -> list[Root]:
 
 
 def checked_roots(loss: PointLoss, batch: BatchLoss, needs_products: bool) -> list[Root]:
-    """The same without the warning. Without products, torch's own backward needs no trial."""
+    """As ``gauss_newton_roots``, without the warning. Products with ``G`` differentiate the
+    backward pass, so they need it checked. Squares need that only for a custom backward."""
     if reason := _flaw_of_the_loss(loss, batch):
         raise NoGaussNewtonError(reason)
-    needs_trial = needs_products or batch.graph.has_custom_backward
-    if needs_trial and not is_twice_differentiable(loss, batch):
+    needs_check = needs_products or batch.graph.has_custom_backward
+    if needs_check and not is_twice_differentiable(loss, batch):
         raise NoGaussNewtonError(
             f"One of {sorted(batch.graph.unvouched_kinds)} has no usable second derivative. Write "
             "that operation in plain torch operations, and checkpoint with use_reentrant=False."
@@ -76,6 +86,7 @@ def checked_roots(loss: PointLoss, batch: BatchLoss, needs_products: bool) -> li
 
 
 def _flaw_of_the_loss(loss: PointLoss, batch: BatchLoss) -> str | None:
+    """Why ``G`` is not defined, with the fix, or ``None`` if it is."""
     if loss.is_opaque:
         return (
             "Objective.from_function does not tell the model from its loss. "
@@ -122,7 +133,7 @@ def _flaw_of_a_call(batch: BatchLoss, call: LossCall, slope: Tensor) -> str | No
 
 
 def concave_roots(batch: BatchLoss, roots: Sequence[Root]) -> list[Root]:
-    """One for each of the outputs, of what has to be subtracted. Empty if that is nothing."""
+    """The root of what has to be subtracted, for each of the outputs. Empty if that is nothing."""
     if not any(root.concave for root in roots):
         return []
     pairs = zip(roots, batch.convex_calls, strict=True)
@@ -131,15 +142,58 @@ def concave_roots(batch: BatchLoss, roots: Sequence[Root]) -> list[Root]:
     ]
 
 
-def output_hessian_product(root: Root, change: Tensor) -> Tensor:
+def _output_hessian_product(root: Root, change: Tensor, subtracts_concave: bool = True) -> Tensor:
+    """``∇²ℓ`` times a ``change`` of the outputs."""
     product = root.apply(root.transpose(change))
-    if (concave := root.concave) is None:
+    if not subtracts_concave or (concave := root.concave) is None:
         return product
     return product - concave.apply(concave.transpose(change))
 
 
+def can_split(loss: PointLoss, batch: BatchLoss) -> bool:
+    """Whether this batch has a known loss, and autograd can be trusted with its remainder."""
+    return bool(batch.convex_calls) and has_second_derivative(loss, batch)
+
+
+def is_network_alone(batch: BatchLoss, roots: Sequence[Root]) -> bool:
+    """Whether ``R`` is just the network's curvature, as the roots hold all that of the loss."""
+    return batch.is_plain_sum and all(root.is_whole for root in roots)
+
+
+def curved_parameters(batch: BatchLoss, roots: Sequence[Root]) -> list[int]:
+    """The parameters whose own block of ``R`` is not zero by the very shape of the graph.
+
+    A ReLU network is piecewise linear in each parameter, and so has none. Probing the others too
+    would add nothing to the mean, and their coupling would add variance.
+    """
+    if is_network_alone(batch, roots):
+        return sorted(batch.output_graph.curved_parameters(batch.has_batch_statistics))
+    return sorted(batch.graph.parameter_at.values())
+
+
+def output_gradients(batch: BatchLoss) -> list[Tensor]:
+    """``∂ℓ/∂z`` for each of the outputs, as constants."""
+    return [call.gradient(call.scale) for call in batch.convex_calls]
+
+
+def remainder_terms(
+    batch: BatchLoss, roots: Sequence[Root], subtracts_concave: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Tensors and their cotangents, from which a backward pass gives a gradient whose derivative
+    is ``H − G``. ``subtracts_concave`` says whether that ``G`` has its concave part taken off,
+    which it always has if the network is alone."""
+    if is_network_alone(batch, roots):
+        return batch.outputs, output_gradients(batch)
+    # The loss itself gives H. The other cotangents are zero here, and their derivative gives −G.
+    pairs = zip(roots, batch.outputs, strict=True)
+    others = [
+        -_output_hessian_product(root, z - z.detach(), subtracts_concave) for root, z in pairs
+    ]
+    return [*batch.outputs, batch.value], [*others, torch.ones_like(batch.value)]
+
+
 class WhitenedJacobian:
-    """``A = Sᵀ J`` for one batch. Output-space vectors are flat."""
+    """``A = Sᵀ J`` for one batch, so that ``G = Aᵀ A``. It maps ``(D,)`` to ``(sum(sizes),)``."""
 
     def __init__(self, loss: PointLoss, batch: BatchLoss, roots: Sequence[Root]) -> None:
         self._split, self._leaves, self._roots = loss.state.split, loss.leaves, roots
@@ -171,7 +225,7 @@ class WhitenedJacobian:
     def signed_product(self, v: Tensor) -> Tensor:
         """``Aᵀ A v``, less the same for the concave parts."""
         pairs = zip(self._roots, self._changes(v), strict=True)
-        return self._pulled_back([output_hessian_product(root, change) for root, change in pairs])
+        return self._pulled_back([_output_hessian_product(root, change) for root, change in pairs])
 
 
 def gauss_newton(loss: PointLoss) -> Product:
@@ -185,6 +239,7 @@ def gauss_newton(loss: PointLoss) -> Product:
 
 
 def batch_product(loss: PointLoss, batch: BatchLoss, matrix: str) -> Product:
+    """One of the ``MATRICES`` on one batch, acting on a vector."""
     if matrix == "hessian":
         return batch_hessian(loss, batch)
     return WhitenedJacobian(loss, batch, gauss_newton_roots(loss, batch)).signed_product

@@ -1,4 +1,11 @@
-"""``Σ √Gᵢᵢ``, the sharpness that Adam descends under label noise, from a few probes."""
+"""``Σ √Gᵢᵢ``, the sharpness that Adam descends under label noise, from a few probes.
+
+The probes of ``diag G`` are kept in ``k`` groups, each a ``(D,)`` vector. The root of a noisy mean
+is too low, by about one over the count. The jackknife measures that by leaving out one group at a
+time. With ``f`` the sum of roots from all groups, and ``f₋ⱼ`` that without group ``j``,
+
+    value = f − (k − 1) mean(f₋ⱼ − f)        variance = (k − 1) var(f₋ⱼ)
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,26 +15,39 @@ from scipy.special import stdtrit
 from torch import Tensor
 from tqdm import tqdm
 
-from ..objective import EMPTY, LEFT_OUT, BatchLoss, ObjectiveSpec
+from ..objective import (
+    LEFT_OUT,
+    BatchLoss,
+    NotFiniteDerivativeError,
+    ObjectiveSpec,
+    PeerFailedError,
+    PointLoss,
+)
 from ..per_example import chunks
+from ..support.failures import Attempt
 from ..support.memory import is_out_of_memory, require
-from ..support.progress import progress
 from ..support.randomness import generator_for
-from .diagonal_probes import GaussNewtonProbes
+from .diagonal import GaussNewtonSquares
+from .estimator import Part, Parts, estimate
 from .gauss_newton import NoGaussNewtonError, checked_roots
 
-# The probes are kept in groups, each a vector of the model's size. More give a steadier error.
+# More groups give a steadier error, and are taken if together they fit in 256 MiB.
 FEWEST_GROUPS, _MOST_GROUPS = 4, 8
 _NUMBERS_FOR_MOST = 2**26
 _OTHER_VECTORS = 3  # the exact part, one pass's squares, and a sum over ranks
 # Student's law is applied at 97%, as squares are skewed. At 95%, four probes of a trained language
 # model covered the truth in only 91% of runs.
 _LEVEL = 0.985
+# The ways in which a measurement is refused. A monitor then goes on without this number.
+_REFUSALS = (ValueError, FloatingPointError, MemoryError, PeerFailedError)
+
+_BatchProbes = tuple[GaussNewtonSquares, float]  # with the weight of the batch
 
 
 @dataclass(frozen=True)
 class RootDiagonal:
-    """``value ± 2 stderr`` is a 95% interval. ``leaves_out`` terms outside the known losses."""
+    """``value ± 2 stderr`` is a 95% interval. ``leaves_out`` says that the loss has terms outside
+    its known losses, which ``G`` does not hold."""
 
     value: float
     stderr: float
@@ -35,79 +55,85 @@ class RootDiagonal:
 
 
 class UnavailableError(Exception):
-    """Raised on all ranks alike, so that they can go on together."""
+    """The root diagonal cannot be measured. All ranks raise it alike, and can go on together."""
 
 
 def root_diagonal(objective: ObjectiveSpec, x: Tensor, probes: int, seed: int) -> RootDiagonal:
     """With about ``probes`` passes over each batch. An entry of ``G`` below zero counts as zero."""
     fits = _MOST_GROUPS * len(x) <= _NUMBERS_FOR_MOST
     groups = _MOST_GROUPS if fits and probes >= _MOST_GROUPS else FEWEST_GROUPS
-    with objective.at(x) as loss, progress("root diagonal", unit=" probes") as bar:
-        generator = generator_for(x.device, seed, "root diagonal", loss.ranks.index)
-        sums, failure = _Sums(groups, max(probes // groups, 1), bar), None
-
-        def on_batch(batch: BatchLoss) -> None:
-            roots = checked_roots(loss, batch, needs_products=False)
-            sums.add(GaussNewtonProbes(loss, batch, roots, generator), batch.weight)
-
-        try:  # no sum over ranks happens in here
-            sums.allocate(loss.x)
-            loss.visit(on_batch)
-        except Exception as error:
-            failure = _in_words(error)
+    budget = groups * max(probes // groups, 1)
+    with objective.at(x) as loss:
+        with Attempt(*_REFUSALS) as attempt, loss.ranks.together(anew=True):
+            parts = _RootParts(loss, groups, budget, seed)
+            estimate(parts, 0.0, budget)
         loss.release()
-        own = failure, sums.weight, sums.is_sampled, LEFT_OUT in loss.caveats
-        failures, weights, are_sampled, leave_out = zip(*loss.ranks.gather(own), strict=True)
-        if any(failures) or not sum(weights):
-            raise UnavailableError(next(filter(None, failures), EMPTY))
-        rows = sums.rows if any(are_sampled) else sums.rows[:1]
-        for row in rows if loss.ranks.size > 1 else ():
-            row.copy_(loss.ranks.sum(row))
-    value, stderr = _sum_of_roots(rows)
-    if not math.isfinite(value):
-        raise UnavailableError("A derivative of the model is not finite.")
-    scale = 1 / math.sqrt(sum(weights))
-    return RootDiagonal(scale * value, scale * stderr, any(leave_out))
+        own = _in_words(attempt.error), LEFT_OUT in loss.caveats
+        failures, leave_out = zip(*loss.ranks.gather(own), strict=True)
+        if any(failures):
+            raise UnavailableError(next(filter(None, failures)))
+    return RootDiagonal(parts.value.item(), math.sqrt(parts.variance.item()), any(leave_out))
 
 
-def _in_words(error: Exception) -> str:
+def _in_words(error: Exception | None) -> str | None:
+    if error is None or isinstance(error, PeerFailedError):
+        return None
     if isinstance(error, NoGaussNewtonError):
         return f"The Gauss-Newton matrix of this loss cannot be measured. {error.reason}"
+    if isinstance(error, NotFiniteDerivativeError):
+        return "A derivative of the model is not finite."
     if isinstance(error, MemoryError) or is_out_of_memory(error):
         return "It ran out of memory. Lower examples=, or pass data= in smaller batches."
     return f"{type(error).__name__}: {error}"
 
 
-class _Sums:
-    """The first of the ``rows`` has the batches that are enumerated, and each other one a group of
-    probes of the rest."""
+class _RootParts(Parts[_BatchProbes]):
+    title = "root diagonal"
 
-    rows: Tensor
+    def __init__(self, loss: PointLoss, groups: int, budget: int, seed: int) -> None:
+        super().__init__(loss, [_Roots(loss.x, groups, budget)])
+        self._generator = generator_for(loss.x.device, seed, "root diagonal", loss.ranks.index)
 
-    def __init__(self, groups: int, each: int, bar: tqdm) -> None:
-        self._groups, self._each, self._bar = groups, each, bar
-        self.weight, self.is_sampled = 0.0, False
+    def set_up(self, batch: BatchLoss) -> _BatchProbes:
+        roots = checked_roots(self.loss, batch, needs_products=False)
+        return GaussNewtonSquares(self.loss, batch, roots, self._generator), batch.weight
 
-    def allocate(self, x: Tensor) -> None:
-        size = (self._groups + _OTHER_VECTORS) * len(x)
+
+class _Roots(Part[_BatchProbes]):
+    """Its pilot is its whole budget, so it has a single round. The first of its rows holds the
+    batches that are enumerated, and each other row a group of probes of the rest."""
+
+    def __init__(self, x: Tensor, groups: int, budget: int) -> None:
+        super().__init__("roots", cost=1.0, pilot=budget)
+        size = (groups + _OTHER_VECTORS) * len(x)
         require(size, x, "The probes of the diagonal", "Train fewer parameters.")
-        self.rows = x.new_zeros(1 + self._groups, len(x))
+        self._rows, self._is_sampled = x.new_zeros(1 + groups, len(x)), False
 
-    def add(self, probes: GaussNewtonProbes, weight: float) -> None:
-        self.weight += weight
-        if probes.width <= self._groups * self._each:
-            probes.add_exact(self.rows[0], weight, self._bar)
+    def draw(self, probes: _BatchProbes, bar: tqdm) -> None:
+        squares, weight = probes
+        if squares.width <= self.count:
+            squares.add_exact(self._rows[0], weight, bar)
             return
-        self.is_sampled = True
-        for row in self.rows[1:]:
-            for _ in range(self._each):
-                probes.add_sample(row, weight / self._each)
-                self._bar.update()
+        self._is_sampled, each = True, self.count // (len(self._rows) - 1)
+        for row in self._rows[1:]:
+            for _ in range(each):
+                squares.add_sample(row, weight / each)
+                bar.update()
+
+    def summarise(self, loss: PointLoss, weight: float) -> tuple[Tensor, Tensor]:
+        rows = self._rows if loss.ranks.total(self._is_sampled) else self._rows[:1]
+        if loss.ranks.size > 1:
+            for row in rows:  # one at a time and in place, to spare memory
+                row.copy_(loss.ranks.sum(row))
+        value, stderr = _jackknife(rows)
+        self.variance = self.widened = stderr**2 / weight
+        both = [value / math.sqrt(weight), self.variance]
+        found = torch.tensor(both, dtype=torch.float64, device="cpu")
+        return found[0], found[1]
 
 
-def _sum_of_roots(rows: Tensor) -> tuple[float, float]:
-    """The root of a noisy mean is too low, by about one over the count. The jackknife measures
-    that by leaving out one group at a time, and also gives the variance."""
+def _jackknife(rows: Tensor) -> tuple[float, float]:
+    """The corrected sum of roots and its standard error, from ``(1 + groups, D)`` rows."""
     groups, pieces = len(rows) - 1, []
     for entries in chunks(rows.shape[1], len(rows), rows.device):
         known, sampled = rows[0, entries], rows[1:, entries]

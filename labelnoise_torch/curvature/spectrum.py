@@ -1,13 +1,20 @@
-"""The largest eigenvalues of the Hessian, and the density of all of them."""
+"""The largest eigenvalues of the Hessian, and the density of all of them.
+
+Both come from Lanczos (``linalg/lanczos.py``) on products with ``(D,)`` vectors. Each random start
+gives some eigenvalues ``θ`` with weights ``w`` that add up to 1, and the density is
+
+    ρ(λ) = mean over the probes of Σ w · N(λ; θ, width²)
+"""
 
 import math
 import warnings
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from ..linalg.hutchinson import widened_variance
 from ..linalg.lanczos import (
     Eigenpairs,
     largest_eigenpairs,
@@ -26,14 +33,14 @@ from ..objective import (
 from ..support.memory import require
 from ..support.randomness import generator_for
 from ..support.validation import count, one_of, tolerance, work_limit
+from .data_errors import label_variance
 from .gauss_newton import MATRICES, product_with
-from .label_error import label_variance
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_BUDGET = 300
-_GRID_POINTS = 512
+_BUDGET = 300  # products for each eigenvalue: ten restarts
+_GRID_POINTS = 512  # about one for each pixel of a plot
 # The blur, as a share of the spectrum's span: five points of the grid.
 _WIDTH = 0.01
 # Steps beyond the number of parameters add nothing. A few are harmless, and are padded.
@@ -41,6 +48,7 @@ _HARMLESS_STEPS = 10_000
 
 
 def _has_a_spectrum(loss: PointLoss) -> bool:
+    """Warns, and is false, if the matrix need not be symmetric."""
     if is_surrogate := SURROGATE in caveats(loss):
         warnings.warn(
             "The gradient of this loss is a surrogate, as with a straight-through estimator. Its "
@@ -51,7 +59,7 @@ def _has_a_spectrum(loss: PointLoss) -> bool:
     return not is_surrogate
 
 
-def _root(objective: ObjectiveSpec, preconditioner: Tensor) -> Tensor:
+def _root_of_preconditioner(objective: ObjectiveSpec, preconditioner: Tensor) -> Tensor:
     scales = objective.checked_vector("preconditioner", preconditioner)
     if not (scales > 0).all():
         raise ValueError(
@@ -98,7 +106,7 @@ def top_eigenvalues(
     if count("k", k) > len(x):
         raise ValueError(f"k={k} is more than the {len(x)} trainable parameters. Lower k.")
     require_room_for_eigenpairs(k, x)
-    root = None if preconditioner is None else _root(spec, preconditioner).to(x)
+    root = None if preconditioner is None else _root_of_preconditioner(spec, preconditioner).to(x)
     return top_eigenpairs(spec, x, rtol, spec.shared_seed(seed), root, 0.0, k, budget, matrix)
 
 
@@ -148,20 +156,27 @@ class SpectralDensity:
         weights: Their weights: ``(weights * f(nodes)).sum(1)`` estimates the mean of ``f(λ)``.
         width: The standard deviation of the blur.
         matrix: Whose eigenvalues these are: ``"hessian"`` or ``"gauss_newton"``.
+
+    >>> bowl = Objective.from_function(lambda x: x[0] ** 2 + 3 * x[1] ** 2, torch.zeros(2))
+    >>> found = spectral_density(bowl, seed=0)
+    >>> round(torch.trapezoid(found.density, found.grid).item(), 2)
+    1.0
     """
 
-    grid: Tensor = field(repr=False)
-    density: Tensor = field(repr=False)
-    stderr: Tensor = field(repr=False)
-    nodes: Tensor = field(repr=False)
-    weights: Tensor = field(repr=False)
+    grid: Tensor
+    density: Tensor
+    stderr: Tensor
+    nodes: Tensor
+    weights: Tensor
     width: float
     matrix: str = "hessian"
 
     def __repr__(self) -> str:
+        means, probes = (self.weights * self.nodes).sum(1), len(self.nodes)
+        variance = means.var().item() / probes if probes > 1 else math.inf
         return (
-            f"SpectralDensity(from {self.nodes.min():.4g} to {self.nodes.max():.4g}, "
-            f"width={self.width:.3g}, probes={len(self.nodes)})"
+            f"eigenvalues from {self.nodes.min():.4g} to {self.nodes.max():.4g}, with a mean of "
+            f"{means.mean():.4g} ± {math.sqrt(widened_variance(variance, probes - 1)):.2g}"
         )
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
@@ -169,6 +184,11 @@ class SpectralDensity:
 
         Args:
             ax: Where to draw; by default a new figure.
+
+        >>> from matplotlib.figure import Figure
+        >>> bowl = Objective.from_function(lambda x: x[0] ** 2 + 3 * x[1] ** 2, torch.zeros(2))
+        >>> spectral_density(bowl, seed=0).plot(Figure().subplots()).get_xlabel()
+        'eigenvalue of the Hessian'
         """
         if ax is None:
             from matplotlib import pyplot
@@ -206,6 +226,10 @@ def spectral_density(
         seed: Fixes the probes. Without one they are fresh at every call.
         matrix: ``"hessian"``, or ``"gauss_newton"`` for ``Jᵀ (∇²ℓ) J``, where ``J`` is the Jacobian
             of the outputs and ``∇²ℓ`` the Hessian of the known losses in them.
+
+    >>> bowl = Objective.from_function(lambda x: x[0] ** 2 + 3 * x[1] ** 2, torch.zeros(2))
+    >>> spectral_density(bowl, probes=1, seed=0)
+    eigenvalues from 2 to 6, with a mean of 4 ± inf
     """
     spec = spec_of(objective)
     x = spec.checked_point(x)

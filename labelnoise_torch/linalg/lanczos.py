@@ -1,6 +1,12 @@
-"""The Lanczos process, and what it tells of a spectrum: its top, and its density."""
+"""The Lanczos process, and what it tells of a spectrum: its top, and its density.
 
-from dataclasses import dataclass, field
+``m`` products with a symmetric ``(D, D)`` matrix ``M`` give an orthonormal basis ``Q`` of
+``v, Mv, M²v, ...``, of shape ``(m, D)``, and the tridiagonal ``(m, m)`` matrix ``T = Q M Qᵀ``. The
+eigenvalues ``θ`` of ``T``, its Ritz values, approach the extreme ones of ``M``. With ``w`` the
+first entries of its eigenvectors, ``Σ w² f(θ)`` approximates ``vᵀ f(M) v`` for a unit ``v``.
+"""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,13 +14,14 @@ from torch import Tensor
 from ..support.memory import require, usable_bytes
 from ..support.progress import progress
 from ..support.randomness import normal, signs
-from .vectors import Product, resolution
+from ..support.rounding import resolution, rounding
+from .vectors import Product
 
+# Vectors that are held before a restart, and the fewest with which restarts still make progress.
 _BASIS_SIZE, _SMALLEST_BASIS = 30, 4
 # In fewer steps, a large null space can pass for the top eigenvalue.
 _FEWEST_STEPS = 5
-# A Ritz value gathers the rounding of many products, so its residual stops this far above theirs.
-_RITZ_ROUNDINGS = 10
+_PRINTED = 4  # eigenvalues that fit one short line
 
 
 class Lanczos:
@@ -64,6 +71,7 @@ class Lanczos:
         return vector
 
     def grow(self, steps: int) -> None:
+        """Add so many vectors, at one product each, as far as they fit and bring anything new."""
         for _ in range(min(steps, self.capacity - self.size)):
             if self.is_invariant:
                 return
@@ -87,6 +95,7 @@ class Lanczos:
         return torch.linalg.eigh(self._matrix[: self.size, : self.size], UPLO="L")
 
     def lift(self, coordinates: Tensor) -> Tensor:
+        """From ``(..., m)`` in the basis to ``(..., D)``."""
         return coordinates.to(self.basis) @ self.basis
 
 
@@ -100,12 +109,22 @@ class Eigenpairs:
         residuals: ``‖Hv − λv‖`` for each pair. A true eigenvalue lies that close to its value.
             Where labels are sampled, two standard errors of that are added.
         converged: Whether every pair reached ``rtol`` within the budget.
+
+    >>> Eigenpairs(torch.tensor([6.0, 2.0]), torch.eye(2), torch.tensor([0.001, 0.5]), False)
+    6 ± 0.001, 2 ± 0.5 (NOT converged)
     """
 
     values: Tensor
-    vectors: Tensor = field(repr=False)
+    vectors: Tensor
     residuals: Tensor
     converged: bool
+
+    def __repr__(self) -> str:
+        pairs = zip(self.values.tolist(), self.residuals.tolist(), strict=True)
+        words = [f"{value:.6g} ± {residual:.2g}" for value, residual in pairs]
+        if len(words) > _PRINTED:
+            words[_PRINTED - 1 : -1] = ["..."]
+        return ", ".join(words) + ("" if self.converged else " (NOT converged)")
 
 
 def require_room_for_eigenpairs(k: int, like: Tensor) -> None:
@@ -133,7 +152,7 @@ def largest_eigenpairs(
                     bar.update()
                     ritz, coordinates = krylov.ritz()
                     value, residual = ritz[-1].item(), krylov.residual * abs(coordinates[-1, -1])
-                    floor = max(floor, _RITZ_ROUNDINGS * resolution(like) * ritz.abs().max().item())
+                    floor = max(floor, rounding(like) * ritz.abs().max().item())
                     is_sharp = bool(residual <= rtol * abs(value) + floor)
                     has_grown = spent + krylov.size >= _FEWEST_STEPS
                     is_done = krylov.is_invariant or (is_sharp and has_grown)
@@ -149,7 +168,7 @@ def largest_eigenpairs(
 def quadrature(
     product: Product, like: Tensor, probes: int, steps: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    """Nodes and weights that integrate over the eigenvalues, with a row for each random probe."""
+    """Nodes and weights that integrate over the eigenvalues, each ``(probes, steps)``."""
     nodes, weights = torch.zeros(2, probes, steps, dtype=torch.float64, device="cpu")
     with progress("spectral density", probes * steps) as bar:
         for probe in range(probes):

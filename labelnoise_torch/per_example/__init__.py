@@ -1,18 +1,20 @@
-"""The gradient of each example, read from the autograd graph of a whole batch."""
+"""The gradient of each example, read from the autograd graph of a whole batch.
 
-from .directions import for_sampling
-from .factors import Factor
-from .head import find_head, matrix_products
-from .jacobian import ExampleJacobian
-from .norms import ExampleNorms
-from .operands import Layout, Matrix, Operand, Signs, Table, chunks
-from .passes import ExamplePasses
-from .recall import scaled
+Start at ``passes.py``. It finds the pair of factors (``factors.py``) of each use of a weight, and
+reduces it to norms, squares or Gram blocks (``reductions.py``).
+"""
+
+from .factors import Layout, Matrix, Signs, Table, Use, chunks, dots, squared_norms
+from .passes import ExampleJacobian, ExampleNorms, ExamplePasses, ExampleSquares, for_sampling
+from .probes import WATCHED_PROBES, Probe, ProbeSites
+from .reductions import Factor
 from .rowwise import rowwise_layers
 from .separation import Separation, separate, undivided
-from .squares import ExampleSquares, Squares
+from .sites import CHANGED_FIELD_ERRORS
 
 __all__ = [
+    "CHANGED_FIELD_ERRORS",
+    "WATCHED_PROBES",
     "ExampleJacobian",
     "ExampleNorms",
     "ExamplePasses",
@@ -20,17 +22,17 @@ __all__ = [
     "Factor",
     "Layout",
     "Matrix",
-    "Operand",
+    "Probe",
+    "ProbeSites",
     "Separation",
     "Signs",
-    "Squares",
     "Table",
+    "Use",
     "chunks",
-    "find_head",
+    "dots",
     "for_sampling",
-    "matrix_products",
     "rowwise_layers",
-    "scaled",
     "separate",
+    "squared_norms",
     "undivided",
 ]

@@ -1,110 +1,340 @@
-"""What some parameters add to the Gram matrix ``A Aᵀ``, between the examples of two batches."""
+"""Each example's gradient of a weight, as a pair of factors.
 
+A layer applies its weight at some positions ``t`` of each example: one in an MLP, every token of
+a sequence, every patch of an image. With ``aₜ`` the layer's input there, and ``δₜ`` the gradient at
+its output, the gradient of that example is
+
+    Σₜ δₜ aₜᵀ        a: (examples, groups, positions, fan_in)
+                     δ: (examples, groups, positions, fan_out)
+
+The graph has saved ``a``, and one backward pass of the whole batch gives ``δ``. Only a grouped
+convolution has more than one group. For a bias or a scale the product is entry by entry.
+"""
+
+import math
 from abc import ABC, abstractmethod
-from typing import Self
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
-from .operands import Table, Weight, chunks
+from ..support.internals import Node, output_shape, saved
 
-# A product of two factors is also weighted and summed, which costs as much as this many terms.
-_SUMMING = 16
-_GRADIENT_NUMBERS = 2**24
+# Numbers in a temporary: near the cache's size on a CPU, and enough to fill a GPU.
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**20, 2**27
+# Repeated tokens make the matrix of overlaps singular, so its diagonal is raised by this share.
+_JITTER = 1e-9
 
-
-class Factor(ABC):
-    numbers: int  # that it holds
-
-    @abstractmethod
-    def add_to(self, block: Tensor, other: Self) -> int:
-        """Add to a block that has its rows and the other's columns, and return the work in flops.
-
-        Where the other is itself, only the lower triangle has to be right.
-        """
+ALL = slice(None)
+Signs = Callable[[Sequence[int]], Tensor]  # draws ±1 in a given shape
 
 
-def _add_lower(block: Tensor, left: Tensor, right: Tensor, is_symmetric: bool) -> int:
-    for rows in chunks(len(left), len(right), block.device):
-        columns = slice(rows.stop if is_symmetric else None)
-        block[rows, columns].addmm_(left[rows], right[columns].T)
-    return (2 - is_symmetric) * block.numel() * left.shape[1]
+def chunk_size(device: torch.device) -> int:
+    """The numbers that one temporary may hold."""
+    return _CPU_CHUNK if device.type == "cpu" else _ACCELERATOR_CHUNK
 
 
-class RowFactor(Factor):
-    """The gradients themselves, of shape ``(examples, outputs, entries)``."""
-
-    def __init__(self, gradients: Tensor) -> None:
-        self._rows, self.numbers = gradients.flatten(0, 1), gradients.numel()
-
-    def add_to(self, block: Tensor, other: Self) -> int:
-        return _add_lower(block, self._rows, other._rows, other is self)
+def chunks(count: int, size_each: int, device: torch.device) -> Iterator[slice]:
+    """Slices of ``count`` items of ``size_each`` numbers, so that each fills one temporary."""
+    step = max(1, chunk_size(device) // max(size_each, 1))
+    return (slice(start, start + step) for start in range(0, count, step))
 
 
-class WeightFactor(Factor):
-    """Gradients ``Σₜ δₜ aₜᵀ``, of which two have the inner product ``Σₜₛ (aₜ·aₛ)(δₜ·δₛ)``.
+def squared_norms(tensor: Tensor) -> Tensor:
+    """From ``(n, ...)`` to ``(n,)``."""
+    if tensor.dim() == 1 or tensor.requires_grad:
+        return tensor.square().reshape(len(tensor), -1).sum(1)
+    return torch.linalg.vector_norm(tensor, dim=tuple(range(1, tensor.dim()))).square()
 
-    That form needs ``scales`` of rank one, and takes the nearest such. With many positions, the
-    gradients are formed, a few rows at a time.
+
+def dots(left: Tensor, right: Tensor, count: int | None = None) -> Tensor:
+    """The inner product of each row, or of each of ``count`` blocks of rows, with no temporary."""
+    count = count or len(left)
+    return (left.reshape(count, 1, -1) @ right.reshape(count, 1, -1).mT).view(-1)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a tensor keeps its examples: along ``axis``, in blocks (0 0 1 1) or interleaved
+    (0 1 0 1)."""
+
+    examples: int
+    axis: int = 0
+    interleaved: bool = False
+
+    def arrange(self, tensor: Tensor) -> Tensor:
+        """A view with the examples in a new first dimension."""
+        if self.interleaved:
+            return tensor.unflatten(self.axis, (-1, self.examples)).movedim(self.axis + 1, 0)
+        return tensor.unflatten(self.axis, (self.examples, -1)).movedim(self.axis, 0)
+
+    def restore(self, arranged: Tensor) -> Tensor:
+        """Undo ``arrange``."""
+        return arranged.movedim(0, self.axis + self.interleaved).flatten(self.axis, self.axis + 1)
+
+    def scale(self, tensor: Tensor, factors: Tensor) -> Tensor:
+        """``tensor`` with each example multiplied by its entry of ``factors``."""
+        arranged = self.arrange(tensor)
+        return self.restore(arranged * factors.view(-1, *[1] * (arranged.dim() - 1)))
+
+
+class Use(ABC):
+    """One use of a weight: it enters the operation ``node`` as input number ``slot``.
+
+    The weight, of the given ``shape``, is a parameter or is computed from parameters alone.
+    ``source`` is its place in the graph. In all methods, ``delta`` is the gradient at the
+    operation's output, as autograd returns it.
     """
 
-    def __init__(self, weight: Weight, deltas: Tensor, scales: Tensor | None) -> None:
-        self._inputs = weight._inputs(slice(None)).detach()
-        self._is_table, self._scales = isinstance(weight, Table), scales
-        self._inputs = self._inputs if self._is_table else self._inputs.to(deltas.dtype)
-        self._deltas = deltas  # (examples, outputs, groups, positions, fan_out)
-        self.numbers = self._inputs.numel() + deltas.numel()
+    variant: Hashable = None  # the options that change the rule, each of which is checked once
+    probes_apart = True  # whether ``probe`` gives each example signs of its own
 
-    def add_to(self, block: Tensor, other: Self) -> int:
-        groups, positions, fan_out = self._deltas.shape[2:]
-        by_pairs = positions * other._deltas.shape[3] * (fan_out + _SUMMING)
-        if self._is_table or (groups == 1 and by_pairs < self._inputs.shape[3] * fan_out):
-            return self._add_by_pairs(block, other)
-        return self._add_by_gradients(block, other)
+    def __init__(self, node: Node, slot: int, layout: Layout) -> None:
+        self.node, self.slot, self.layout = node, slot, layout
+        self.source = GradientEdge(*node.next_functions[slot])
+        self.shape = output_shape(*node.next_functions[slot])
 
-    def _overlaps(self, other: Self, weights: Tensor | None) -> Tensor:
-        """``aₜ·aₛ``, of shape ``(examples, positions, examples, positions)``."""
-        left, right = self._inputs.flatten(0, 2), other._inputs.flatten(0, 2)
-        if self._is_table:
-            overlaps = (left == right.T) * (1 if weights is None else weights[left])
-        else:
-            overlaps = (left if weights is None else left * weights) @ right.T
-        return overlaps.view(len(self._inputs), -1, *other._inputs.shape[::2])
+    @abstractmethod
+    def gradients(self, delta: Tensor, examples: slice = ALL) -> Tensor:
+        """The gradient of each example, written out: ``(examples, *shape)``."""
 
-    def _add_by_pairs(self, block: Tensor, other: Self) -> int:
-        left, right, by_input = self._deltas[:, :, 0], other._deltas[:, :, 0], None
-        if self._scales is not None:
-            # In the logarithm, as the scales of Adam span many decades.
-            logarithms = self._scales[0].log()
-            by_input = (logarithms.mean(0) - logarithms.mean()).exp()
-            left = left * logarithms.mean(1).exp()
-        overlaps, width, flops = self._overlaps(other, by_input), left.shape[1], 0
-        for rows in chunks(
-            len(left), left.shape[1:3].numel() * right.shape[:3].numel(), left.device
-        ):
-            columns = slice(rows.stop if other is self else None)
-            own, theirs = left[rows], right[columns]
-            products = (own.flatten(0, 2) @ theirs.flatten(0, 2).T).view(
-                *own.shape[:3], *theirs.shape[:3]
-            )
-            products *= overlaps[rows, None, :, columns, None]
-            sums = products if own.shape[2] * theirs.shape[2] == 1 else products.sum((2, 5))
-            target = block[rows.start * width :][: len(own) * width, : theirs.shape[:2].numel()]
-            target += sums.view(target.shape)
-            flops += 2 * products.numel() * (own.shape[3] + _SUMMING)
-        return flops
+    @abstractmethod
+    def probe(self, like: Tensor, signs: Signs) -> Tensor:
+        """A random change of the output, with the covariance that ±1 on the weight would give
+        within each example. It broadcasts to ``like``, the output as arranged by example."""
 
-    def _gradients(self, rows: slice) -> Tensor:
-        gradients = torch.einsum("nkgto,ngti->nkgoi", self._deltas[..., rows], self._inputs)
-        if self._scales is not None:
-            gradients *= self._scales[:, rows].sqrt()
-        return gradients.reshape(self._deltas.shape[:2].numel(), -1)
 
-    def _add_by_gradients(self, block: Tensor, other: Self) -> int:
-        groups, positions, fan_out = self._deltas.shape[2:]
-        step, flops = max(1, _GRADIENT_NUMBERS // (len(block) * groups * self._inputs.shape[3])), 0
-        for start in range(0, fan_out, step):
-            left = self._gradients(rows := slice(start, start + step))
-            right = left if other is self else other._gradients(rows)
-            flops += _add_lower(block, left, right, other is self) + 2 * positions * left.numel()
-        return flops
+class Broadcast(Use):
+    """``output += weight * a``, with the weight broadcast: biases, scales, tables of positions.
+
+    ``aligned_shape`` is the weight's shape with as many dimensions as the output. ``find_input``
+    gives ``a``, which is 1 without it.
+    """
+
+    def __init__(
+        self,
+        node: Node,
+        slot: int,
+        layout: Layout,
+        aligned_shape: Sequence[int],
+        find_input: Callable[[], Tensor | float] | None = None,
+        variant: Hashable = None,
+    ) -> None:
+        super().__init__(node, slot, layout)
+        self._aligned_shape, self._find_input = tuple(aligned_shape), find_input
+        self.variant = variant
+
+    @cached_property
+    def _input(self) -> Tensor | float:
+        return 1.0 if self._find_input is None else self._find_input()
+
+    def gradients(self, delta: Tensor, examples: slice = ALL) -> Tensor:
+        terms = self.layout.arrange(delta)[examples]
+        if isinstance(self._input, Tensor):
+            terms = terms * self.layout.arrange(self._input.expand_as(delta))[examples]
+        summed = terms.sum_to_size(len(terms), *self._aligned_shape).reshape(-1, *self.shape)
+        if isinstance(self._input, Tensor) or self._input == 1:
+            return summed
+        return summed * self._input
+
+    def probe(self, like: Tensor, signs: Signs) -> Tensor:
+        probe = signs((len(like), *self._aligned_shape))
+        if isinstance(self._input, Tensor):
+            return probe * self.layout.arrange(self._input.expand(output_shape(self.node)))
+        return probe if self._input == 1 else probe * self._input
+
+
+class Weight(Use):
+    """A matrix that is applied at ``positions`` places in each example. ``inputs`` and ``deltas``
+    are its pair of factors."""
+
+    positions: int
+    fan_in: int
+    fan_out: int
+    groups = 1
+    _is_input_major = True  # its entries lie as (groups, fan_in, fan_out), and not transposed
+
+    def __init__(self, node: Node, slot: int, layout: Layout) -> None:
+        super().__init__(node, slot, layout)
+        self.kept: dict[int, Tensor] = {}  # what the norms reuse of ``a``, for each chunk
+
+    @abstractmethod
+    def inputs(self, examples: slice = ALL) -> Tensor:
+        """``a``, of shape ``(examples, groups, positions, fan_in)``."""
+
+    def deltas(self, delta: Tensor, examples: slice = ALL) -> Tensor:
+        """``δ``, of shape ``(examples, groups, positions, fan_out)``."""
+        return self.layout.arrange(delta)[examples].reshape(-1, 1, self.positions, self.fan_out)
+
+    def overlaps(self, examples: slice) -> Tensor:
+        """``aₜ · aₛ`` within each example and group: ``positions²`` numbers for each."""
+        inputs = self.inputs(examples)
+        return squared_norms(inputs.flatten(0, 1)) if self.positions == 1 else inputs @ inputs.mT
+
+    def as_matrices(self, tensor: Tensor) -> Tensor:
+        """From ``shape`` to ``(groups, fan_out, fan_in)``."""
+        if self._is_input_major:
+            return tensor.reshape(self.groups, self.fan_in, self.fan_out).mT
+        return tensor.reshape(self.groups, self.fan_out, self.fan_in)
+
+    def from_matrices(self, matrices: Tensor) -> Tensor:
+        """From ``(..., groups, fan_out, fan_in)`` to ``(..., *shape)``."""
+        ordered = matrices.mT if self._is_input_major else matrices
+        return ordered.reshape(*matrices.shape[:-3], *self.shape)
+
+    def gradients(self, delta: Tensor, examples: slice = ALL) -> Tensor:
+        return self.from_matrices(self.deltas(delta, examples).mT @ self.inputs(examples))
+
+    @cached_property
+    def _root_of_overlaps(self) -> Tensor | None:
+        """``F`` with ``F Fᵀ = a aᵀ``, if it is smaller than ``a``, so that it needs fewer signs."""
+        if self.positions >= self.fan_in:
+            return None
+        inputs = self.inputs().detach()
+        if self.positions == 1:
+            return torch.linalg.vector_norm(inputs, dim=3, keepdim=True)
+        if inputs.device.type == "mps":  # which has no float64
+            return None
+        wide = inputs.double()
+        overlaps = wide @ wide.mT
+        overlaps.diagonal(0, 2, 3).mul_(1 + _JITTER).add_(torch.finfo(overlaps.dtype).tiny)
+        return torch.linalg.cholesky_ex(overlaps).L.to(inputs.dtype).contiguous()
+
+    def _probe_rows(self, signs: Signs) -> Tensor:
+        """A probe in the shape of ``δ``."""
+        root = self._root_of_overlaps
+        mixer = self.inputs().detach() if root is None else root
+        drawn = signs((*mixer.shape[:2], mixer.shape[3], self.fan_out))
+        return drawn * mixer if mixer.shape[2:] == (1, 1) else mixer @ drawn
+
+
+class Matrix(Weight):
+    """``input @ weight``, as in a linear layer."""
+
+    def __init__(self, node: Node, slot: int, layout: Layout, input: Tensor) -> None:
+        super().__init__(node, slot, layout)
+        self.input = input.to_dense()
+        self.positions = len(input) // layout.examples
+        self.fan_in, self.fan_out = self.shape[0], math.prod(self.shape[1:])
+
+    def inputs(self, examples: slice = ALL) -> Tensor:
+        return self.layout.arrange(self.input)[examples, None]
+
+    def probe(self, like: Tensor, signs: Signs) -> Tensor:
+        return self._probe_rows(signs).reshape(like.shape)
+
+
+class Table(Weight):
+    """``weight[tokens]``, as in an embedding: ``a`` is one-hot, and is kept as its indices."""
+
+    def __init__(self, node: Node, slot: int, layout: Layout) -> None:
+        super().__init__(node, slot, layout)
+        self.tokens = layout.arrange(saved(node, "indices").long()).reshape(layout.examples, -1)
+        # "No padding" is saved as −1, read without its sign.
+        padding = saved(node, "padding_idx")
+        self._padding = self.variant = padding if padding < 2**62 else -1
+        self.positions, (self.fan_in, self.fan_out) = self.tokens.shape[1], self.shape
+
+    def _without_padding(self, rows: Tensor, examples: slice = ALL) -> Tensor:
+        if self._padding < 0:
+            return rows
+        return rows * (self.tokens[examples] != self._padding)[..., None]
+
+    def inputs(self, examples: slice = ALL) -> Tensor:
+        """The indices, of shape ``(examples, 1, positions, 1)``."""
+        return self.tokens[examples, None, :, None]
+
+    def deltas(self, delta: Tensor, examples: slice = ALL) -> Tensor:
+        return self._without_padding(super().deltas(delta, examples)[:, 0], examples)[:, None]
+
+    def overlaps(self, examples: slice) -> Tensor:
+        indices = self.inputs(examples)
+        return indices == indices.mT
+
+    def gradients(self, delta: Tensor, examples: slice = ALL) -> Tensor:
+        tokens, rows = self.tokens[examples], self.deltas(delta, examples)
+        offsets = torch.arange(len(tokens), device=tokens.device)[:, None] * self.fan_in
+        total = rows.new_zeros(len(tokens) * self.fan_in, self.fan_out)
+        total.index_add_(0, (tokens + offsets).flatten(), rows.flatten(0, 2))
+        return total.view(-1, *self.shape)
+
+    def probe(self, like: Tensor, signs: Signs) -> Tensor:
+        rows = signs((*self.tokens.shape, self.fan_out)).flatten(0, 1)[self.first_places]
+        return self._without_padding(rows).view(like.shape)
+
+    @cached_property
+    def first_places(self) -> Tensor:
+        """For each example and position, the flat place at which that token first occurs there."""
+        ordered, order = self.tokens.sort(stable=True)
+        starts = torch.searchsorted(ordered.contiguous(), self.tokens.contiguous())
+        offsets = torch.arange(len(order), device=order.device)[:, None] * self.positions
+        return order.gather(1, starts) + offsets
+
+
+class Kernel(Weight):
+    """A convolution of any dimension: ``a`` holds the patches of the input. In a transposed one
+    the roles are swapped, and ``δ`` holds the patches of the output."""
+
+    def __init__(self, node: Node, slot: int, layout: Layout) -> None:
+        super().__init__(node, slot, layout)
+        self._input, self.groups = saved(node, "input"), saved(node, "groups")
+        self._is_transposed = self._is_input_major = bool(saved(node, "transposed"))
+        # One number stands for all axes.
+        self._geometry = [
+            (tuple(saved(node, name)) * len(self.shape))[: len(self.shape) - 2]
+            for name in ("stride", "padding", "dilation")
+        ]
+        self.variant = *self._geometry, self._is_transposed, self.groups > 1
+        unpatched = self._input.shape if self._is_transposed else output_shape(node)
+        self._grid = tuple(unpatched[2:])
+        self.positions = len(self._input) // layout.examples * math.prod(self._grid)
+        sides = math.prod(self.shape[1:]), self.shape[0] // self.groups
+        self.fan_in, self.fan_out = sides[::-1] if self._is_transposed else sides
+        self.probes_apart = not self._is_transposed
+
+    def _by_position(self, tensor: Tensor, examples: slice, as_patches: bool) -> Tensor:
+        images = self.layout.arrange(tensor)[examples]
+        if as_patches:
+            strides, paddings, dilations = self._geometry
+            if any(paddings):
+                images = F.pad(images, [side for pad in reversed(paddings) for side in (pad, pad)])
+            axes = zip(self.shape[2:], strides, dilations, self._grid, strict=True)
+            for axis, (size, stride, dilation, length) in enumerate(axes, 3):
+                windows = images.unfold(axis, (size - 1) * dilation + 1, stride)
+                images = windows.narrow(axis, 0, length)[..., ::dilation]
+        grid = range(3, 3 + len(self._grid))
+        order = (0, 2, *range(grid.stop, images.dim()), 1, *grid)
+        return images.permute(order).reshape(len(images), self.groups, -1, self.positions).mT
+
+    def inputs(self, examples: slice = ALL) -> Tensor:
+        return self._by_position(self._input, examples, as_patches=not self._is_transposed)
+
+    def deltas(self, delta: Tensor, examples: slice = ALL) -> Tensor:
+        return self._by_position(delta, examples, as_patches=self._is_transposed)
+
+    def probe(self, like: Tensor, signs: Signs) -> Tensor:
+        if self.probes_apart and len(like) > 1:
+            rows = self._probe_rows(signs).unflatten(2, (like.shape[1], -1))
+            return rows.permute(0, 2, 1, 4, 3).reshape(like.shape)
+        kernel, (stride, padding, dilation) = signs(self.shape), self._geometry
+        axes = zip(like.shape[3:], self._grid, self.shape[2:], *self._geometry, strict=True)
+        output_padding = [
+            out - (length - 1) * step + 2 * pad - gap * (size - 1) - 1 if self._is_transposed else 0
+            for out, length, size, step, pad, gap in axes
+        ]
+        image = torch.convolution(
+            self._input.detach(),
+            kernel,
+            None,
+            stride,
+            padding,
+            dilation,
+            self._is_transposed,
+            output_padding,
+            self.groups,
+        )
+        return self.layout.arrange(image)

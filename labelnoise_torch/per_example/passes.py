@@ -1,31 +1,64 @@
-"""Backward passes that keep the examples' gradients apart, for sums of their squares."""
+"""Backward passes of a whole batch that keep the examples' gradients apart.
 
+For example ``i``, let ``Jᵢ`` be the Jacobian of its outputs, and ``Sᵢ Sᵢᵀ`` the Hessian of its loss
+in them. The Gauss-Newton matrix is ``G = Σᵢ Jᵢᵀ Sᵢ Sᵢᵀ Jᵢ``. A backward pass from the cotangents
+``Sᵢ εᵢ`` gives every ``gᵢ = Jᵢᵀ Sᵢ εᵢ`` at once, and then
+
+    tr G = E Σᵢ ‖gᵢ‖²        diag G = E Σᵢ gᵢ²
+
+for ``εᵢ`` of random signs. The same holds exactly with a sum over the unit vectors ``εᵢ`` in the
+place of the mean. Those are the *directions*: the columns of ``Sᵢ``, about one for each class.
+A parameter's *place* is its index among the trainable ones.
+"""
+
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial, reduce
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ..losses import Root
+from ..losses import Root, SoftmaxRoot, WideSoftmaxRoot
 from ..objective import BatchLoss, CheckCache
-from ..support.graph import backward
-from .directions import Directions
-from .operands import Layout
+from ..support.graph import backward, filled
+from ..support.internals import output_shape
+from ..support.randomness import signs
+from .factors import Layout, Use, Weight, chunks, squared_norms
+from .reductions import Factor, TiedUses, norms, squares, tied_norms, tied_squares
 from .separation import Deltas, separate
 
 T = TypeVar("T")
 
+# Probes that are kept for the directions that are left, so that their variance can be judged.
+_FEWEST_PROBES = 4
+# Enumerating more discards the probes so far, so it has to cut the variance to this share.
+_WORTHWHILE = 0.7
+# A sequence with more directions than this has no few that hold most of its curvature.
+_MOST_TO_SORT = 256
+
+
+def for_sampling(roots: Sequence[Root], examples: int) -> list[Root]:
+    """Roots of the same Hessians that are quicker to probe, where enumerating would not pay."""
+
+    def is_large(root: Root) -> bool:
+        has_several_terms = root.shape[:-1].numel() > examples
+        return has_several_terms and root.shape.numel() > _MOST_TO_SORT * examples
+
+    return [r.wide() if isinstance(r, SoftmaxRoot) and is_large(r) else r for r in roots]
+
 
 class ExamplePasses(ABC, Generic[T]):
-    """Some square of ``Jᵢᵀ Sᵢ εᵢ``, for every example ``i`` in one pass.
+    """Passes over one batch, each of which ends in some reduction of the ``gᵢ``.
 
-    Its mean over ±1 vectors ``ε`` equals its sum over the basis vectors.
+    The directions of all ``roots`` are numbered in one run, and a set of them is a tensor of such
+    numbers with a row for each example. ``width`` is the number that each example has.
     """
 
-    _concentrates = True  # whether any root of the same Hessian will do
+    _may_change_roots = True  # whether any root of the same Hessian will do
 
     def __init__(
         self,
@@ -34,42 +67,272 @@ class ExamplePasses(ABC, Generic[T]):
         checks: CheckCache,
         generator: torch.Generator,
     ) -> None:
-        self._outputs, self._leaves = batch.outputs, batch.leaves
-        roots = [root.concentrated() for root in roots] if self._concentrates else roots
-        self.directions = Directions(roots, self._leaves[0], generator)
-        self.separation, deltas = separate(
-            batch, self.directions.random(), checks.rules, generator, checks.separations
-        )
+        self._outputs, self._leaves, self._generator = batch.outputs, batch.leaves, generator
+        self._roots = [root.concentrated() for root in roots] if self._may_change_roots else roots
+        self._sizes = [root.shape.numel() for root in self._roots]
+        self.separation, deltas = separate(batch, self._random(), checks, generator)
+        # The check has made a pass with random signs, which serves as the first probe.
         self._spare_deltas = None if self.separation.pooled else deltas
         self._nodes = self.separation.nodes
-        # Pooled parameters tie the examples' estimates together, so they count as one.
+        # Pooled parameters tie the examples' estimates together, so the batch counts as one.
         self.layout = Layout(1) if self.separation.pooled else self.separation.layout
-        self.quick_backward: Callable[..., list[Tensor | None]] = backward  # without a graph
-
-    @abstractmethod
-    def _squared(self, deltas: Deltas, pooled: dict[int, Tensor]) -> T:
-        """From the gradients at the sites, and the dense ones of the pooled parameters."""
+        self.width = sum(self._sizes) // self.layout.examples
+        # For passes that build no graph. An accelerator may put a quicker one here.
+        self.backward: Callable[..., list[Tensor | None]] = backward
 
     def sample(self, without: Tensor | None = None) -> T:
-        """One probe of all directions but those that are left out."""
+        """The result for random signs on all directions, or on all but those left out."""
         deltas, self._spare_deltas = self._spare_deltas, None
         if not deltas or without is not None:
-            return self._pass(self.directions.random(without))
+            return self._pass(self._random(without))
         with torch.no_grad():
-            return self._squared(deltas, {})
+            return self._reduce(deltas, {})
 
     def enumerated(self, chosen: Tensor | None = None, create_graph: bool = False) -> Iterator[T]:
-        """One result for each chosen direction. All of them add up to the exact value."""
+        """The result for each chosen direction, by default for all. Their sum is exact."""
         self._spare_deltas = None
-        for column in (self.directions.by_example(self.layout) if chosen is None else chosen).T:
-            yield self._pass(self.directions.single(column), create_graph)
+        for column in (self._directions() if chosen is None else chosen).T:
+            unit = self._leaves[0].new_zeros(sum(self._sizes)).index_fill_(0, column, 1)
+            yield self._pass(self._cotangents(unit), create_graph)
+
+    @abstractmethod
+    def _reduce(self, deltas: Deltas, pooled: dict[int, Tensor]) -> T:
+        """From ``δ`` at each site, and the whole batch's gradient of each pooled parameter."""
 
     def _pass(self, cotangents: list[Tensor], create_graph: bool = False) -> T:
         places = self.separation.pooled
         edges = [GradientEdge(node, 0) for node in self._nodes]
-        run = partial(backward, create_graph=True) if create_graph else self.quick_backward
+        run = partial(backward, create_graph=True) if create_graph else self.backward
         found = run(self._outputs, [*edges, *(self._leaves[place] for place in places)], cotangents)
         with torch.set_grad_enabled(create_graph):
             pairs = zip(places, found[len(edges) :], strict=True)
             pooled = {place: each.to_dense() for place, each in pairs if each is not None}
-            return self._squared(dict(zip(self._nodes, found, strict=False)), pooled)
+            return self._reduce(dict(zip(self._nodes, found, strict=False)), pooled)
+
+    def _cotangents(self, vector: Tensor) -> list[Tensor]:
+        pieces = zip(self._roots, vector.split(self._sizes), strict=True)
+        return [root.apply(piece.view(root.shape)) for root, piece in pieces]
+
+    def _random(self, without: Tensor | None = None) -> list[Tensor]:
+        vector = signs((sum(self._sizes),), self._leaves[0], self._generator)
+        if without is not None:
+            vector[without] = 0
+        return self._cotangents(vector)
+
+    def _directions(self) -> Tensor:
+        """All of them: ``(examples, width)``."""
+        numbers = torch.arange(sum(self._sizes), device=self._leaves[0].device)
+        if self.layout.examples == 1:
+            return numbers[None]
+        pieces = zip(self._roots, numbers.split(self._sizes), strict=True)
+        return torch.cat([self.layout.arrange(n.view(r.shape)).flatten(1) for r, n in pieces], 1)
+
+    def _written_out(self, deltas: Deltas, places: Sequence[int]) -> Iterator[list[Tensor]]:
+        """Each example's gradient of these parameters, for a chunk of the examples at a time.
+
+        Autograd carries it from the uses back to the parameters, so they may be transformed.
+        """
+        by_source: dict[GradientEdge, list[tuple[Use, Tensor]]] = defaultdict(list)
+        for use, delta in _with_deltas(self.separation.uses_of(places), deltas):
+            by_source[use.source].append((use, delta))
+        if not by_source:
+            return
+        leaves, create_graph = [self._leaves[place] for place in places], torch.is_grad_enabled()
+
+        def carry_back(*gradients: Tensor) -> list[Tensor]:
+            return filled(backward(list(by_source), leaves, gradients, create_graph), leaves)
+
+        # A weight can be far larger than its parameters, as a product of thin matrices is.
+        size = sum(leaf.numel() for leaf in leaves)
+        size += sum(math.prod(own[0][0].shape) for own in by_source.values())
+        for examples in chunks(self.separation.layout.examples, size, leaves[0].device):
+            gradients = [
+                reduce(torch.add, (use.gradients(delta, examples) for use, delta in own))
+                for own in by_source.values()
+            ]
+            yield torch.func.vmap(carry_back)(*gradients)
+
+
+def _with_deltas(uses: Iterable[Use], deltas: Deltas) -> TiedUses:
+    """The uses that a gradient has reached."""
+    return [(use, delta) for use in uses if (delta := deltas[use.node]) is not None]
+
+
+class ExampleNorms(ExamplePasses[Tensor]):
+    """Results are ``‖gᵢ‖²``, split by parameter: ``(parameters, examples)``."""
+
+    known_uses: frozenset[Use] = frozenset()  # whose own norms the results leave out
+    _known: Sequence[tuple[int, Use, Tensor]] = ()
+
+    def leave_out(self, known: Sequence[tuple[int, Use, Tensor]]) -> None:
+        """Stop sampling some uses, each given with its place and its ``(examples,)`` norms."""
+        self._known, self.known_uses = known, frozenset(use for _, use, _ in known)
+
+    @property
+    def known(self) -> Tensor:
+        """What the results leave out, in their shape."""
+        return self._stacked({place: own for place, _, own in self._known})
+
+    @property
+    def is_all_known(self) -> bool:
+        return not self.separation.pooled and self.known_uses >= set(self.separation.uses)
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether the roots are made for sampling, so that enumerating a few would not help."""
+        return any(isinstance(root, WideSoftmaxRoot) for root in self._roots)
+
+    def worth_enumerating(self, done: Tensor | None, probes: int, passes: int) -> Tensor | None:
+        """The directions to enumerate after those ``done``, with so many ``probes`` drawn so far
+        and ``passes`` left to spend.
+
+        Of a thousand classes, a few hold most of an example's curvature. A pass for each of them
+        leaves only the light rest to the probes.
+        """
+        left = self.width - (0 if done is None else done.shape[1])
+        most = left if left <= passes else passes - _FEWEST_PROBES
+        if most < 1 or (most < left and self.is_wide):
+            return None
+        numbers = self._directions()
+        weights = torch.cat([root.weights.reshape(-1) for root in self._roots])
+        if done is not None:
+            weights[done] = -1
+        weights = weights[numbers]
+        heaviest, places = weights.topk(most)
+        if most < left:
+            # An example's probes scatter in proportion to the weight that is left to them.
+            total = weights.clamp_min_(0).sum(1, keepdim=True).cpu().double()
+            rest = (total - heaviest.cpu().double().cumsum(1)).square().sum(0)
+            lowest, place = (rest / (passes - torch.arange(1, most + 1, device="cpu"))).min(0)
+            if lowest >= _WORTHWHILE * total.square().sum() / (probes + passes):
+                return None
+            places = places[:, : int(place) + 1]
+        return numbers.gather(1, places)
+
+    def _reduce(self, deltas: Deltas, pooled: dict[int, Tensor]) -> Tensor:
+        separation = self.separation
+        rows = {
+            place: norms(use, delta)
+            for place, use in separation.direct.items()
+            if (delta := deltas[use.node]) is not None and use not in self.known_uses
+        }
+        for place, uses in separation.tied.items():
+            if terms := tied_norms(_with_deltas(uses, deltas), self.known_uses):
+                rows[place] = reduce(torch.add, terms)
+        pieces = [
+            [squared_norms(each) for each in gradients]
+            for gradients in self._written_out(deltas, separation.gathered)
+        ]
+        rows.update(
+            zip(separation.gathered, map(torch.cat, zip(*pieces, strict=True)), strict=False)
+        )
+        rows |= {place: squared_norms(gradient[None]) for place, gradient in pooled.items()}
+        return self._stacked(rows)
+
+    def _stacked(self, rows: dict[int, Tensor]) -> Tensor:
+        if self.separation.pooled:
+            rows = {place: row.sum(0, keepdim=True) for place, row in rows.items()}
+        zero = self._leaves[0].new_zeros(self.layout.examples)
+        return torch.stack([rows.get(place, zero) for place in range(len(self._leaves))])
+
+
+class ExampleSquares(ExamplePasses[dict[int, Tensor]]):
+    """Results are ``Σᵢ gᵢ²``, by the place of each parameter that has any, and in its shape."""
+
+    def _reduce(self, deltas: Deltas, pooled: dict[int, Tensor]) -> dict[int, Tensor]:
+        found = self._of_direct_uses(deltas)
+        for gradients in self._written_out(deltas, self.separation.gathered):
+            for place, each in zip(self.separation.gathered, gradients, strict=True):
+                found[place] = each.square().sum(0) + found.get(place, 0)
+        found |= {place: gradient.square() for place, gradient in pooled.items()}
+        for place, uses in self.separation.tied.items():
+            if reached := _with_deltas(uses, deltas):
+                found[place] = tied_squares(reached)
+        return found
+
+    def _of_direct_uses(self, deltas: Deltas) -> dict[int, Tensor]:
+        """Their weights only pick entries of the parameters, so autograd can put squares back."""
+        places, sources, values = [], [], []
+        for place, use in self.separation.direct.items():
+            if (delta := deltas[use.node]) is not None:
+                places.append(place)
+                sources.append(use.source)
+                values.append(squares(use, delta))
+        leaves = [self._leaves[place] for place in places]
+        placed = backward(sources, leaves, values, create_graph=torch.is_grad_enabled())
+        return dict(zip(places, filled(placed, leaves), strict=True))
+
+
+class ExampleJacobian(ExamplePasses[Deltas]):
+    """The matrix ``A`` with the ``gᵢ`` of all directions as rows, in factors for ``A Aᵀ``.
+
+    Only for a batch that ``is_separable``. Rows go by example, and ``order`` has the number of each
+    row's direction.
+    """
+
+    _may_change_roots = False
+
+    @property
+    def is_separable(self) -> bool:
+        return not self.separation.pooled
+
+    @property
+    def order(self) -> Tensor:
+        return self._directions().flatten()
+
+    def numbers_in_rows(self) -> int:
+        """The size of the factor that writes its gradients out."""
+        rest = self._weights_and_rest()[1]
+        return sum(self._sizes) * sum(self._leaves[place].numel() for place in rest)
+
+    def factors(self, scales: Sequence[Tensor] | None, dtype: torch.dtype) -> dict[int, Factor]:
+        """Those of ``A diag(scales) Aᵀ``: one for each weight matrix, by its place, and one at −1
+        for all other parameters. ``scales`` has a piece for each parameter."""
+        weights, rest = self._weights_and_rest()
+        columns: dict[int, list[Tensor]] = {place: [] for place in weights}
+        rows = []
+        with torch.no_grad():
+            for deltas in self.enumerated():
+                for place, weight in weights.items():
+                    if (delta := deltas[weight.node]) is None:
+                        delta = self._leaves[0].new_zeros(output_shape(weight.node))
+                    columns[place].append(weight.deltas(delta).to(dtype))
+                rows.append(self._flat_gradients(deltas, rest).to(dtype))
+        found = {}
+        for place, weight in weights.items():
+            own = None if scales is None else self._as_used(weight, place, scales[place]).to(dtype)
+            found[place] = Factor(torch.stack(columns.pop(place), 1), weight, own)
+        if rest:
+            others = torch.stack(rows, 1)
+            if scales is not None:
+                others *= torch.cat([scales[place].flatten() for place in rest]).sqrt().to(dtype)
+            found[-1] = Factor(others)
+        return found
+
+    def _reduce(self, deltas: Deltas, pooled: dict[int, Tensor]) -> Deltas:
+        return deltas
+
+    def _weights_and_rest(self) -> tuple[dict[int, Weight], list[int]]:
+        """The parameters that are used once as a matrix, and the places of all others."""
+        weights = {p: use for p, use in self.separation.direct.items() if isinstance(use, Weight)}
+        return weights, [place for place in range(len(self._leaves)) if place not in weights]
+
+    def _flat_gradients(self, deltas: Deltas, places: Sequence[int]) -> Tensor:
+        """Of shape ``(examples, entries of those parameters)``."""
+        rows = [
+            torch.cat([each.reshape(len(each), -1) for each in gradients], 1)
+            for gradients in self._written_out(deltas, places)
+        ]
+        if not rows:
+            size = sum(self._leaves[place].numel() for place in places)
+            return self._leaves[0].new_zeros(self.layout.examples, size)
+        return torch.cat(rows)
+
+    def _as_used(self, weight: Weight, place: int, values: Tensor) -> Tensor:
+        """The weight's matrices, were its parameter to hold ``values``. Autograd only maps the
+        other way, so this is the transpose of a backward pass."""
+        with torch.enable_grad():
+            handle = values.new_zeros(weight.shape).requires_grad_()
+            placed = backward([weight.source], [self._leaves[place]], [handle], create_graph=True)
+            (picked,) = filled(backward(placed, [handle], [values]), [handle])
+        return weight.as_matrices(picked)

@@ -1,122 +1,145 @@
-"""Decide, by a test, for which parameters the examples' gradients can be told apart."""
+"""Check for which parameters the examples' gradients can be told apart.
+
+The factors of ``factors.py`` are an example's own only if no other example adds to its ``δ``, as
+one does under batch norm. So the cotangent of each example is scaled by a factor of its own: at a
+site that the examples reach independently, ``δ`` scales by the same factors. A parameter whose site
+fails is *pooled*, which is slower to sample and right for any model.
+"""
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ..objective import BatchLoss, batch_size, leading_shape
-from ..support.graph import backward, members
+from ..objective import BatchLoss, CheckCache, batch_size, leading_shape
+from ..support.failures import Attempt
+from ..support.graph import Graph, backward, kind, members
 from ..support.internals import Node
-from ..support.memory import raise_if_out_of_memory
 from ..support.randomness import generator_for, signs
-from .operands import Layout, Operand, squared_norms
-from .recall import Verdict, confirmed_deltas, scaled, signature, watching_gradients
-from .sites import Sites
-from .spot_check import rules_hold
-from .tied import is_tied_table
+from ..support.rounding import SAME_DERIVATIVE
+from .factors import Layout, Matrix, Table, Use, squared_norms
+from .sites import CHANGED_FIELD_ERRORS, Site, check_rules, find_sites, sole_parameter
 
-_RETRIES = 2
+# A site that proves to hold no examples uncovers the next, which then needs the check too.
+_ATTEMPTS = 3
 # The factors by which examples are scaled span five decades, which magnifies any leak between them.
 _OCTAVES = 16
-# Independent examples pass the test to this accuracy in float32.
-_RTOL = 1e-3
 # If one example alone leaks, its length passes by chance in 1 run of 200. So its direction is
 # compared too, along a few random axes, on which rounding shows more.
-_PROJECTIONS, _PROJECTION_RTOL = 4, 1e-2
+_PROJECTIONS, _PROJECTION_RTOL = 4, 10 * SAME_DERIVATIVE
+# In the short check, half of the examples get this factor. A power of two divides out exactly.
+_LARGE_FACTOR = 2.0**50
+# With no leak, the two halves then have gradients whose sizes differ by less than this.
+_LARGEST_RATIO = 2.0**10
+# The norms of a tied table go by pairs of its uses, so their cost grows with the square.
+_MOST_TIED_USES = 4
 
-Deltas = dict[Node, Tensor | None]
+Deltas = dict[Node, Tensor | None]  # the gradient at the output of each site
 
 
 @dataclass
 class Separation:
-    """The route of each parameter, by its place among the leaves.
+    """How each parameter, by its place among the leaves, gets its per-example gradients.
 
-    ``direct``: used once, so its norms come straight from its operand. ``tied``: a table with a
-    few uses, whose norms come from pairs of them. ``gathered``: otherwise reused or transformed, so
-    per-example gradients are formed from ``operands`` and added. ``pooled``: the examples cannot
-    be told apart, so only the whole batch's gradient is used.
+    Attributes:
+        layout: That of the examples in the model's outputs.
+        direct: Used once, so the factors of that use are all there is to it.
+        tied: A table that is looked up a few times, or is also the output layer.
+        gathered: Otherwise reused or transformed. Their gradients are written out and added.
+        gathered_uses: The uses of all of those.
+        pooled: The examples cannot be told apart, so the whole batch's gradient stands for them.
     """
 
-    layout: Layout  # of the outputs
-    direct: dict[int, Operand] = field(default_factory=dict)
-    tied: dict[int, list[Operand]] = field(default_factory=dict)
+    layout: Layout
+    direct: dict[int, Use] = field(default_factory=dict)
+    tied: dict[int, list[Use]] = field(default_factory=dict)
     gathered: list[int] = field(default_factory=list)
-    operands: list[Operand] = field(default_factory=list)
+    gathered_uses: list[Use] = field(default_factory=list)
     pooled: list[int] = field(default_factory=list)
 
     @property
-    def all_operands(self) -> list[Operand]:
-        return list(chain(self.direct.values(), *self.tied.values(), self.operands))
+    def uses(self) -> list[Use]:
+        return list(chain(self.direct.values(), *self.tied.values(), self.gathered_uses))
 
-    def operands_of(self, places: Sequence[int]) -> list[Operand]:
-        own = [self.direct[place] for place in places if place in self.direct]
-        own += [use for place in places for use in self.tied.get(place, ())]
-        has_gathered = not set(places).isdisjoint(self.gathered)
-        return list(dict.fromkeys(own + self.operands * has_gathered))
+    def uses_of(self, places: Sequence[int]) -> list[Use]:
+        found = [self.direct[place] for place in places if place in self.direct]
+        found += [use for place in places for use in self.tied.get(place, ())]
+        if not set(places).isdisjoint(self.gathered):
+            found += self.gathered_uses
+        return list(dict.fromkeys(found))
 
     @property
     def nodes(self) -> list[Node]:
-        """Those at whose outputs the gradient is needed."""
-        return list(dict.fromkeys(operand.node for operand in self.all_operands))
+        """Those at whose outputs ``δ`` is needed."""
+        return list(dict.fromkeys(use.node for use in self.uses))
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """What the check found, for a later graph of the same form. Nodes are given by their numbers:
+    the ``rejected`` hold no examples, and those with ``layouts`` have passed."""
+
+    layout: Layout
+    rejected: list[int]
+    layouts: dict[int, Layout]
 
 
 def separate(
     batch: BatchLoss,
     cotangents: Sequence[Tensor],
-    verdicts: dict[Hashable, bool],
+    checks: CheckCache,
     generator: torch.Generator,
-    earlier: dict[int, tuple[Hashable, Verdict]] | None = None,
+    remember: bool = True,
 ) -> tuple[Separation, Deltas]:
-    """Also returns the gradient at each site for ``cotangents``, which the test needed anyway.
+    """The separation, and the ``δ`` of the ``cotangents``, which the check needed anyway.
 
-    What it finds is kept in ``earlier``, for the next measurement on this batch. Nothing is drawn
-    from ``generator``, so that the probes are the same whether or not the test runs.
+    With ``remember``, the next measurement on this batch makes only a short check. Nothing is drawn
+    from ``generator``, so that the probes are the same whichever check runs.
     """
 
     def find() -> tuple[Separation, Deltas]:
-        seed, form = generator.initial_seed(), signature(batch)
-        known: dict[int, Any] = {} if earlier is None else earlier
-        known_form, verdict = known.pop(batch.index, (None, None))
-        found = _recalled(batch, cotangents, verdict, seed) if known_form == form else None
+        seed, form = generator.initial_seed(), _form(batch)
+        earlier = checks.separations if remember else {}
+        earlier_form, outcome = earlier.pop(batch.index, (None, None))
+        found = None
+        if outcome is not None and earlier_form == form:
+            found = _short_check(batch, cotangents, outcome, seed)
         if found is not None:
             (separation, deltas), is_lasting = found, True
         else:
-            with watching_gradients(batch.output_graph) as flows:
-                for_test = generator_for(generator.device, seed, "test")
-                separation, deltas, verdict = _best(batch, cotangents, for_test)
+            with _watching_gradients(batch.output_graph) as flows:
+                own_generator = generator_for(generator.device, seed, "test")
+                separation, deltas, outcome = _full_check(batch, cotangents, own_generator)
             # A gate that is still at zero would have hidden whatever lies behind it.
             is_lasting = bool(flows and torch.stack(flows).all())
         if is_lasting:
-            known[batch.index] = form, verdict
+            earlier[batch.index] = form, outcome
         if separation.pooled and batch_size(batch.batch) == 1:
             return _undivided(batch), {}
         return separation, deltas
 
-    return _checked(batch, verdicts, find)
+    return _or_all_pooled(batch, checks, find)
 
 
-def undivided(batch: BatchLoss, verdicts: dict[Hashable, bool]) -> Separation:
+def undivided(batch: BatchLoss, checks: CheckCache) -> Separation:
     """With the whole batch as one example, which is right whatever the model does."""
-    return _checked(batch, verdicts, lambda: (_undivided(batch), {}))[0]
+    return _or_all_pooled(batch, checks, lambda: (_undivided(batch), {}))[0]
 
 
-def _checked(
-    batch: BatchLoss, verdicts: dict[Hashable, bool], find: Callable[[], tuple[Separation, Deltas]]
+def _or_all_pooled(
+    batch: BatchLoss, checks: CheckCache, find: Callable[[], tuple[Separation, Deltas]]
 ) -> tuple[Separation, Deltas]:
-    try:
+    """What ``find`` gives, if its rules can be read and agree with autograd."""
+    with Attempt(*CHANGED_FIELD_ERRORS):
         separation, deltas = find()
-        if rules_hold(separation.all_operands, verdicts, batch.leaves[0]):
+        if check_rules(separation.uses, checks, batch.leaves[0]):
             return separation, deltas
-    except Exception as error:
-        # A field that torch has changed can fail in any way, and pooling reads none.
-        raise_if_out_of_memory(error)
     return _all_pooled(batch), {}
 
 
@@ -125,53 +148,82 @@ def _all_pooled(batch: BatchLoss) -> Separation:
 
 
 def _undivided(batch: BatchLoss) -> Separation:
-    sites = Sites(batch.output_graph, 1)
-    found = _routes(sites, Layout(1), {site.node: site.layouts[0] for site in sites.sites})
+    sites, pooled = find_sites(batch.output_graph, 1)
+    layouts = {site.node: site.layouts[0] for site in sites}
+    found = _classified(batch.output_graph, sites, pooled, Layout(1), layouts)
     # For one example, autograd is the quickest to form a gradient.
-    return replace(found, gathered=[], operands=[], pooled=sorted(found.pooled + found.gathered))
+    all_pooled = sorted(found.pooled + found.gathered)
+    return replace(found, gathered=[], gathered_uses=[], pooled=all_pooled)
 
 
-def _recalled(
-    batch: BatchLoss, cotangents: Sequence[Tensor], verdict: Verdict, seed: int
-) -> tuple[Separation, Deltas] | None:
-    rejected, layouts = verdict.on(batch.output_graph)
-    if not layouts:
-        return None  # which may have been an accident of that point
-    sites = Sites(batch.output_graph, verdict.layout.examples, rejected)
-    fitting = {site.node for site in sites.sites if layouts.get(site.node) in site.layouts}
-    if fitting != layouts.keys():
-        return None
-    deltas = confirmed_deltas(batch, verdict.layout, layouts, cotangents, seed)
-    return None if deltas is None else (_routes(sites, verdict.layout, layouts), deltas)
+def _classified(
+    graph: Graph, sites: list[Site], pooled: set[int], layout: Layout, layouts: dict[Node, Layout]
+) -> Separation:
+    """Sort the parameters, given the ``layouts`` of the sites that have passed."""
+    pooled, uses = set(pooled), []
+    for site in sites:
+        for rule in site.rules:
+            if site.node in layouts:
+                uses.append(rule.make(layouts[site.node]))
+            else:
+                pooled.update(members(graph.below[graph.inputs[site.node][rule.slot]]))
+    direct, others = {}, defaultdict(list)
+    for use in uses:
+        if (place := sole_parameter(graph, use)) is not None:
+            direct[place] = use
+        else:
+            for place in set(members(graph.below[use.source.node])) - pooled:
+                others[place].append(use)
+    tied = {place: own for place, own in others.items() if _is_tied_table(own, graph)}
+    gathered = sorted(others.keys() - tied.keys())
+    gathered_uses = list(dict.fromkeys(use for place in gathered for use in others[place]))
+    return Separation(layout, direct, tied, gathered, gathered_uses, sorted(pooled))
 
 
-def _best(
+def _is_tied_table(uses: Sequence[Use], graph: Graph) -> bool:
+    """Whether these are look-ups in one parameter, and at most one product with its transpose."""
+    tables = products = 0
+    for use in uses:
+        source = use.source.node
+        if isinstance(use, Table) and source in graph.parameter_at:
+            tables += 1
+        elif isinstance(use, Matrix) and kind(source) == "TBackward0":
+            products += graph.inputs[source][0] in graph.parameter_at
+    return tables + products == len(uses) <= _MOST_TIED_USES and tables > 0 and products <= 1
+
+
+# The full check: two backward passes for each guess of where the examples lie
+
+
+def _full_check(
     batch: BatchLoss, cotangents: Sequence[Tensor], generator: torch.Generator
-) -> tuple[Separation, Deltas, Verdict]:
-    leaves, graph, best = batch.leaves, batch.output_graph, _all_pooled(batch)
-    deltas: Deltas = {}
-    verdict = Verdict.of(graph, Layout(1), (), {})
+) -> tuple[Separation, Deltas, _Outcome]:
+    """The guess that pools the fewest entries wins. One that pools under half ends the search."""
+    leaves, graph = batch.leaves, batch.output_graph
+    best, deltas, outcome = _all_pooled(batch), Deltas(), _Outcome(Layout(1), [], {})
+    numbers = {node: number for number, node in enumerate(graph.inputs)}
 
     def pooled_size(separation: Separation) -> int:
         return sum(leaves[place].numel() for place in separation.pooled)
 
     for layout in _output_layouts(batch, cotangents):
         rejected: set[Node] = set()
-        for _ in range(1 + _RETRIES):
-            sites = Sites(graph, layout.examples, rejected)
-            layouts, found = _test(batch, sites, layout, cotangents, generator)
-            separation = _routes(sites, layout, layouts)
+        for _ in range(_ATTEMPTS):
+            sites, pooled = find_sites(graph, layout.examples, rejected)
+            layouts, found = _passing_sites(batch, sites, layout, cotangents, generator)
+            separation = _classified(graph, sites, pooled, layout, layouts)
             if pooled_size(separation) < pooled_size(best):
                 best, deltas = separation, found
-                verdict = Verdict.of(graph, layout, rejected, layouts)
+                by_number = {numbers[node]: own for node, own in layouts.items()}
+                outcome = _Outcome(layout, [numbers[node] for node in rejected], by_number)
             # Such as a position table whose length happens to be a multiple of the batch size.
-            mistaken = {s.node for s in sites.sites if s.may_be_shared and s.node not in layouts}
+            mistaken = {s.node for s in sites if s.may_be_shared and s.node not in layouts}
             if not mistaken:
                 break
             rejected |= mistaken
         if 2 * pooled_size(best) < sum(leaf.numel() for leaf in leaves):
             break
-    return best, deltas, verdict
+    return best, deltas, outcome
 
 
 def _output_layouts(batch: BatchLoss, outputs: Sequence[Tensor]) -> list[Layout]:
@@ -183,77 +235,106 @@ def _output_layouts(batch: BatchLoss, outputs: Sequence[Tensor]) -> list[Layout]
         Layout(first, interleaved=True),
     ]
     fitting = [g for g in guesses if all(len(output) % g.examples == 0 for output in outputs)]
-    # With one row each, blocks and turns are the same.
+    # With one row for each example, blocks and interleaving are the same.
     plain = [Layout(g.examples) if g.examples == len(outputs[0]) else g for g in fitting]
     return [guess for guess in dict.fromkeys(plain) if guess.examples > 1]
 
 
-def _test(
+def _passing_sites(
     batch: BatchLoss,
-    sites: Sites,
+    sites: list[Site],
     layout: Layout,
     cotangents: Sequence[Tensor],
     generator: torch.Generator,
 ) -> tuple[dict[Node, Layout], Deltas]:
-    """Scale each example's cotangent by its own factor. Where examples do not meet, the gradient
-    at a site scales by the same factors."""
-    if not sites.sites:
+    """The layout in which each site's ``δ`` scales by example, if there is one, and all ``δ``."""
+    if not sites:
         return {}, {}
     like, examples = cotangents[0], layout.examples
     order = torch.randperm(examples, generator=generator, device=like.device)
     factors = torch.exp2(order.to(like.dtype) * (_OCTAVES / (examples - 1)) - _OCTAVES / 2)
-    outputs = batch.outputs
-    edges = [GradientEdge(site.node, 0) for site in sites.sites]
+    edges = [GradientEdge(site.node, 0) for site in sites]
     for_axes = generator_for(like.device, "axes")
     axes = functools.cache(lambda size: signs((_PROJECTIONS, size), like, for_axes))
 
-    def marks(rows: Tensor) -> Tensor:
+    def sketch(rows: Tensor) -> Tensor:
         rows = rows.reshape(examples, -1)
         return torch.cat([squared_norms(rows).sqrt()[None], axes(rows.shape[1]).to(rows) @ rows.T])
 
-    def all_marks(deltas: Sequence[Tensor | None]) -> Tensor:
-        """For each site and layout, the length of each example's gradient, and its projections."""
+    def sketches(deltas: Sequence[Tensor | None]) -> Tensor:
+        """Lengths and projections: ``(sites and their layouts, 1 + projections, examples)``."""
         rows = (
             torch.zeros_like(factors) if delta is None else guess.arrange(delta)
-            for site, delta in zip(sites.sites, deltas, strict=True)
+            for site, delta in zip(sites, deltas, strict=True)
             for guess in site.layouts
         )
-        return torch.stack([marks(each) for each in rows])
+        return torch.stack([sketch(each) for each in rows])
 
-    found = (
-        all_marks(backward(outputs, edges, [scaled(c, layout, factors) for c in cotangents]))
-        / factors
-    )
-    deltas = backward(outputs, edges, cotangents)
-    expected = all_marks(deltas)
+    found = sketches(backward(batch.outputs, edges, [layout.scale(c, factors) for c in cotangents]))
+    deltas = backward(batch.outputs, edges, cotangents)
+    expected = sketches(deltas)
     lengths = expected[:, :1]
-    rtols = like.new_tensor([_RTOL, *[_PROJECTION_RTOL] * _PROJECTIONS])[:, None]
-    slack = rtols * (lengths + _RTOL * lengths.amax(2, keepdim=True))
-    verdicts = iter(((found - expected).abs() <= slack).all((1, 2)).tolist())
+    rtols = like.new_tensor([SAME_DERIVATIVE, *[_PROJECTION_RTOL] * _PROJECTIONS])[:, None]
+    slack = rtols * (lengths + SAME_DERIVATIVE * lengths.amax(2, keepdim=True))
+    passed = iter(((found / factors - expected).abs() <= slack).all((1, 2)).tolist())
     layouts: dict[Node, Layout] = {}
-    for site in sites.sites:
+    for site in sites:
         for guess in site.layouts:
-            if next(verdicts):
+            if next(passed):
                 layouts.setdefault(site.node, guess)
-    return layouts, {site.node: delta for site, delta in zip(sites.sites, deltas, strict=True)}
+    return layouts, {site.node: delta for site, delta in zip(sites, deltas, strict=True)}
 
 
-def _routes(sites: Sites, layout: Layout, layouts: dict[Node, Layout]) -> Separation:
-    graph, pooled, operands = sites.graph, set(sites.pooled), []
-    for site in sites.sites:
-        for option in site.options:
-            if site.node in layouts:
-                operands.append(option.make(layouts[site.node]))
-            else:
-                pooled.update(members(graph.below[graph.inputs[site.node][option.slot]]))
-    separation, uses = Separation(layout, pooled=sorted(pooled)), defaultdict(list)
-    for operand in operands:
-        if (place := sites.sole_parameter(operand)) is not None:
-            separation.direct[place] = operand
-        else:
-            for place in set(sites.parameters_of(operand)) - pooled:
-                uses[place].append(operand)
-    separation.tied = {place: own for place, own in uses.items() if is_tied_table(own, graph)}
-    separation.gathered = sorted(uses.keys() - separation.tied.keys())
-    separation.operands = list(dict.fromkeys(chain(*(uses[p] for p in separation.gathered))))
-    return separation
+@contextmanager
+def _watching_gradients(graph: Graph) -> Iterator[list[Tensor]]:
+    """Yields, for each gradient that passes inside, whether it has an entry that is not zero."""
+    flows: list[Tensor] = []
+
+    def note(gradients: Sequence[Tensor | None]) -> None:
+        flows.extend(g.any() for g in gradients if g is not None and g.layout == torch.strided)
+
+    with ExitStack() as stack:
+        for node in graph.inputs:
+            stack.enter_context(node.register_prehook(note))
+        yield flows
+
+
+# The short check: within the pass that the first probe needs anyway
+
+
+def _form(batch: BatchLoss) -> Hashable:
+    """The same for one batch at two points, unless the model then takes another path."""
+    graph = batch.output_graph
+    numbers: dict[Node, int] = {node: number for number, node in enumerate(graph.inputs)}
+    wiring = tuple((kind(node), *map(numbers.get, inputs)) for node, inputs in graph.inputs.items())
+    return hash(wiring), *(outputs.shape for outputs in batch.outputs)
+
+
+def _short_check(
+    batch: BatchLoss, cotangents: Sequence[Tensor], outcome: _Outcome, seed: int
+) -> tuple[Separation, Deltas] | None:
+    """The earlier outcome, or ``None`` if two random halves of the batch have begun to interact."""
+    graph, layout, like = batch.output_graph, outcome.layout, cotangents[0]
+    nodes = list(graph.inputs)
+    layouts = {nodes[number]: own for number, own in outcome.layouts.items()}
+    if not layouts:
+        return None  # which may have been an accident of that point
+    sites, pooled = find_sites(graph, layout.examples, {nodes[n] for n in outcome.rejected})
+    if {site.node for site in sites if layouts.get(site.node) in site.layouts} != layouts.keys():
+        return None
+
+    generator = generator_for(like.device, seed, "halves")
+    is_scaled = torch.randperm(layout.examples, generator=generator, device=like.device) % 2 == 0
+    factors = torch.where(is_scaled, _LARGE_FACTOR, 1.0).to(like.dtype)
+    edges = [GradientEdge(node, 0) for node in layouts]
+    found = backward(batch.outputs, edges, [layout.scale(c, factors) for c in cotangents])
+    deltas, sizes = Deltas(), [torch.zeros_like(factors)]
+    for node, own in layouts.items():
+        if (delta := found.pop(0)) is not None:  # popped, so that only one is ever held twice
+            delta = own.scale(delta, 1 / factors)
+            sizes.append(squared_norms(own.arrange(delta)))
+        deltas[node] = delta
+    scaled, others = ((torch.stack(sizes) * half).amax(1) for half in (is_scaled, ~is_scaled))
+    if not (others <= _LARGEST_RATIO**2 * scaled).all():
+        return None
+    return _classified(graph, sites, pooled, layout, layouts), deltas

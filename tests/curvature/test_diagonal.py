@@ -7,20 +7,12 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import labelnoise_torch as ln
-from labelnoise_torch.curvature import diagonal
-from labelnoise_torch.per_example import operands
 
 from ..reference import dense_hessian, mlp
 from .dense import dense_gauss_newton, focal, language_model, of_cross_entropy
 from .zoo import DIFFERENCES, FAST, ZOO, build, cross_entropy
 
 pytestmark = pytest.mark.usefixtures("float64")
-
-
-@pytest.fixture
-def never_tiny(monkeypatch):
-    """These models would get a product with each unit vector, which would test little."""
-    monkeypatch.setattr(diagonal, "_TINY", 0)
 
 
 def true_diagonal(model, loss):
@@ -35,13 +27,13 @@ def coverage(results, truth):
     return (errors <= bars)[bars >= 1e-12].double().mean().item()
 
 
-@pytest.mark.usefixtures("never_tiny")
+@pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("name", [name for name in ZOO if ZOO[name][2] != DIFFERENCES])
-def test_gauss_newton_diagonal_of_every_model(name, monkeypatch):
-    monkeypatch.setitem(operands._CHUNK, "cpu", 40)  # so that there are several chunks
+def test_gauss_newton_diagonal_of_every_model(name):
     model, batch = build(name)
     objective = ln.Objective(model, batch, loss_fn=cross_entropy)
-    found = ln.hessian_diagonal(objective, matrix="gauss_newton")
+    # With a larger budget these models would get a product with each unit vector.
+    found = ln.hessian_diagonal(objective, matrix="gauss_newton", probes=16)
     torch.testing.assert_close(found.value, of_cross_entropy(model.eval(), batch).diagonal())
     assert found.converged and not found.stderr.any() and found.route.startswith("exact per-")
     assert ZOO[name][2] != FAST or (found.probes == 2 and "whole-batch" not in found.route)
@@ -61,12 +53,11 @@ def test_a_tied_table_is_enumerated_where_that_costs_less(length):
     ("name", "options", "route"),
     [
         ("tied", {}, "exact"),
-        ("circular", {"rtol": 1e-4}, "exact"),
-        ("relu_cnn", {}, "exact per-example Gauss-Newton squares + no remainder"),
+        ("grouped_dilated", {"rtol": 1e-4}, "exact"),  # not tiny, but dearer to sample
+        ("relu_cnn", {"probes": 16}, "exact per-example Gauss-Newton squares + no remainder"),
     ],
 )
-def test_exact_routes_of_the_hessian(name, options, route, monkeypatch):
-    monkeypatch.setattr(diagonal, "_TINY", 40)  # between the first two
+def test_exact_routes_of_the_hessian(name, options, route):
     model, batch = build(name)
     found = ln.hessian_diagonal(ln.Objective(model, batch, loss_fn=cross_entropy), **options)
     assert found.route == route and found.converged and not found.stderr.any()

@@ -4,8 +4,8 @@ from matplotlib.figure import Figure
 
 import labelnoise_torch as ln
 
-from ..reference import dense_hessian
-from .zoo import build, cross_entropy
+from .layers import with_hessian
+from .zoo import cross_entropy
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -17,8 +17,7 @@ def with_spectrum(values):
 
 
 def test_top_eigenvalues_match_a_dense_hessian():
-    model, batch = build("attention")
-    hessian = dense_hessian(model, lambda: cross_entropy(model, batch))
+    model, batch, hessian = with_hessian("attention")
     found = ln.top_eigenvalues(
         ln.Objective(model, batch, loss_fn=cross_entropy), k=3, rtol=1e-6, seed=0
     )

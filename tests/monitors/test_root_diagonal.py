@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from labelnoise_torch.per_example.squares import ExampleSquares
 
 import labelnoise_torch as ln
 from labelnoise_torch.curvature.root_diagonal import root_diagonal
 from labelnoise_torch.monitors import trace
 from labelnoise_torch.objective import spec_of
-from labelnoise_torch.per_example.squares import ExampleSquares
 
 from ..curvature.dense import dense_gauss_newton, language_model, of_cross_entropy
 from ..curvature.zoo import cross_entropy

@@ -7,9 +7,10 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 import labelnoise_torch as ln
-from labelnoise_torch.per_example import separation
 
+from ..curvature.zoo import Custom
 from ..reference import dense_hessian, mlp
+from ..spy import Spy
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -71,14 +72,40 @@ def test_one_number_for_every_axis_of_a_convolution(layer, option):
     assert "whole-batch" not in found.route
 
 
-def test_a_leak_between_examples_that_keeps_the_length_of_a_gradient_is_seen(monkeypatch):
-    # Lengths agree by chance on about one seed in 200. Here they are made to agree on all.
-    monkeypatch.setattr(separation, "squared_norms", lambda rows: rows.new_ones(len(rows)))
+def test_a_leak_between_examples_that_keeps_the_length_of_a_gradient_is_seen():
+    """The leak is at right angles to an example's own gradient. Magnified 65,536 times by the
+    check, it turns that gradient by 3%, and lengthens it by less than rounding may."""
 
-    def through_a_hub(model, batch):
-        hidden = model[0](batch[0])
-        return F.cross_entropy(model[1:](hidden + 3 * hidden[:1]), batch[1])
+    def leaking(model, batch):
+        own, other = model(batch[0]).chunk(2, 1)
+        return F.mse_loss(own + 0.03 / 65_536 * other.flip(0), batch[1])
 
-    data = torch.randn(32, 4), torch.randint(3, (32,))
-    objective = ln.Objective(mlp(4, 12, 3), data, loss_fn=through_a_hub)
+    objective = ln.Objective(
+        nn.Linear(4, 12), (torch.randn(2, 4), torch.randn(2, 6)), loss_fn=leaking
+    )
     assert "whole-batch" in ln.hessian_trace(objective, rtol=0.1, seed=0).route
+
+
+def test_independence_is_checked_again_only_if_in_doubt():
+    """A gate at zero hides what lies behind it, so there the full check costs a pass every time."""
+
+    def passes_of_a_second_trace(opening):
+        passes = Spy()
+
+        def gated(module, x):
+            x.register_hook(lambda _: passes(1))
+            return x + module.opening * x.mean(0)
+
+        gate = Custom(gated, opening=opening)
+        model = nn.Sequential(*mlp(3, 6, 6), gate, nn.ReLU(), nn.Linear(6, 3))
+        objective = ln.Objective(model, (torch.randn(6, 3), torch.arange(6) % 3), loss_fn=classify)
+        first = ln.hessian_trace(objective, rtol=0, probes=2, seed=0)
+        passes.items.clear()
+        second = ln.hessian_trace(objective, rtol=0, probes=2, seed=0)
+        count = len(passes.items)
+        assert second.value == pytest.approx(first.value) and "whole-batch" not in first.route
+        gate.opening = 0.01
+        assert "whole-batch" in ln.hessian_trace(objective, rtol=0.1, seed=0).route
+        return count
+
+    assert passes_of_a_second_trace(0.0) == passes_of_a_second_trace(1e-30) + 1

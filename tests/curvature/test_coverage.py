@@ -6,11 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import labelnoise_torch as ln
-from labelnoise_torch.curvature.trace import focus
-from labelnoise_torch.per_example import directions
 
-from ...reference import dense_hessian, mlp
-from .test_parts import flat, language_model
+from ..reference import dense_hessian, mlp
+from .layers import flat, language_model
 
 pytestmark = pytest.mark.usefixtures("float64")
 RUNS, COVERED = 500, 465
@@ -68,7 +66,8 @@ def concave():
 
 
 def sequences(examples=12):
-    tokens, model = torch.randint(9, (examples, 4)), language_model(True, vocabulary=9, width=8)
+    """With so many logits in each that none are enumerated."""
+    tokens, model = torch.randint(45, (examples, 6)), language_model(True, vocabulary=45, width=6)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
     for _ in range(30):
         optimizer.zero_grad()
@@ -87,7 +86,7 @@ CASES = {
     "a penalty": (lambda: trained(loss=penalised), {"rtol": 0.05}, "remainder"),
     "a spent budget": (lambda: trained(16, steps=5), {"rtol": 0, "probes": 3}, "sampled"),
     "many classes": (confident, {"rtol": 0.02}, "sampled"),
-    "stratified": (trained, {"rtol": 0.012}, "stratified"),
+    "stratified": (lambda: trained(96, size=48), {"rtol": 0.006}, "stratified"),
     "deflated": (lambda: trained(32, size=32), {"rtol": 0.004}, "deflated"),
     "sequences": (sequences, {"rtol": 0.08}, "from the remainder"),
     "a few sequences": (lambda: sequences(3), {"rtol": 0.2}, "closed form"),
@@ -102,23 +101,18 @@ CASES = {
 }
 
 
-def runs_and_truth(model, batches, loss, seeds, **options):
+def truth_of(model, batches, loss):
     hessian = dense_hessian(model, lambda: sum(loss(model, batch) for batch in batches))
-    objective = ln.Objective(model, batches, loss_fn=loss)
-    runs = [ln.hessian_trace(objective, seed=seed, **options) for seed in seeds]
-    return runs, hessian.trace().item() / len(batches)
+    return hessian.trace().item() / len(batches)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", CASES)
-def test_two_standard_errors_cover_the_truth(name, monkeypatch):
+def test_two_standard_errors_cover_the_truth(name):
     problem, options, route = CASES[name]
-    if name == "stratified":
-        # Or a problem that is small enough for a test would never be worth the split.
-        monkeypatch.setattr(focus, "_LAUNCH", {"cpu": 0})
-    if "sequences" in name:
-        monkeypatch.setattr(directions, "_MOST_TO_SORT", 0)
-    runs, truth = runs_and_truth(*problem(), range(RUNS), **options)
+    model, batches, loss = problem()
+    truth, objective = truth_of(model, batches, loss), ln.Objective(model, batches, loss_fn=loss)
+    runs = [ln.hessian_trace(objective, seed=seed, **options) for seed in range(RUNS)]
     assert sum(route in run.route for run in runs) > RUNS / 2
     assert all(run.converged for run in runs) or "probes" in options
     misses = [abs(run.value - truth) / (run.stderr + 1e-6 * truth) for run in runs]

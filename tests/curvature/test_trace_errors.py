@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import labelnoise_torch as ln
-from labelnoise_torch.curvature.trace import shortcuts
 
-from ...reference import dense_hessian, mlp
+from ..reference import dense_hessian, mlp
+from .layers import repeated
 
 
 def trained(examples, activation=nn.Tanh, steps=60):
@@ -24,27 +24,42 @@ def trained(examples, activation=nn.Tanh, steps=60):
     return model, x, y
 
 
+def gauss_newton_trace(model, x):
+    """Under cross-entropy, from the Jacobian of each example."""
+    values = {name: value.detach() for name, value in model.named_parameters()}
+    jacobian_of = torch.func.jacrev(lambda p, row: torch.func.functional_call(model, p, row))
+    jacobians = torch.func.vmap(jacobian_of, (None, 0))(values, x)
+    jacobian = torch.cat([each.flatten(2) for each in jacobians.values()], 2)
+    p = model(x).softmax(1)
+    curvature = p.diag_embed() - p[:, :, None] * p[:, None]
+    return (jacobian * (curvature @ jacobian)).sum().item() / len(x)
+
+
+@pytest.mark.parametrize("seeds", [6, pytest.param(30, marks=pytest.mark.long)])
 @pytest.mark.parametrize(("examples", "batch_size"), [(1, 1), (3, 3), (40, 20)])
-def test_the_likely_classes_are_enumerated(float64, examples, batch_size):
+def test_the_likely_classes_are_enumerated(float64, examples, batch_size, seeds):
     model, x = mlp(4, 8, 100, activation=nn.ReLU), torch.randn(examples, 4)
     model[2].weight.data *= 20
     y = torch.arange(examples)
-    truth = dense_hessian(model, lambda: F.cross_entropy(model(x), y)).trace().item()
+    truth = gauss_newton_trace(model, x)  # a ReLU network has no remainder
     batches = list(zip(x.split(batch_size), y.split(batch_size), strict=True))
     objective = ln.Objective(model, batches, criterion=F.cross_entropy)
-    runs = [ln.hessian_trace(objective, rtol=0.02, seed=seed) for seed in range(30)]
-    assert all(run.converged for run in runs) and sum(run.stderr > 0 for run in runs) > 20
+    runs = [ln.hessian_trace(objective, rtol=0.02, seed=seed) for seed in range(seeds)]
+    assert (
+        all(run.converged for run in runs) and sum(run.stderr > 0 for run in runs) > 2 * seeds / 3
+    )
     assert all(abs(run.value - truth) <= 4 * run.stderr + 1e-6 for run in runs)
     # Probes alone would need some thousands, over the number of examples.
-    assert sum(run.probes for run in runs) < 30 * 70
+    assert sum(run.probes for run in runs) < seeds * 70
     assert ln.hessian_trace(objective, rtol=0, seed=0).value == pytest.approx(truth, rel=1e-6)
 
 
-def test_a_few_probes_that_agree_by_chance_end_nothing(float64):
+@pytest.mark.parametrize("seeds", [25, pytest.param(200, marks=pytest.mark.long)])
+def test_a_few_probes_that_agree_by_chance_end_nothing(float64, seeds):
     model, x, y = trained(16, steps=5)
     truth = dense_hessian(model, lambda: F.cross_entropy(model(x), y)).trace().item()
     objective = ln.Objective(model, (x, y), criterion=F.cross_entropy)
-    runs = [ln.hessian_trace(objective, rtol=0, probes=3, seed=seed) for seed in range(200)]
+    runs = [ln.hessian_trace(objective, rtol=0, probes=3, seed=seed) for seed in range(seeds)]
     assert max(abs(run.value - truth) / run.stderr for run in runs) < 4
 
 
@@ -91,15 +106,26 @@ def test_a_near_miss_says_calmly_what_it_reached():
     assert f"reached {100 * reached:.3g}%" in str(near)
 
 
+def test_results_print_as_a_number_and_its_error():
+    model, x, y = trained(9, steps=0)
+    objective = ln.Objective(model, (x, y), criterion=F.cross_entropy)
+    trace = ln.hessian_trace(objective, rtol=0.2, seed=0)
+    assert str(trace) == repr(trace) == f"{trace.value:.6g} ± {trace.stderr:.2g}"
+    found = ln.hessian_diagonal(objective, rtol=0.9, seed=0)
+    ending = f"{found.value.norm():.6g} ± {found.stderr.norm():.2g}"
+    assert str(found) == repr(found) == f"214 entries of norm {ending}"
+    top = ln.top_eigenvalues(objective, k=6, max_iterations=3, seed=0)
+    assert str(top) == repr(top) and str(top).endswith(" (NOT converged)") and len(str(top)) < 100
+    assert str(top).startswith(f"{top.values[0]:.6g} ± {top.residuals[0]:.2g}, ")
+    density = ln.spectral_density(objective, steps=3, seed=0)
+    mean, error = map(float, str(density).partition("mean of ")[2].split(" ± "))
+    assert abs(mean - trace.value / 214) <= 2 * error < 10 * mean
+
+
 @pytest.mark.parametrize("method", ["auto", "hutchinson", "xtrace", "exact"])
 def test_the_gauss_newton_trace(float64, method):
     model, x, y = trained(12, steps=5)
-    values = dict(model.named_parameters())
-    jacobians = torch.func.jacrev(lambda p: torch.func.functional_call(model, p, x))(values)
-    jacobian = torch.cat([each.flatten(2) for each in jacobians.values()], 2)
-    p = model(x).softmax(1)
-    curvature = p.diag_embed() - p[:, :, None] * p[:, None]
-    truth = (jacobian * (curvature @ jacobian)).sum().item() / len(x)
+    truth = gauss_newton_trace(model, x)
     objective = ln.Objective(model, (x, y), criterion=F.cross_entropy)
     found = ln.hessian_trace(objective, method=method, matrix="gauss_newton", seed=0)
     assert abs(found.value - truth) <= 4 * found.stderr + 1e-9 and "Gauss-Newton" in found.route
@@ -109,23 +135,28 @@ def test_the_gauss_newton_trace(float64, method):
         ln.hessian_trace(unknown, method=method, matrix="gauss_newton")
 
 
-@pytest.mark.parametrize("smallest", [0, 2048])
-def test_memory_does_not_grow(smallest, monkeypatch):
-    monkeypatch.setattr(shortcuts, "_SMALLEST", smallest)
-    model, x, y = trained(16, lambda: nn.Sequential(nn.GELU(), nn.LayerNorm(12), nn.Tanh()))
-    objective = ln.Objective(model, [(x, y), (x, y)], criterion=F.cross_entropy)
+@pytest.mark.parametrize("times", [1, 12], ids=["without shortcuts", "with shortcuts"])
+def test_memory_does_not_grow(times):
+    model, x, y = trained(16, lambda: nn.Sequential(nn.GELU(), nn.LayerNorm(12), nn.Tanh()), 0)
+    batch = repeated((x, y), times)
+    held, streamed = (ln.Objective(model, [batch] * n, criterion=F.cross_entropy) for n in (1, 2))
 
     def live_tensors():
         return sum(type(value) is torch.Tensor for value in gc.get_objects())
 
-    ln.hessian_trace(objective, rtol=0.1)
+    def measure():
+        for objective in (held, streamed):
+            ln.hessian_trace(objective, rtol=0, probes=5)
+            ln.hessian_diagonal(objective, probes=2)
+
+    measure()
     gc.collect()
     # With the collector off, a graph that is held by a cycle would pile up too.
     gc.disable()
     try:
         before = live_tensors()
-        for _ in range(10):
-            ln.hessian_trace(objective, rtol=0, probes=5)
+        for _ in range(2):
+            measure()
         assert live_tensors() <= before
     finally:
         gc.enable()

@@ -9,8 +9,8 @@ from torch import nn
 
 import labelnoise_torch as ln
 
-from ...reference import dense_hessian, mlp
-from .test_parts import language_model
+from ..reference import dense_hessian, mlp
+from .layers import language_model
 
 pytestmark = pytest.mark.usefixtures("float64")
 POPULATION, SUBSETS = 3000, 150
@@ -38,6 +38,7 @@ def unknown_loss():
     return nn.Linear(3, 1), x, x[:, :1], lambda z, y: (z - y).cosh().log().mean()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("problem", "size", "batch_size"),
     [(classifier, 64, 64), (padded_text, 48, 48), (unknown_loss, 64, 8)],
@@ -64,6 +65,15 @@ def test_it_is_the_standard_error_of_a_mean(method):
     expected = (2 * x.square().sum(1)).std().item() / 20
     found = ln.hessian_trace(objective, method=method, seed=0)
     assert found.sample_stderr == pytest.approx(expected, rel=0.03)
+
+
+def test_an_unknown_loss_has_that_of_its_batches():
+    x = torch.rand(120, 2, 2)
+    objective = ln.Objective(
+        nn.Linear(2, 1), [(each, each) for each in x], criterion=lambda z, y: z.square().mean()
+    )
+    expected = (2 * x.square().sum(2).mean(1)).std().item() / 120**0.5
+    assert ln.hessian_trace(objective).sample_stderr == pytest.approx(expected, rel=0.05)
 
 
 @pytest.mark.parametrize("is_ratio", [True, False])

@@ -1,6 +1,8 @@
 """The trace is right on any model and any loss."""
 
 import copy
+import itertools
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,11 +10,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import labelnoise_torch as ln
-from labelnoise_torch.objective import spec_of
-from labelnoise_torch.per_example.norms import ExampleNorms
+from labelnoise_torch import accelerators
 
-from ...reference import dense_hessian, fit, mlp, smoothing, trainable
-from ..zoo import DIFFERENCES, FAST, POOLED, ZOO, build, cross_entropy
+from ..reference import dense_hessian, fit, mlp, smoothing, trainable
+from .layers import diagonal_blocks, shares_of, with_hessian
+from .zoo import DIFFERENCES, FAST, POOLED, ZOO, build, cross_entropy
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -25,8 +27,7 @@ def assert_covers(estimate, truth):
 
 @pytest.mark.parametrize("name", ZOO)
 def test_model(name):
-    model, batch = build(name)
-    hessian = dense_hessian(model, lambda: cross_entropy(model, batch))
+    model, batch, hessian = with_hessian(name)
     objective = ln.Objective(model.train(), batch, loss_fn=cross_entropy, batch_statistics=False)
     v = torch.randn(len(hessian))
     torch.testing.assert_close(objective.hvp(v), hessian @ v, rtol=1e-5, atol=1e-6)
@@ -55,22 +56,29 @@ def test_gauss_newton_norms_of_every_parameter(name):
             expected += p[k] * torch.tensor(norms) / len(x)
 
     objective = ln.Objective(model, (x, y), loss_fn=cross_entropy)
-    with spec_of(objective).at(objective.point()) as loss:
-        batch = loss.first()
-        norms = ExampleNorms(batch, batch.roots(), loss.findings, torch.Generator())
-        torch.testing.assert_close(sum(norms.enumerated()).sum(1), expected)
+    for route in (nullcontext, accelerators.disabled):
+        with route():
+            found = ln.hessian_trace(objective, matrix="gauss_newton", rtol=0, seed=0)
+        assert found.route.startswith("exact per-example") and found.stderr == 0
+        torch.testing.assert_close(shares_of(found), expected)
 
 
-@pytest.mark.parametrize("name", ["tanh", "attention", "tied", "group_norm_silu", "free_standing"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "tied",
+        *(
+            pytest.param(name, marks=pytest.mark.long)
+            for name in ("tanh", "attention", "group_norm_silu", "free_standing")
+        ),
+    ],
+)
 def test_shares_of_the_parameters_are_unbiased(name):
-    model, batch = build(name)
-    diagonal = dense_hessian(model, lambda: cross_entropy(model, batch)).diagonal()
-    truth = torch.stack(
-        [part.sum() for part in diagonal.split([p.numel() for p in trainable(model)])]
-    )
+    model, batch, hessian = with_hessian(name)
+    truth = diagonal_blocks(model, hessian)
     objective = ln.Objective(model, batch, loss_fn=cross_entropy)
     runs = [ln.hessian_trace(objective, rtol=0, probes=15, seed=seed) for seed in range(30)]
-    shares = torch.tensor([list(run.by_parameter.values()) for run in runs])
+    shares = torch.stack([shares_of(run) for run in runs])
     assert list(runs[0].by_parameter) == [name for name, _ in model.named_parameters()]
     assert ((shares.mean(0) - truth).abs() <= 4.5 * shares.std(0) / 30**0.5 + 1e-6).all()
 
@@ -128,8 +136,14 @@ def test_loss(name):
     assert ("per-example" in estimate.route) == (name not in ("unknown", "learnt_target"))
 
 
-@pytest.mark.parametrize("method", ["auto", "hutchinson", "xtrace", "exact"])
-@pytest.mark.parametrize("on_manifold", [False, True])
+@pytest.mark.parametrize(
+    ("method", "on_manifold"),
+    [
+        *itertools.product(["auto", "xtrace", "exact"], [False, True]),
+        ("hutchinson", True),
+        pytest.param("hutchinson", False, marks=pytest.mark.long),
+    ],
+)
 def test_every_method_on_and_off_the_manifold(method, on_manifold):
     model, x, y = mlp(3, 10, 3), torch.randn(6, 3), torch.arange(6) % 3
 
@@ -178,12 +192,14 @@ def test_compiled_model():
     assert "0.weight" in estimate.by_parameter
 
 
-@pytest.mark.parametrize("family", ["GPT2", "Llama"])
+@pytest.mark.parametrize("family", ["GPT2", pytest.param("Llama", marks=pytest.mark.long)])
 def test_transformers_model_with_padded_labels(family):
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 7, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.4}
     if family == "GPT2":
-        config = transformers.GPT2Config(n_positions=6, n_embd=4, n_layer=1, n_head=2, **sizes)
+        config = transformers.GPT2Config(
+            n_positions=6, n_embd=4, n_inner=4, n_layer=1, n_head=2, **sizes
+        )
     else:
         config = transformers.LlamaConfig(
             hidden_size=4, intermediate_size=6, num_hidden_layers=1, num_attention_heads=2, **sizes

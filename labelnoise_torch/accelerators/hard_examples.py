@@ -1,0 +1,203 @@
+"""Probe the hard examples of a batch in a small batch of their own, in several copies.
+
+In a trained network a few examples bring nearly all the variance of the remainder. Each copy gets
+its own probe, so one pass gives an example as many probes as it has copies: stratified sampling.
+
+Their main directions can also be taken exactly, so that probes are left with the rest. That is
+Hutch++ (Meyer, Musco, Musco and Woodruff), for each example on its own.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..objective import BatchLoss, PointLoss, Ranks, batch_size, take
+from ..per_example import WATCHED_PROBES, Layout, Separation, Signs, separate
+from ..support import randomness
+from ..support.failures import Attempt, users_code
+from ..support.graph import backward, filled
+from ..support.internals import output_shape
+from ..support.rounding import SAME_VALUE
+from .quick_probes import QuickSites
+from .shortcuts import Shortcuts
+
+# The plans that are compared: the rows of the new batch and its examples, as shares of the batch.
+_PLANS = [
+    (size, size * part) for size in (1 / 8, 1 / 4, 1 / 2, 1) for part in (1 / 8, 1 / 4, 1 / 2)
+]
+_SMALLEST_BATCH = 16  # of fewer examples, an eighth is nothing to choose from
+# Starting one layer's work costs as much as computing this many of its outputs.
+_CPU_LAUNCH, _ACCELERATOR_LAUNCH = 13_000, 2_000_000
+_SET_UP = 3.0  # the cost of building the new batch, in its probes
+# A target below this share of one probe's variance is out of any budget's reach.
+_LOWEST_TARGET = 1e-6
+# A batch of another size runs other kernels, whose rounding adds up over the layers.
+_COPY_RTOL = 10 * SAME_VALUE
+# An example with fewer directions than this would gain too little for the work of projecting.
+_FEWEST_DIRECTIONS = 8
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The ``variances`` of one probe for each example of a batch, and the fixed cost of a pass over
+    it, in examples."""
+
+    variances: Tensor
+    overhead: float
+
+    def copies(self, plan: int) -> Tensor:
+        """Of each example, and 0 for those that stay. They are in proportion to its deviation."""
+        size, hard = (math.ceil(share * len(self.variances)) for share in _PLANS[plan])
+        deviations, places = self.variances.sqrt().topk(hard)
+        copies = torch.zeros(len(self.variances), dtype=torch.long, device="cpu")
+        counts = (size * deviations / deviations.sum()).nan_to_num().round().clamp_min(1)
+        copies[places] = counts.long()
+        return copies
+
+    def forecast(self, plan: int) -> list[float]:
+        """The variance of one probe of the hard examples and of the others, then their costs."""
+        copies = self.copies(plan)
+        hard = (self.variances / copies)[copies > 0].sum().item()
+        costs = copies.sum().item() + self.overhead, len(copies) + self.overhead
+        return [hard, self.variances[copies == 0].sum().item(), *costs]
+
+
+def profile(batch: BatchLoss, separation: Separation, variances: Tensor) -> Profile | None:
+    """``None`` unless the examples are known to be independent, and are enough to choose from."""
+    size = batch_size(batch.batch)
+    if separation.pooled or separation.layout != Layout(size) or size < _SMALLEST_BATCH:
+        return None
+    nodes = {use.node for use in separation.direct.values()}
+    if not nodes or len(variances) != size:
+        return None
+    outputs = sum(math.prod(output_shape(node)) for node in nodes) / size
+    launch = _CPU_LAUNCH if variances.device.type == "cpu" else _ACCELERATOR_LAUNCH
+    return Profile(variances.cpu().double() * batch.weight**2, launch * len(nodes) / outputs)
+
+
+def worthwhile_plan(
+    profiles: Sequence[Profile | None], target: float, ranks: Ranks
+) -> tuple[int, float] | None:
+    """The best plan, with the cost of its pass against a whole one, or ``None`` if none would pay.
+
+    ``target`` is the variance to reach in the weighted sum over all batches.
+    """
+    known = [each for each in profiles if each is not None]
+    if ranks.total(len(known) < len(profiles)):
+        return None
+    rows = [[each.forecast(plan) for plan in range(len(_PLANS))] for each in known]
+    totals = ranks.sum(torch.tensor(rows, device="cpu").double().view(-1, len(_PLANS), 4).sum(0))
+    hard, easy, cost = totals[:, 0], totals[:, 1], totals[:, 2] / totals[:, 3]
+    whole = ranks.total(sum(each.variances.sum().item() for each in known))
+    target = max(target, _LOWEST_TARGET * whole)
+    # Neyman's allocation between the two strata, for each plan. Each needs a pilot of its own.
+    effort = (hard * cost).sqrt() + easy.sqrt()
+    passes = [(effort * v.sqrt() / target).clamp_min(WATCHED_PROBES) for v in (hard / cost, easy)]
+    work, plan = (cost * (_SET_UP + passes[0]) + 1 + passes[1]).min(0)
+    return (int(plan), cost[plan].item()) if work < whole / target - WATCHED_PROBES else None
+
+
+class HardSites(QuickSites):
+    """On a batch of copies, in which those of one example are neighbours.
+
+    Directions are vectors in the space of the signs that make up a probe. A matrix of them has a
+    row for each copy, so a pass treats as many directions as an example has copies.
+    """
+
+    _shape: torch.Size | None = None  # of such a matrix, once there are directions to leave out
+    _bases: list[tuple[slice, Tensor]]  # an example's rows, and its orthonormal main directions
+
+    def deflate(self, copies: Tensor, passes: int, signs: Signs) -> list[Tensor]:
+        """Spend ``passes`` to find the main directions, and as many to measure them.
+
+        Returns samples whose sum is their exact share, or none if this would not pay.
+        """
+        if self.columns == 1 or copies.max() * passes < _FEWEST_DIRECTIONS:
+            return []
+        images = [self._image(signs) for _ in range(passes)]
+        self._shape, self._bases, start = images[0].shape, [], 0
+        for count in copies[copies > 0].tolist():
+            rows, start = slice(start, start + count), start + count
+            if _FEWEST_DIRECTIONS <= count * passes <= self._shape[1]:
+                sketch = torch.cat([each[rows] for each in images])
+                self._bases.append((rows, torch.linalg.qr(sketch.T).Q.T))
+        exact = []
+        for number in range(passes):
+            vectors = torch.zeros_like(images[0])
+            for rows, basis in self._bases:
+                # Each copy counts for one over the number of copies, which the length makes up for.
+                vectors[rows] = basis.chunk(passes)[number] * (rows.stop - rows.start) ** 0.5
+            with torch.no_grad():
+                probe = self.draw(_dealt_out(vectors))
+                exact.append(self.shares(probe, self.images(probe)))
+        return exact
+
+    def sample(self, signs: Signs, number: int) -> Tensor:
+        if self._shape is None:
+            return super().sample(signs, number)
+        vectors = signs(self._shape)
+        for rows, basis in self._bases:
+            vectors[rows].addmm_(vectors[rows] @ basis.T, basis, alpha=-1)
+        return super().sample(_dealt_out(vectors), number)
+
+    def _image(self, signs: Signs) -> Tensor:
+        """``Rv`` for a random ``v``, carried back to the signs from which ``v`` was made."""
+        drawn: list[Tensor] = []
+
+        def watched(shape: Sequence[int]) -> Tensor:
+            drawn.append(signs(shape).requires_grad_())
+            return drawn[-1]
+
+        probe = self.draw(watched)
+        pairs = zip(self.gradients, self.images(probe), strict=True)
+        images = filled([image for g, image in pairs if g is not None], probe.cotangents)
+        found = filled(backward(probe.cotangents, drawn, images), drawn)
+        return torch.cat([each.flatten(1) for each in found], 1)
+
+
+def _dealt_out(vectors: Tensor) -> Signs:
+    """A source of signs that hands out these columns, from left to right."""
+    end = 0
+
+    def source(shape: Sequence[int]) -> Tensor:
+        nonlocal end
+        start, end = end, end + math.prod(shape[1:])
+        return vectors[:, start:end].reshape(tuple(shape))
+
+    return source
+
+
+def hard_sites(
+    loss: PointLoss, batch: BatchLoss, layout: Layout, cotangents: list[Tensor], copies: Tensor
+) -> HardSites | None:
+    """On a batch of the ``copies``, or ``None`` unless it gives their examples' outputs, and keeps
+    them apart. ``layout`` and ``cotangents`` are those of the outputs of ``batch``."""
+    members = torch.repeat_interleave(copies)
+
+    def picked(tensor: Tensor) -> Tensor:
+        return layout.arrange(tensor.detach())[members].flatten(0, 1)
+
+    with Attempt(ValueError) as attempt:  # not every batch can be cut, nor every piece measured
+        with users_code:
+            data = take(batch.batch, members)
+        copied = loss.evaluate(data, batch.index)
+    if attempt.error or len(copied.outputs) != len(batch.outputs):
+        return None
+    for found, expected in zip(copied.outputs, map(picked, batch.outputs), strict=True):
+        if found.shape != expected.shape:
+            return None
+        if not (found - expected).norm() <= _COPY_RTOL * expected.norm():
+            return None
+    generator = randomness.generator_for(loss.x.device, "copies")
+    random = [randomness.signs(outputs.shape, loss.x, generator) for outputs in copied.outputs]
+    separation = separate(copied, random, loss.checks, generator, remember=False)[0]
+    if separation.pooled or separation.layout != Layout(len(members)):
+        return None
+    shares = 1 / copies[members].to(loss.x)
+    cotangents = [separation.layout.scale(picked(each), shares) for each in cotangents]
+    shortcuts = Shortcuts(copied.output_graph, separation.nodes, loss.checks)
+    curved = sorted(copied.output_graph.curved_parameters(copied.has_batch_statistics))
+    return HardSites(copied, cotangents, curved, separation, shortcuts)

@@ -1,0 +1,191 @@
+"""Quicker probes of the remainder ``R``. They draw the signs that ``ProbeSites`` draws, but
+
+* their passes take the shortcuts of ``shortcuts.py``, and most of them stop half way;
+* a table that is also the last layer is probed at its look-up, for each example on its own;
+* a probe can give a sample of ``tr G`` too. It is carried to the outputs anyway, and
+  ``‖Sᵀ J v‖²`` scatters no more than a probe of the norms does.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from ..losses import Root, WideSoftmaxRoot
+from ..objective import BatchLoss
+from ..per_example import (
+    WATCHED_PROBES,
+    ExampleNorms,
+    Layout,
+    Probe,
+    ProbeSites,
+    Separation,
+    Signs,
+    dots,
+)
+from ..support.graph import backward, filled
+from ..support.rounding import SAME_DERIVATIVE
+from .last_layer import TiedHead, tied_heads
+from .shortcuts import Ledger, Shortcuts
+
+# Half passes give no shares of the parameters, so one pass in this many is full.
+_FULL_EVERY = 8
+
+
+@dataclass(frozen=True)
+class SharedProbe:
+    """Gets a sample of ``tr G`` from a probe of the remainder. On sequences, where both parts need
+    many probes, that saves those of the norms.
+
+    The parameters at ``places`` have to be probed for it. The others are known in closed form.
+    """
+
+    places: list[int]
+    outputs: list[Tensor]
+    roots: Sequence[Root]
+    tied: dict[int, TiedHead]
+    layout: Layout
+
+    def norms(self, changes: Sequence[Tensor], probe: Probe) -> Tensor:
+        """``‖Sᵀ J v‖²`` for each example, given the ``changes`` ``J v`` of the outputs."""
+        images = [
+            root.apply(root.transpose(t)) for root, t in zip(self.roots, changes, strict=True)
+        ]
+        pairs = [(self.layout, image, t) for image, t in zip(images, changes, strict=True)]
+        heads = [GradientEdge(tied.product.node, 0) for tied in self.tied.values()]
+        deltas = backward(self.outputs, heads, images)
+        for (place, tied), delta in zip(self.tied.items(), deltas, strict=True):
+            assert delta is not None
+            cotangent = tied.cotangent(tied.overlaps(delta), probe.pieces[place])
+            pairs.append((tied.product.layout, cotangent, tied.product.input.detach()))
+        return torch.stack([dots(own.arrange(a), own.arrange(b)) for own, a, b in pairs]).sum(0)
+
+
+def shared_probe(
+    batch: BatchLoss, roots: Sequence[Root], norms: ExampleNorms, curved: list[int]
+) -> SharedProbe | None:
+    """Only where no directions are enumerated, and each example has a probe of its own."""
+    separation, known_uses = norms.separation, norms.known_uses
+    if not all(isinstance(root, WideSoftmaxRoot) for root in roots):
+        return None
+    if separation.pooled or separation.gathered:
+        return None
+    tied = tied_heads(batch, separation)
+    if len(tied) < len(separation.tied) or any(t.product not in known_uses for t in tied.values()):
+        return None
+    known = {place for place, use in separation.direct.items() if use in known_uses}
+    if known.intersection(curved) or not all(u.probes_apart for u in separation.direct.values()):
+        return None
+    places = sorted({*separation.direct, *tied} - known)
+    return SharedProbe(places, batch.outputs, roots, tied, separation.layout)
+
+
+class QuickSites(ProbeSites):
+    """A sample from a half pass has only the totals of the columns: ``(columns,)``.
+
+    With a ``shared`` probe, setting ``proportions`` turns its samples of ``tr G`` on. They have no
+    rows of their own, and are spread over the parameters in those proportions. If ``adds_norms``,
+    every sample is the sum of both parts. Otherwise such sums collect in ``sums_with_norms``.
+    """
+
+    def __init__(
+        self,
+        batch: BatchLoss,
+        cotangents: list[Tensor],
+        places: list[int],
+        separation: Separation,
+        shortcuts: Shortcuts,
+        shared: SharedProbe | None = None,
+    ) -> None:
+        self._shortcuts, self.shared = shortcuts, shared
+        self.proportions: Tensor | None = None
+        self.adds_norms = False
+        self.sums_with_norms: list[Tensor] = []
+        places = sorted({*places, *(shared.places if shared else ())})
+        self._tied = {p: tied for p, tied in tied_heads(batch, separation).items() if p in places}
+        direct = separation.direct | {place: tied.table for place, tied in self._tied.items()}
+        separation = replace(separation, direct=direct)
+        super().__init__(batch.leaves, batch.outputs, cotangents, places, separation)
+
+    def _first_pass(self, outputs: list[Tensor], cotangents: list[Tensor]) -> list[Tensor | None]:
+        self._ledger = Ledger(self.columns)
+        # Whether half passes give the right totals. The second full pass checks it.
+        self._may_halve = None if self._shortcuts.are_used and not self.at_leaves else False
+        # The gradients are linear in the cotangents, so their derivative in those is J.
+        needs_handles = self.shared or self._may_halve is None
+        self._handles = [each.requires_grad_() for each in cotangents] if needs_handles else []
+        products = [tied.product for tied in self._tied.values()]
+        around = [edge for each in products for edge in (GradientEdge(each.node, 0), each.input)]
+        found = self._shortcuts.backward(outputs, self.edges + around, cotangents, self._ledger)
+        at_heads = found[len(self.edges) :]
+        self._overlaps: list[Tensor] = []
+        self._before_heads: list[Tensor] = []  # the gradients at their inputs
+        for tied, after, before in zip(
+            self._tied.values(), at_heads[::2], at_heads[1::2], strict=True
+        ):
+            assert after is not None and before is not None
+            self._overlaps.append(tied.overlaps(after))
+            self._before_heads.append(before)
+        return found[: len(self.edges)]
+
+    @torch.no_grad()
+    def sample(self, signs: Signs, number: int) -> Tensor:
+        handles = [] if self.proportions is None else self._handles
+        if self._may_halve and number >= WATCHED_PROBES and number % _FULL_EVERY:
+            return self._half_pass(signs, handles)
+        probe, is_checked = self.draw(signs), number > 0 and self._may_halve is None
+        self._ledger.is_open = is_checked
+        found = self.images(probe, handles + (self._wanted_for_totals() if is_checked else []))
+        images, changes = found[: len(self.edges)], found[len(self.edges) :]
+        self._watch(images, number)
+        shares = self.shares(probe, images)
+        if is_checked:
+            full, half = shares.sum(0), self._totals(probe, changes[len(handles) :])
+            self._may_halve = bool((half - full).norm() <= SAME_DERIVATIVE * full.norm())
+        if self.proportions is None:
+            return shares
+        both = shares + self.proportions[:, None] * self._norms(probe, changes[: len(handles)])
+        if self.adds_norms:
+            return both
+        self.sums_with_norms.append(both)
+        return shares
+
+    def images(self, probe: Probe, others: Sequence[Any] = ()) -> list[Tensor | None]:
+        """``Rv`` at the ``edges``, and then the derivatives in the ``others``."""
+        starts = probe.gradients + [tied.product.input for tied in self._tied.values()]
+        cotangents = [each.detach() for each in probe.cotangents + self._head_cotangents(probe)]
+        return self._shortcuts.second_backward(starts, [*self.edges, *others], cotangents)
+
+    def _half_pass(self, signs: Signs, handles: list[Tensor]) -> Tensor:
+        probe = self.draw(signs, keeps_pieces=False)
+        self._ledger.is_open = self._ledger.is_half = True
+        wanted = [*handles, *self._wanted_for_totals(), *([] if handles else self._ledger.ends)]
+        found = backward(probe.gradients, wanted, probe.cotangents)
+        totals = self._totals(probe, found[len(handles) :])
+        if not self.adds_norms:
+            return totals
+        return totals + self._norms(probe, found[: len(handles)])
+
+    def _head_cotangents(self, probe: Probe) -> list[Tensor]:
+        pairs = zip(self._tied.items(), self._overlaps, strict=True)
+        return [tied.cotangent(overlaps, probe.pieces[place]) for (place, tied), overlaps in pairs]
+
+    def _wanted_for_totals(self) -> list[Any]:
+        return [*self._before_heads, *self._ledger.wanted]
+
+    def _totals(self, probe: Probe, changes: list[Tensor | None]) -> Tensor:
+        """``vᵀRv`` for each column: the terms of the tied heads, and those of the ledger."""
+        total = self._leaves[0].new_zeros(self.columns)
+        heads = zip(self._tied.values(), self._head_cotangents(probe), changes, strict=False)
+        for tied, cotangent, change in heads:
+            if change is not None:
+                arrange = tied.product.layout.arrange
+                total += dots(arrange(cotangent), arrange(change)).sum_to_size(self.columns)
+        return self._ledger.close(changes[len(self._tied) :], total)
+
+    def _norms(self, probe: Probe, changes: list[Tensor | None]) -> Tensor:
+        assert self.shared is not None
+        return self.shared.norms(filled(changes, self._handles), probe)

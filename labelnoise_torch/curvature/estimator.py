@@ -1,0 +1,232 @@
+"""An estimator: a sum of random parts, sampled until its error or its budget is reached.
+
+Each part is a weighted mean over the batches. A *round* is one pass over the data, in which every
+batch gets the same number of probes of a part, so that chance cannot steer the work. If one probe
+of part ``p`` has the deviation ``σₚ`` and the cost ``cₚ``, the cheapest way to a total variance
+``V`` is Neyman's allocation:
+
+    nₚ = (σₚ / √cₚ) · Σ_q σ_q √c_q / V
+
+A small first round, the pilot, measures the ``σₚ``, and each later round measures them better.
+The trace, the diagonal and the root diagonal differ only in their parts.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ..objective import EMPTY, BatchLoss, NotFiniteDerivativeError, PointLoss
+from ..support.progress import progress
+
+Probes = TypeVar("Probes")  # what the parts share on one batch, such as a graph of gradients
+
+# Once the allocation is met, parts get more only if they hold this share of the widened variance.
+_WORTH_SPENDING = 0.1
+# They then grow by one over this. A round over streamed data repeats its forward passes, so it
+# takes larger steps.
+_HELD_STEPS, _STREAMED_STEPS = 16, 2
+_LOWEST_TARGET = 1e-300  # in the place of zero, by which the allocation would divide
+
+
+class Tally:
+    """The running ``mean`` of some samples and their summed squared deviations, entry by entry."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.mean = self.squares = torch.zeros((), dtype=torch.float64, device="cpu")
+
+    def add(self, sample: Tensor) -> None:
+        """Welford's update. It takes ``sample`` over, which may be as large as the model."""
+        self.count += 1
+        if self.count == 1:
+            self.mean, self.squares = sample, torch.zeros_like(sample)
+            return
+        change = sample.sub_(self.mean)
+        self.mean.add_(change, alpha=1 / self.count)
+        self.squares.addcmul_(change, change, value=1 - 1 / self.count)
+
+    def variance(self) -> Tensor:
+        """That of the mean. One sample shows none."""
+        return self.squares / max(self.count * (self.count - 1), 1)
+
+
+class Part(ABC, Generic[Probes]):
+    """One term of the sum.
+
+    Attributes:
+        cost: Of one probe, in backward passes.
+        pilot: Its probes in the first round.
+        count: The probes that each batch has had, or has after the round that is running.
+        variance: That of its mean, summed over the entries. The allocation goes by this.
+        widened: The same, widened for few or skewed probes. The error bar goes by this.
+        width: The passes that would make it exact.
+    """
+
+    goes_first = False  # a round of its own may remove its variance, and so spare the others
+
+    def __init__(self, name: str, cost: float, pilot: int) -> None:
+        self.name, self.cost, self.pilot = name, cost, pilot
+        self.count = 0
+        self.variance = self.widened = 0.0
+        self.width = math.inf
+
+    def start_round(self, count: int) -> None:
+        self.count = count
+
+    @abstractmethod
+    def draw(self, probes: Probes, bar: tqdm) -> None:
+        """Bring one batch up to ``count``. A batch that lacks this part is left alone."""
+
+    @abstractmethod
+    def summarise(self, loss: PointLoss, weight: float) -> tuple[Tensor, Tensor]:
+        """Its mean over the batches of all ranks, which have this total ``weight``, and the widened
+        variance of that. It also sets ``variance`` and ``widened``."""
+
+    def most(self, is_held: bool) -> float:
+        """The highest count that its ``variance`` so far can justify."""
+        return math.inf
+
+    def feasible(self, count: int, budget: int) -> int:
+        """The count that it takes when asked to grow to this one."""
+        return count
+
+
+class Parts(ABC, Generic[Probes]):
+    """The terms of one estimator, and their sum so far.
+
+    Attributes:
+        value: The sum of the parts, on all ranks.
+        variance: Its widened variance, for each entry or for their total.
+        is_held: Whether every rank has a single batch, whose graph lasts from round to round.
+        held: The probes of this rank's batch, if it has a single one.
+    """
+
+    title: str  # of the progress bar
+    margin = 1.0  # how far beyond the allocation a round aims
+    value: Tensor
+    variance: Tensor
+
+    def __init__(self, loss: PointLoss, members: Sequence[Part[Probes]]) -> None:
+        self.loss, self.members = loss, list(members)
+        self.is_held = not loss.ranks.total(not loss.is_single)
+        self.held: Probes | None = None
+        self.weight = self.size = 0.0
+
+    @abstractmethod
+    def set_up(self, batch: BatchLoss) -> Probes:
+        """Prepare the probes of one batch: once if it is held, and else in every round."""
+
+    def size_of(self, value: Tensor) -> Tensor:
+        """The number to which ``rtol`` is relative."""
+        return value.sum().abs()
+
+    def target(self, rtol: float) -> float:
+        """The variance at which the allocation aims."""
+        return (rtol * self.size) ** 2
+
+    def is_within(self, rtol: float) -> bool:
+        return math.sqrt(sum(part.widened for part in self.members)) <= rtol * self.size
+
+    def revisions(self, rtol: float, budgets: Mapping[str, int], bar: tqdm) -> Iterator[None]:
+        """After the pilot, rearrange the parts as it suggests, and yield after each change. A part
+        whose count has been set to zero then gets a new pilot."""
+        return iter(())
+
+
+def estimate(
+    parts: Parts[Probes], rtol: float, budget: int | Mapping[str, int], ceiling: float = math.inf
+) -> bool:
+    """Sample until ``stderr ≤ rtol · size``, and return whether that was reached.
+
+    The result is in ``parts.value`` and ``parts.variance``. ``budget`` is the most probes for each
+    part, by its name or for all alike. It also gives up once the whole work is expected to exceed
+    ``ceiling`` backward passes. Every decision rests on sums over the ranks, so they stay in step.
+    """
+    budgets = {p.name: budget if isinstance(budget, int) else budget[p.name] for p in parts.members}
+    pilots = {part: min(part.pilot, budgets[part.name]) for part in parts.members}
+    with progress(parts.title, unit=" probes") as bar:
+        _round(parts, pilots, bar)
+        for _ in parts.revisions(rtol, budgets, bar):
+            _round(parts, pilots, bar)
+        # A single probe shows no variance to allocate by.
+        while min(budgets.values()) > 1 and not parts.is_within(rtol):
+            needs = _allocation(parts.members, parts.target(rtol))
+            if sum(min(need, part.width) * part.cost for part, need in needs.items()) > ceiling:
+                break
+            counts = _toward(needs, parts, budgets) or _top_up(parts, budgets)
+            if not counts:
+                break
+            _round(parts, counts, bar)
+    return parts.is_within(rtol)
+
+
+def _round(parts: Parts[Probes], counts: Mapping[Part[Probes], int], bar: tqdm) -> None:
+    """One pass over the data, which brings the parts up to ``counts``, and a new sum."""
+    loss, weights = parts.loss, list[float]()
+    growing = [part for part in parts.members if counts.get(part, 0) > part.count]
+
+    def on_batch(batch: BatchLoss) -> None:
+        probes = parts.set_up(batch) if parts.held is None else parts.held
+        if loss.is_single:
+            parts.held = probes
+        for part in growing:
+            part.draw(probes, bar)
+        weights.append(batch.weight)
+
+    for part in growing:
+        part.start_round(counts[part])
+    if growing:
+        loss.visit(on_batch)
+    parts.weight = parts.weight or loss.ranks.total(sum(weights))
+    if not parts.weight:
+        raise ValueError(EMPTY)
+    parts.value, parts.variance = parts.members[0].summarise(loss, parts.weight)
+    for part in parts.members[1:]:
+        value, variance = part.summarise(loss, parts.weight)
+        parts.value += value
+        parts.variance += variance
+    parts.size = parts.size_of(parts.value).item()
+    if not math.isfinite(parts.size):
+        raise NotFiniteDerivativeError
+
+
+def _allocation(members: Sequence[Part[Probes]], target: float) -> dict[Part[Probes], float]:
+    """The ``nₚ`` of each part that has any variance."""
+    deviations = {part: math.sqrt(part.variance * part.count) for part in members if part.variance}
+    effort = sum(deviation * math.sqrt(part.cost) for part, deviation in deviations.items())
+    scale = effort / max(target, _LOWEST_TARGET)
+    return {
+        part: scale * deviation / math.sqrt(part.cost) for part, deviation in deviations.items()
+    }
+
+
+def _toward(
+    needs: Mapping[Part[Probes], float], parts: Parts[Probes], budgets: Mapping[str, int]
+) -> dict[Part[Probes], int]:
+    """The next counts of the parts that need more, and can take more."""
+    counts = {}
+    for part, need in needs.items():
+        budget = budgets[part.name]
+        count = math.ceil(min(parts.margin * need, part.most(parts.is_held), budget))
+        if count > part.count and (count := part.feasible(count, budget)) > part.count:
+            counts[part] = count
+    first = {part: count for part, count in counts.items() if part.goes_first and parts.is_held}
+    return first or counts
+
+
+def _top_up(parts: Parts[Probes], budgets: Mapping[str, int]) -> dict[Part[Probes], int]:
+    """Where the variances are low enough but rest on too few probes to be trusted, or a part has
+    run out of budget: a few more for the part in which they lower the error most."""
+    unspent = [part for part in parts.members if part.count < budgets[part.name]]
+    total = sum(part.widened for part in parts.members)
+    if not sum(part.widened for part in unspent) > _WORTH_SPENDING * total:
+        return {}
+    part = max(unspent, key=lambda each: each.widened / (each.count * each.cost))
+    more = max(1, part.count // (_HELD_STEPS if parts.is_held else _STREAMED_STEPS))
+    count = part.feasible(min(part.count + more, budgets[part.name]), budgets[part.name])
+    return {part: count} if count > part.count else {}

@@ -1,0 +1,232 @@
+"""The parts of the trace, with the accelerators plugged in. The same sum takes less work:
+
+* the last layer's norms are taken in closed form (``last_layer.py``);
+* passes take shortcuts through the graph (``shortcuts.py``, ``quick_probes.py``);
+* after the pilot, either the hard examples of the remainder become a part of their own
+  (``hard_examples.py``), or its probes stand in for those of the norms, whichever pays.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ..accelerators.hard_examples import HardSites, Profile, hard_sites, profile, worthwhile_plan
+from ..accelerators.last_layer import last_layer_norms
+from ..accelerators.quick_probes import QuickSites, shared_probe
+from ..accelerators.shortcuts import Shortcuts
+from ..objective import BatchLoss
+from .gauss_newton import output_gradients
+from .trace_parts import (
+    FEW_COLUMNS,
+    BatchProbes,
+    BatchTally,
+    Norms,
+    Remainder,
+    TracePart,
+    TraceParts,
+    Whole,
+)
+
+_SHARING_COST = 0.2  # what a sample of the norms adds to a probe of the remainder, in passes
+# One in so many of the passes that hard examples would need goes to find their main directions,
+# but no more than a few.
+_PASSES_PER_SKETCH, _LONGEST_SKETCH = 7, 4
+
+
+class _QuickProbes(BatchProbes):
+    @cached_property
+    def shortcuts(self) -> Shortcuts:
+        kept = {*self.separation.nodes, *self.separation_for_remainder.nodes}
+        return Shortcuts(self.batch.output_graph, kept, self.loss.checks)
+
+
+class _HardRemainder(Remainder):
+    """The remainder of the hard examples. ``copies`` has their numbers for each batch."""
+
+    def __init__(self) -> None:
+        super().__init__("hard")
+        self.copies: dict[int, Tensor] = {}
+
+    def draw(self, probes: BatchProbes, bar: tqdm) -> None:
+        batch = probes.batch
+        if batch.index not in self.copies:
+            return
+        if self.name not in probes.sites:
+            layout, copies = probes.separation.layout, self.copies[batch.index]
+            sites = hard_sites(probes.loss, batch, layout, output_gradients(batch), copies)
+            if sites is None and batch.index in self.tallies:
+                raise RuntimeError("The model's outputs changed between two passes over one batch.")
+            if sites is None:
+                del self.copies[batch.index]  # so they stay with the others
+                return
+            probes.sites[self.name] = sites
+        super().draw(probes, bar)
+
+    def deflate(self, probes: BatchProbes, passes: int, bar: tqdm) -> bool:
+        """Take their main directions exactly, and start the samples afresh."""
+        sites, index = probes.sites.get(self.name), probes.batch.index
+        if not isinstance(sites, HardSites):
+            return False
+        exact, tally = sites.deflate(self.copies[index], passes, probes.signs), self.tallies[index]
+        if exact:
+            self.tallies[index] = BatchTally(tally.weight)
+            self.tallies[index].set_up_passes = tally.passes + 2 * passes
+            for each in exact:
+                self.tallies[index].add_exact(each)
+            bar.update(2 * passes)
+        return bool(exact)
+
+    def by_column(self, index: int) -> tuple[Tensor, Tensor]:
+        """The columns of an example's copies are added up."""
+        values, variances = super().by_column(index)
+        if len(values) == 1:
+            return values, variances
+        owners, size = torch.repeat_interleave(self.copies[index]), len(self.copies[index])
+        return owners.bincount(values, size), owners.bincount(variances, size)
+
+
+@dataclass
+class _Sharing:
+    """For a batch whose remainder can sample the norms too: the ``proportions`` in which the norms
+    fall to the parameters, and a ``tally`` of the sum of both parts, in case that is chosen."""
+
+    proportions: Tensor
+    tally: BatchTally
+
+
+class _QuickRemainder(Remainder):
+    """The remainder of all examples but the ``hard`` ones."""
+
+    def __init__(self, norms: Norms, hard: _HardRemainder) -> None:
+        super().__init__()
+        self._norms, self._hard = norms, hard
+        self.profiles: dict[int, Profile | None] = {}  # of every batch, from its pilot
+        self.sharing: dict[int, _Sharing] = {}
+        self.adds_norms = False
+
+    def draw(self, probes: BatchProbes, bar: tqdm) -> None:
+        batch = probes.batch
+        is_pilot = batch.index not in self.profiles
+        self.profiles.setdefault(batch.index, None)
+        if not probes.curved or not probes.is_network_alone:
+            super().draw(probes, bar)
+            return
+        if self.name not in probes.sites:
+            may_share = is_pilot or batch.index in self.sharing
+            probes.sites[self.name] = self._quick_sites(probes, may_share)
+        sites = probes.sites[self.name]
+        assert isinstance(sites, QuickSites)
+        shares = self._norms.tallies[batch.index].rows.mean
+        if is_pilot and sites.shared and shares.sum() > 0:
+            proportions = (shares / shares.sum()).to(probes.loss.x)
+            self.sharing[batch.index] = _Sharing(proportions, BatchTally(batch.weight))
+        sharing = self.sharing.get(batch.index)
+        sites.proportions = None if sharing is None else sharing.proportions
+        sites.adds_norms = sharing is not None and self.adds_norms
+        super().draw(probes, bar)
+        if is_pilot:
+            self.profiles[batch.index] = profile(batch, probes.separation, sites.variances)
+        if is_pilot and sharing is not None:
+            sharing.tally.add(sites.sums_with_norms)
+            sharing.tally.expected = self.tallies[batch.index].expected
+
+    def _quick_sites(self, probes: BatchProbes, may_share: bool) -> QuickSites:
+        assert isinstance(probes, _QuickProbes)
+        batch, layout = probes.batch, probes.separation.layout
+        cotangents = output_gradients(batch)
+        if (copies := self._hard.copies.get(batch.index)) is not None:
+            cotangents = [layout.scale(each, (copies == 0).to(each)) for each in cotangents]
+        shared = None
+        if may_share and layout.examples > FEW_COLUMNS:
+            shared = shared_probe(batch, probes.roots, probes.norms["norms"], probes.curved)
+        separation, shortcuts = probes.separation_for_remainder, probes.shortcuts
+        return QuickSites(batch, cotangents, probes.curved, separation, shortcuts, shared)
+
+    def take_over_norms(self) -> None:
+        """From here on its samples stand for the sum of both parts."""
+        self.adds_norms = True
+        for index, sharing in self.sharing.items():
+            self.tallies[index] = sharing.tally
+            self._norms.tallies[index].discard_samples()
+            self._norms.tallies[index].is_exact = True
+
+
+class QuickTraceParts(TraceParts):
+    _probes_class = _QuickProbes
+
+    def _make_terms(self) -> list[TracePart]:
+        self._norms, self._hard = Norms("norms"), _HardRemainder()
+        self._remainder = _QuickRemainder(self._norms, self._hard)
+        # The hard examples come first, as they go back to the others if they cannot be copied.
+        return [self._norms, Norms("concave"), self._hard, self._remainder, Whole()]
+
+    def set_up(self, batch: BatchLoss) -> BatchProbes:
+        probes = super().set_up(batch)
+        assert isinstance(probes, _QuickProbes)
+        if not probes.norms:
+            return probes
+        norms = probes.norms["norms"]
+        norms.leave_out(list(last_layer_norms(batch, probes.roots, probes.separation)))
+        if norms.known_uses:
+            self._notes.add("last layer")
+        if probes.curved and probes.is_network_alone:
+            norms.backward = probes.shortcuts.backward
+        return probes
+
+    def revisions(self, rtol: float, budgets: Mapping[str, int], bar: tqdm) -> Iterator[None]:
+        if self.is_within(rtol):
+            return
+        is_stratified = self._stratify(rtol, budgets["remainder"])
+        if is_stratified or not self._is_sharing_cheaper():
+            self._remainder.sharing.clear()
+        elif self.loss.ranks.total(len(self._remainder.sharing)):
+            self._remainder.take_over_norms()
+            self._notes.add("shared")
+            yield
+        if not is_stratified:
+            return
+        yield
+        # A stream could not keep the main directions from one round to the next.
+        if self.is_held and (passes := self._sketch_length(rtol, budgets["hard"])):
+            if self.held is not None and self._hard.deflate(self.held, passes, bar):
+                self._notes.add("deflated")
+            self._hard.count = 0
+            yield
+
+    def _stratify(self, rtol: float, budget: int) -> bool:
+        """Give the hard examples a part of their own, if a plan for that pays."""
+        hard, remainder = self._hard, self._remainder
+        if budget <= 2 * remainder.pilot:
+            return False
+        target = self.target(rtol) * self.weight**2
+        found = worthwhile_plan(list(remainder.profiles.values()), target, self.loss.ranks)
+        if found is None:
+            return False
+        plan, relative_cost = found
+        hard.cost *= relative_cost
+        hard.copies = {index: own.copies(plan) for index, own in remainder.profiles.items() if own}
+        # The remainder starts afresh, as the samples that chose the hard examples would bias it.
+        remainder.tallies.clear()
+        hard.count = remainder.count = 0
+        if self.held is not None:
+            self.held.sites.clear()
+        return True
+
+    def _is_sharing_cheaper(self) -> bool:
+        """Compares the work for a given variance: of both parts in one probe, and of Neyman's."""
+        both = self._norms, self._remainder
+        together = sum(part.variance for part in both) * (self._remainder.cost + _SHARING_COST)
+        return together < sum(math.sqrt(part.variance * part.cost) for part in both) ** 2
+
+    def _sketch_length(self, rtol: float, budget: int) -> int:
+        """The passes that are worth spending to find the main directions of the hard examples."""
+        variance, target = self._hard.variance * self._hard.pilot, self.target(rtol)
+        if not variance:
+            return 0
+        needed = variance / target if variance < budget * target else budget
+        return min(int(needed / _PASSES_PER_SKETCH), _LONGEST_SKETCH)

@@ -1,0 +1,134 @@
+"""Hutchinson probes of a network's own curvature, with a probe for each example.
+
+``R`` is the Hessian of ``cotangents · outputs`` in the parameters. For ``v`` of random signs,
+``E vᵀRv = tr R``, and ``Rv`` is a second backward pass, through the graph of the gradient.
+
+A weight that is used once is probed at the output of its operation, by the change that ``v`` would
+cause there. That skips the gradients of the weights, and drops terms that couple two layers'
+weights, which add variance and no trace. If all are probed so, each example gets signs of its own.
+Samples have the shape ``(parameters, columns)``: a column for each example then, and else one.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from ..support.graph import backward
+from ..support.internals import Node
+from .factors import Signs, Use, dots
+from .reductions import norms
+from .separation import Separation
+
+# The first probes also measure how much each example scatters, which costs half a probe more.
+WATCHED_PROBES = 2
+
+
+@dataclass
+class Probe:
+    """One ``v``. ``pieces`` has each parameter's part, by its place. The ``cotangents`` of the
+    ``gradients`` carry them all into the second pass."""
+
+    pieces: dict[int, Tensor] = field(default_factory=dict)
+    gradients: list[Tensor] = field(default_factory=list)
+    cotangents: list[Tensor] = field(default_factory=list)
+
+
+class ProbeSites:
+    """The ``edges`` of the graph where probes of the parameters at ``places`` enter, and the
+    ``gradients`` there. Parameters without a direct use are probed ``at_leaves``."""
+
+    def __init__(
+        self,
+        leaves: list[Tensor],
+        outputs: list[Tensor],
+        cotangents: list[Tensor],
+        places: list[int],
+        separation: Separation,
+    ) -> None:
+        self._leaves, self._examples = leaves, separation.layout.examples
+        uses = {place: separation.direct[place] for place in places if place in separation.direct}
+        self.at_leaves = [place for place in places if place not in uses]
+        self._at_nodes: dict[Node, dict[int, Use]] = {}
+        for place, use in uses.items():
+            self._at_nodes.setdefault(use.node, {})[place] = use
+        self.edges: list[Any] = [GradientEdge(node, 0) for node in self._at_nodes]
+        self.edges += [leaves[place] for place in self.at_leaves]
+        is_apart = not self.at_leaves and all(use.probes_apart for use in uses.values())
+        self.columns = self._examples if is_apart else 1
+        self.gradients = self._first_pass(outputs, cotangents)
+        self._variances: dict[int, Tensor] = {}
+
+    def _first_pass(self, outputs: list[Tensor], cotangents: list[Tensor]) -> list[Tensor | None]:
+        return backward(outputs, self.edges, cotangents, create_graph=True)
+
+    @torch.no_grad()
+    def sample(self, signs: Signs, number: int) -> Tensor:
+        """``v ∘ Rv``, summed for each parameter and column. ``number`` counts earlier samples."""
+        probe = self.draw(signs)
+        images = self.images(probe)
+        self._watch(images, number)
+        return self.shares(probe, images)
+
+    def draw(self, signs: Signs, keeps_pieces: bool = True) -> Probe:
+        """Without ``keeps_pieces``, those that share an operation may be added up in place."""
+        probe = Probe()
+        for uses, gradient in zip(self._at_nodes.values(), self.gradients, strict=False):
+            if gradient is not None:
+                layout = next(iter(uses.values())).layout
+                like = layout.arrange(gradient)
+                pieces = {place: use.probe(like, signs) for place, use in uses.items()}
+                total, *others = sorted(pieces.values(), key=Tensor.numel, reverse=True)
+                is_spare = not keeps_pieces and total.shape == like.shape
+                for other in others:
+                    total = total.add_(other) if is_spare else total + other
+                probe.pieces |= pieces
+                probe.gradients.append(gradient)
+                probe.cotangents.append(layout.restore(total.expand_as(like)))
+        for place, gradient in self._by_leaf(self.gradients):
+            probe.pieces[place] = signs(gradient.shape)
+            probe.gradients.append(gradient)
+            probe.cotangents.append(probe.pieces[place])
+        return probe
+
+    def images(self, probe: Probe) -> list[Tensor | None]:
+        """``Rv``, at each of the ``edges``."""
+        return backward(probe.gradients, self.edges, probe.cotangents)
+
+    def shares(self, probe: Probe, images: list[Tensor | None]) -> Tensor:
+        """``v ∘ Rv``, summed for each parameter and column."""
+        rows = [self._leaves[0].new_zeros(self.columns)] * len(self._leaves)
+        for place, use, image in self._by_use(images):
+            if (piece := probe.pieces.get(place)) is not None:
+                row = dots(use.layout.arrange(image).sum_to_size(piece.shape), piece)
+                rows[place] = row.sum_to_size(self.columns)
+        for place, image in self._by_leaf(images):
+            if place in probe.pieces:
+                rows[place] = (image * probe.pieces[place]).sum()[None]
+        return torch.stack(rows)
+
+    @property
+    def variances(self) -> Tensor:
+        """What each example adds to the variance of one sample, roughly: ``(examples,)``."""
+        return torch.stack(list(self._variances.values())).mean(0)
+
+    def _watch(self, images: list[Tensor | None], number: int) -> None:
+        """A sample ``vᵀRv`` has a variance of about ``2 ‖Rv‖²``."""
+        if number >= WATCHED_PROBES:
+            return
+        total = self._leaves[0].new_zeros(self._examples)
+        for _, use, image in self._by_use(images):
+            total += norms(use, image)
+        for _, image in self._by_leaf(images):
+            total += image.square().sum() / self._examples
+        self._variances[number] = 2 * total
+
+    def _by_use(self, found: list[Tensor | None]) -> list[tuple[int, Use, Tensor]]:
+        pairs = zip(self._at_nodes.values(), found, strict=False)
+        return [(*item, each) for uses, each in pairs if each is not None for item in uses.items()]
+
+    def _by_leaf(self, found: list[Tensor | None]) -> list[tuple[int, Tensor]]:
+        pairs = zip(self.at_leaves, found[len(self._at_nodes) :], strict=True)
+        return [(place, each) for place, each in pairs if each is not None]
