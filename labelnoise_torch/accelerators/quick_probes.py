@@ -110,7 +110,7 @@ class QuickSites(ProbeSites):
         separation = replace(separation, direct=direct)
         super().__init__(batch.leaves, batch.outputs, cotangents, places, separation)
 
-    def _first_pass(self, outputs: list[Tensor], cotangents: list[Tensor]) -> list[Tensor | None]:
+    def first_pass(self, outputs: list[Tensor], cotangents: list[Tensor]) -> list[Tensor | None]:
         self._ledger = Ledger(self.columns)
         # Whether half passes give the right totals. The second full pass checks it.
         self._may_halve = None if self._shortcuts.are_used and not self.at_leaves else False
@@ -140,7 +140,7 @@ class QuickSites(ProbeSites):
         self._ledger.is_open = is_checked
         found = self.images(probe, handles + (self._wanted_for_totals() if is_checked else []))
         images, changes = found[: len(self.edges)], found[len(self.edges) :]
-        self._watch(images, number)
+        self.watch(images, number)
         shares = self.shares(probe, images)
         if is_checked:
             full, half = shares.sum(0), self._totals(probe, changes[len(handles) :])
@@ -178,7 +178,7 @@ class QuickSites(ProbeSites):
 
     def _totals(self, probe: Probe, changes: list[Tensor | None]) -> Tensor:
         """``vᵀRv`` for each column: the terms of the tied heads, and those of the ledger."""
-        total = self._leaves[0].new_zeros(self.columns)
+        total = self.leaves[0].new_zeros(self.columns)
         heads = zip(self._tied.values(), self._head_cotangents(probe), changes, strict=False)
         for tied, cotangent, change in heads:
             if change is not None:

@@ -166,7 +166,7 @@ def find_chains(graph: Graph, kept: Collection[Node]) -> Iterator[Chain]:
 
 def _chain(nodes: list[Node], origin: Edge) -> Chain | None:
     """Autograd gives ``f′`` and ``f″`` of the whole run once, entry by entry."""
-    x = _saved_input(nodes, origin)
+    x = _input_tensor(nodes, origin)
     if x is None or not x.is_floating_point():
         return None
     ones = x.new_ones(()).expand_as(x)
@@ -185,7 +185,7 @@ def _chain(nodes: list[Node], origin: Edge) -> Chain | None:
     return Chain(nodes[0], slope, ClosedForm(x, tuple(map(kind, nodes)), at))
 
 
-def _saved_input(nodes: list[Node], origin: Edge) -> Tensor | None:
+def _input_tensor(nodes: list[Node], origin: Edge) -> Tensor | None:
     """The tensor at ``origin``, if one of the nodes has saved it."""
     for node in nodes:
         for edge, name in zip(node.next_functions, ("self", "other"), strict=False):

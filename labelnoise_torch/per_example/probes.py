@@ -48,7 +48,7 @@ class ProbeSites:
         places: list[int],
         separation: Separation,
     ) -> None:
-        self._leaves, self._examples = leaves, separation.layout.examples
+        self.leaves, self._examples = leaves, separation.layout.examples
         uses = {place: separation.direct[place] for place in places if place in separation.direct}
         self.at_leaves = [place for place in places if place not in uses]
         self._at_nodes: dict[Node, dict[int, Use]] = {}
@@ -58,10 +58,11 @@ class ProbeSites:
         self.edges += [leaves[place] for place in self.at_leaves]
         is_apart = not self.at_leaves and all(use.probes_apart for use in uses.values())
         self.columns = self._examples if is_apart else 1
-        self.gradients = self._first_pass(outputs, cotangents)
+        self.gradients = self.first_pass(outputs, cotangents)
         self._variances: dict[int, Tensor] = {}
 
-    def _first_pass(self, outputs: list[Tensor], cotangents: list[Tensor]) -> list[Tensor | None]:
+    def first_pass(self, outputs: list[Tensor], cotangents: list[Tensor]) -> list[Tensor | None]:
+        """The gradients at the ``edges``, with the graph through which every probe then passes."""
         return backward(outputs, self.edges, cotangents, create_graph=True)
 
     @torch.no_grad()
@@ -69,7 +70,7 @@ class ProbeSites:
         """``v ∘ Rv``, summed for each parameter and column. ``number`` counts earlier samples."""
         probe = self.draw(signs)
         images = self.images(probe)
-        self._watch(images, number)
+        self.watch(images, number)
         return self.shares(probe, images)
 
     def draw(self, signs: Signs, keeps_pieces: bool = True) -> Probe:
@@ -99,7 +100,7 @@ class ProbeSites:
 
     def shares(self, probe: Probe, images: list[Tensor | None]) -> Tensor:
         """``v ∘ Rv``, summed for each parameter and column."""
-        rows = [self._leaves[0].new_zeros(self.columns)] * len(self._leaves)
+        rows = [self.leaves[0].new_zeros(self.columns)] * len(self.leaves)
         for place, use, image in self._by_use(images):
             if (piece := probe.pieces.get(place)) is not None:
                 row = dots(use.layout.arrange(image).sum_to_size(piece.shape), piece)
@@ -114,11 +115,11 @@ class ProbeSites:
         """What each example adds to the variance of one sample, roughly: ``(examples,)``."""
         return torch.stack(list(self._variances.values())).mean(0)
 
-    def _watch(self, images: list[Tensor | None], number: int) -> None:
-        """A sample ``vᵀRv`` has a variance of about ``2 ‖Rv‖²``."""
+    def watch(self, images: list[Tensor | None], number: int) -> None:
+        """Note the ``variances`` of the first samples. That of ``vᵀRv`` is about ``2 ‖Rv‖²``."""
         if number >= WATCHED_PROBES:
             return
-        total = self._leaves[0].new_zeros(self._examples)
+        total = self.leaves[0].new_zeros(self._examples)
         for _, use, image in self._by_use(images):
             total += norms(use, image)
         for _, image in self._by_leaf(images):
