@@ -25,13 +25,13 @@ if TYPE_CHECKING:
         top_eigenvalues,
     )
     from .diffusion import Drift, LimitingDiffusion, Trajectory
-    from .integrations.callbacks import (
+    from .integrations.hugging_face import attach
+    from .integrations.lightning import (
         HessianTraceMonitor,
         LimitMonitor,
         ManifoldDistanceMonitor,
         SpectrumMonitor,
     )
-    from .integrations.hugging_face import attach
     from .integrations.tracker import Tracker
     from .linalg.lanczos import Eigenpairs
     from .losses import CustomLoss
@@ -84,18 +84,18 @@ _HOMES = {
     "Drift": "diffusion",
     "Eigenpairs": "linalg.lanczos",
     "Estimate": "curvature",
-    "HessianTraceMonitor": "integrations.callbacks",
+    "HessianTraceMonitor": "integrations.lightning",
     "IsotropicNoise": "noise",
     "LabelNoise": "noise",
-    "LimitMonitor": "integrations.callbacks",
+    "LimitMonitor": "integrations.lightning",
     "LimitingDiffusion": "diffusion",
     "Manifold": "manifold",
-    "ManifoldDistanceMonitor": "integrations.callbacks",
+    "ManifoldDistanceMonitor": "integrations.lightning",
     "NoisyOptimizer": "optim",
     "Objective": "objective",
     "PeerFailedError": "objective",
     "SpectralDensity": "curvature",
-    "SpectrumMonitor": "integrations.callbacks",
+    "SpectrumMonitor": "integrations.lightning",
     "TracePenalty": "optim",
     "Tracker": "integrations.tracker",
     "Trajectory": "diffusion",

@@ -8,7 +8,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from ..integrations.callbacks import HessianTraceMonitor, ManifoldDistanceMonitor
+from ..integrations.lightning import HessianTraceMonitor, ManifoldDistanceMonitor
 from ..noise import IsotropicNoise, LabelNoise
 from ..optim import TracePenalty
 from .images import Images

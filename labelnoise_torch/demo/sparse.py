@@ -2,7 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from ..integrations.callbacks import HessianTraceMonitor, LimitMonitor
+from ..integrations.lightning import HessianTraceMonitor, LimitMonitor
 from ..noise import LabelNoise
 from ..problems import OLM
 from .training import Learner, Setting, Stage, train

@@ -1,1 +1,1 @@
-"""Thin adapters that run the monitors in Lightning, in transformers and in plain loops."""
+"""One adapter for each way to train: Lightning, transformers, and a loop of the user's own."""

@@ -1,8 +1,14 @@
-"""Noise and monitors for a ``transformers.Trainer``, which is never imported here."""
+"""Noise, a penalty and monitors in a ``transformers.Trainer``.
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+transformers is optional, so it is imported only once there is a Trainer.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Sequence, Sized
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,15 +16,33 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..losses import perturb_stand_in
-from ..monitors import Monitor, checked_monitors
+from ..monitors import (
+    LoaderInfo,
+    Monitor,
+    MonitorRunner,
+    Run,
+    RunLength,
+    bare_model,
+    bare_optimizer,
+    checked_monitors,
+    describe_loader,
+    load_states,
+    states_of,
+)
 from ..noise import Noise, check_noise, on_labels
+from ..objective import Ranks, Sink
 from ..optim import NoisyOptimizer, TracePenalty, check_penalty, noisy, run_in
+from ..support.patching import patch
 from ..support.randomness import resolve_seed
 from ..support.validation import base_named
-from .unwrapping import bare_optimizer
 
 _MARK = "_labelnoise_attached"
 _STEP_IN_BACKWARD = ("lomo", "adalomo")
+_STATE_FILE = "labelnoise_monitors.pt"
+_TENSORBOARD = "TensorBoardCallback"
+# These would print a line with the share of every layer.
+_PRINTERS = ("ProgressCallback", "PrinterCallback", "NotebookProgressCallback")
+_SUMMARY_KEY = "train_runtime"  # in what the Trainer logs once training is over
 
 
 def attach(
@@ -34,6 +58,12 @@ def attach(
     The metrics go to ``trainer.state.log_history`` and to whatever the Trainer reports to. If that
     is nothing, they go to TensorBoard, under ``output_dir``. The noise, the penalty and the
     monitors are saved with each checkpoint, and resume with it.
+
+    >>> import labelnoise_torch as ln
+    >>> def fine_tune(trainer):
+    ...     ln.attach(trainer, ln.LabelNoise(flip=0.02), monitors=[ln.HessianTraceMonitor()])
+    ...     trainer.train()
+    ...     return [row for row in trainer.state.log_history if "curvature/trace" in row]
 
     Args:
         trainer: The Trainer, or one of its subclasses.
@@ -51,21 +81,20 @@ def attach(
     noise, monitors = check_noise(noise), checked_monitors(monitors)
     seed = None if seed is None else resolve_seed(seed)
     wraps = check_penalty(penalty) is not None or noise is not None
-    _refuse_unserved(trainer, wraps)
+    _refuse_unsupported(trainer, wraps)
     setattr(trainer, _MARK, True)
     if wraps:
         wrap = partial(NoisyOptimizer, noise=noise, penalty=penalty)
-        trainer.create_optimizer = partial(_noisy, trainer, trainer.create_optimizer, wrap, seed)
+        create = trainer.create_optimizer
+        trainer.create_optimizer = partial(_create_noisy_optimizer, trainer, create, wrap, seed)
     trainer.training_step = partial(_noisy_step, trainer, trainer.training_step)
     if trainer.label_smoother is not None:
-        trainer.label_smoother = _VisibleSmoother(trainer, trainer.label_smoother)
+        trainer.label_smoother = _CrossEntropySmoother(trainer, trainer.label_smoother)
     if monitors:
-        from .hugging_face_run import Driver
-
-        Driver(trainer, monitors, partial(_noisy_context, trainer, False)).install()
+        _Driver(trainer, monitors).install()
 
 
-def _refuse_unserved(trainer: Any, wraps: bool) -> None:
+def _refuse_unsupported(trainer: Any, wraps: bool) -> None:
     if hasattr(trainer, _MARK) or getattr(trainer, "is_in_train", False):
         raise RuntimeError(
             "attach was already called on this Trainer, or it is training. Give the noise and all "
@@ -83,14 +112,16 @@ def _refuse_unserved(trainer: Any, wraps: bool) -> None:
         )
 
 
-def _noisy(
+def _create_noisy_optimizer(
     trainer: Any, create: Callable, wrap: Callable, seed: int | None, *args: Any, **kw: Any
 ) -> Any:
     create(*args, **kw)
     if run_in(trainer.optimizer) is None:
         first = trainer.args.seed if seed is None else seed
         trainer.optimizer = wrap(bare_optimizer(trainer.optimizer), seed=first)
-        trainer.optimizer._run.keeps_seed = seed is not None
+        run = run_in(trainer.optimizer)
+        assert run is not None
+        run.keeps_seed = seed is not None  # the Trainer's own seed gives way to a checkpoint's
     return trainer.optimizer
 
 
@@ -100,11 +131,11 @@ def _noisy_context(trainer: Any, penalises: bool) -> AbstractContextManager[None
 
 
 def _noisy_step(trainer: Any, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with _noisy_context(trainer, True):
+    with _noisy_context(trainer, penalises=True):
         return training_step(*args, **kwargs)
 
 
-class _VisibleSmoother:
+class _CrossEntropySmoother:
     """The Trainer's label smoothing is written by hand, so no noise, penalty or measurement
     would see it. For those, this is the same loss as a call of ``cross_entropy``."""
 
@@ -133,3 +164,215 @@ class _VisibleSmoother:
             reduction="mean" if count is None else "sum",
         )
         return loss if count is None else loss / count
+
+
+class _TrainerRun(Run):
+    """One call of ``train()``. Its loss is the Trainer's ``compute_loss``."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self.model = trainer, bare_model(trainer.model)
+        self.ranks = Ranks(trainer.args.device if trainer.args.world_size > 1 else None)
+        self.items_in_step: Any = None  # the count that the real step's loss is divided by
+        self.replicas = 1  # under DataParallel, the real step's loss is the mean of theirs
+
+    @property
+    def step(self) -> int:
+        return self._trainer.state.global_step
+
+    def optimizers(self) -> Sequence[torch.optim.Optimizer]:
+        return [bare_optimizer(self._trainer.optimizer)]
+
+    def length(self) -> RunLength:
+        accumulation = self._trainer.args.gradient_accumulation_steps
+        return RunLength(self._trainer.state.max_steps, None, accumulation)
+
+    def loader_info(self) -> LoaderInfo:
+        loader = self._trainer.callback_handler.train_dataloader
+        is_sized = isinstance(getattr(loader, "dataset", None), Sized)
+        return describe_loader(loader, len(loader) if is_sized else math.inf, self.ranks.size)
+
+    def _computed(self, batch: Any, items: Any) -> Any:
+        inputs = self._trainer._prepare_inputs(batch)
+        return self._trainer.compute_loss(self.model, inputs, num_items_in_batch=items)
+
+    def loss(self, batch: Any, index: int) -> Any:
+        device = self._trainer.args.device
+        return self._computed(batch, self._trainer.get_batch_samples(iter([batch]), 1, device)[1])
+
+    def real_loss(self, batch: Any, index: int, progress: dict[str, Any]) -> Any:
+        """Scaled as ``Trainer.training_step`` does it, for accumulation, ranks and replicas."""
+        trainer, items = self._trainer, progress["items"]
+        if progress["gpus"] > 1 and torch.is_tensor(items):
+            items = items.flatten()[0]  # it is repeated for each replica
+        loss = self._computed(batch, items)
+        is_counted = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
+        if items is not None and is_counted:
+            loss = loss * (max(self.ranks.size, progress["gpus"]) if progress["spans_ranks"] else 1)
+            loss = loss / self.replicas
+        is_scaled = getattr(trainer, "loss_is_scaled_for_ga", None)
+        if is_scaled is None:
+            is_scaled = (items is not None and is_counted) or trainer.compute_loss_func is not None
+        return loss if is_scaled else loss / trainer.current_gradient_accumulation_steps
+
+    def reachable(self) -> list[Any]:
+        return [self._trainer]
+
+    def progress(self) -> dict[str, Any]:
+        args = self._trainer.args
+        spans_ranks = args.average_tokens_across_devices
+        return {"items": self.items_in_step, "spans_ranks": spans_ranks, "gpus": args.n_gpu}
+
+    def mute(self, progress: dict[str, Any], is_checked: bool, undo: ExitStack) -> None:
+        args = self._trainer.args
+        patch(self._trainer, "log", Sink(), undo)
+        patch(args, "average_tokens_across_devices", False, undo)
+        patch(args, "_n_gpu", min(args.n_gpu, 1), undo)  # a replay runs without DataParallel
+
+    def noisy(self) -> AbstractContextManager[None]:
+        return _noisy_context(self._trainer, penalises=False)
+
+    @property
+    def clips_gradients(self) -> bool:
+        return bool(self._trainer.args.max_grad_norm)
+
+    @property
+    def has_mixed_precision(self) -> bool:
+        return self._trainer.accelerator.mixed_precision != "no"
+
+    def write(self, metrics: dict[str, float], logged_step: int) -> None:
+        """``Trainer.log`` has no step of its own, and would cancel the line of the loss."""
+        trainer = self._trainer
+        history, state = trainer.state.log_history, copy.copy(trainer.state)
+        # A point that has waited goes to its own step, and the summary stays last.
+        place = len(history)
+        while place and (
+            history[place - 1].get("step", 0) > logged_step or _SUMMARY_KEY in history[place - 1]
+        ):
+            place -= 1
+        history.insert(place, {**metrics, "step": logged_step})
+        self.write_to_boards(metrics, logged_step)
+        handler, state.global_step = copy.copy(trainer.callback_handler), logged_step
+        served = (*_PRINTERS, _TENSORBOARD)
+        handler.callbacks = [each for each in handler.callbacks if not base_named(each, *served)]
+        control = handler.call_event("on_log", trainer.args, state, trainer.control, logs=metrics)
+        trainer.control = control
+
+    def boards(self) -> list[tuple[Any, str]]:
+        return [
+            (callback.tb_writer, "")
+            for callback in self._trainer.callback_handler.callbacks
+            if base_named(callback, _TENSORBOARD) and callback.tb_writer is not None
+        ]
+
+
+class _Driver:
+    """The callback that passes the events of training to the ``MonitorRunner``.
+
+    It comes right after the Trainer's own flow, so that other callbacks find fresh values.
+    """
+
+    def __init__(self, trainer: Any, monitors: Sequence[Monitor]) -> None:
+        self._trainer, self._monitors = trainer, monitors
+        self._runner: MonitorRunner | None = None
+        self._saved: Path | None = None
+        self._index = self._epoch_length = 0
+
+    def __getattr__(self, name: str) -> Any:
+        """Other events are ignored, as by ``TrainerCallback``, which would need the import."""
+        if not name.startswith("on_"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: None
+
+    def install(self) -> None:
+        from transformers.integrations import TensorBoardCallback
+
+        trainer, callbacks = self._trainer, self._trainer.callback_handler.callbacks
+        has_board = any(isinstance(callback, TensorBoardCallback) for callback in callbacks)
+        if not trainer.args.report_to and not has_board:
+            trainer.add_callback(TensorBoardCallback())
+        callbacks.insert(1, self)
+        trainer.training_step = partial(self._training_step, trainer.training_step)
+        trainer.evaluate = partial(self._evaluate, trainer.evaluate)
+        # Callbacks are not told the folder of a checkpoint. Our state goes with the optimizer's.
+        trainer._save_optimizer_and_scheduler = partial(
+            self._save, trainer._save_optimizer_and_scheduler
+        )
+        trainer._load_optimizer_and_scheduler = partial(
+            self._load, trainer._load_optimizer_and_scheduler
+        )
+
+    def _save(self, save: Callable[[str], None], output_dir: str) -> None:
+        save(output_dir)
+        if self._trainer.args.should_save:
+            state = states_of(self._monitors, self._trainer.state.global_step)
+            torch.save(state, Path(output_dir, _STATE_FILE))
+
+    def _load(self, load: Callable[[str | None], None], checkpoint: str | None) -> None:
+        load(checkpoint)
+        self._saved = None if checkpoint is None else Path(checkpoint, _STATE_FILE)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        saved, self._saved = self._saved, None
+        for monitor in self._monitors:
+            monitor.reset_state()
+        if saved is not None and saved.exists():
+            load_states(self._monitors, torch.load(saved, "cpu", weights_only=True))
+        self._run = _TrainerRun(self._trainer)
+        self._runner = MonitorRunner(self._run, self._monitors)
+        self._epoch_length = self._run.loader_info().batches or 0
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._index = 0
+
+    def _training_step(
+        self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._runner is None:
+            return step(model, inputs, *args, **kwargs)
+        self._run.items_in_step = args[0] if args else kwargs.get("num_items_in_batch")
+        self._runner.before_batch(inputs, self._index)
+        self._runner.before_step()
+        self._runner.count_examples(inputs)
+        self._index += 1
+        loss = step(model, inputs, *args, **kwargs)
+        if isinstance(model, torch.nn.DataParallel):
+            self._run.replicas = len(model.device_ids) or 1
+        self._runner.after_batch(loss)
+        return loss
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._runner is not None:
+            self._runner.after_step(ends_epoch=self._index == self._epoch_length)
+            if control.should_training_stop:
+                self._runner.measure(self._monitors)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._runner is not None and self._index != self._epoch_length:
+            self._runner.after_step(ends_epoch=not control.should_training_stop)
+
+    def _best_metric(self) -> tuple[str, dict[str, float] | None]:
+        """The key of ``metric_for_best_model`` and, if it is ours, this step's values."""
+        key = (self._trainer.args.metric_for_best_model or "").removeprefix("eval_")
+        monitors = [monitor for monitor in self._monitors if monitor.logs_key(key)]
+        if self._runner is None or not monitors:
+            return key, None
+        return key, self._runner.measure(monitors)
+
+    def _evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._best_metric()  # now, as evaluation gives a schedule-free run other weights
+        return evaluate(*args, **kwargs)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Serve ``metric_for_best_model``. NaN is never the best, and here costs no patience."""
+        key, found = self._best_metric()
+        if found is not None:
+            kwargs["metrics"][f"eval_{key}"] = found.get(key, math.nan)
+            for callback in self._trainer.callback_handler.callbacks:
+                if key not in found and hasattr(callback, "early_stopping_patience_counter"):
+                    callback.early_stopping_patience_counter -= 1
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """The last chance before the Trainer may load its best checkpoint."""
+        if self._runner is not None and _SUMMARY_KEY in kwargs["logs"]:
+            runner, self._runner = self._runner, None
+            runner.measure(self._monitors)

@@ -3,6 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,11 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from ..monitors import (
-    Census,
-    Length,
+    LoaderInfo,
     Monitor,
+    MonitorRunner,
     Run,
-    Watch,
+    RunLength,
+    bare_model,
+    bare_optimizer,
     checked_data,
     checked_monitors,
     load_states,
@@ -23,14 +26,14 @@ from ..monitors import (
 from ..objective import Ranks, batch_size, loss_of_a_batch
 from ..optim import is_distributed
 from ..support.validation import base_named, count, flag
-from .unwrapping import bare_model, bare_optimizer
 
 
-class _Loop(Run):
-    """The user computes the loss out of our sight, and expects a due point from the same call."""
+class _LoopRun(Run):
+    """A loop of the user's. We never see its real loss, so no replay can be checked, and ``step``
+    returns a point that is due, so none can wait."""
 
     is_checkable = can_wait = False
-    taken = 0
+    steps_taken = 0
     batch_size: int | None = None
 
     def __init__(
@@ -42,25 +45,25 @@ class _Loop(Run):
 
     @property
     def step(self) -> int:
-        return self.taken
+        return self.steps_taken
 
     def optimizers(self) -> Sequence[torch.optim.Optimizer]:
         return self._optimizers
 
-    def length(self) -> Length:
-        return Length(self._steps)
+    def length(self) -> RunLength:
+        return RunLength(self._steps)
 
-    def census(self) -> Census:
-        return Census(batch_size=self.batch_size)
+    def loader_info(self) -> LoaderInfo:
+        return LoaderInfo(batch_size=self.batch_size)
 
     def loss(self, batch: Any, index: int) -> Any:
         assert self.loss_of is not None
         return self.loss_of(batch)
 
-    def write(self, metrics: dict[str, float], position: int) -> None:
-        self.write_to_boards(metrics, position)
+    def write(self, metrics: dict[str, float], logged_step: int) -> None:
+        self.write_to_boards(metrics, logged_step)
         if callable(self._writer):
-            self._writer(dict(metrics), position)
+            self._writer(dict(metrics), logged_step)
 
     def boards(self) -> list[tuple[Any, str]]:
         is_board = hasattr(self._writer, "add_scalar") and not self.ranks.index
@@ -72,6 +75,18 @@ class Tracker:
 
     The first point is that of the weights before the first step. It is written once there is a
     sample to measure it on. For a last point, call ``measure`` after the loop.
+
+    >>> import labelnoise_torch as ln
+    >>> model, x, y = nn.Linear(1, 1, bias=False), torch.tensor([[1.0], [3.0]]), torch.ones(2, 1)
+    >>> sgd, mse = torch.optim.SGD(model.parameters(), lr=0.01), nn.MSELoss()
+    >>> tracker = ln.Tracker(model, [ln.HessianTraceMonitor(2)], criterion=mse, optimizer=sgd)
+    >>> for _ in range(2):
+    ...     sgd.zero_grad()
+    ...     mse(model(x), y).backward()
+    ...     sgd.step()
+    ...     metrics = tracker.step((x, y))
+    >>> round(metrics["curvature/trace"], 3)
+    10.0
 
     Args:
         model: The model that is trained. It may be wrapped for DDP, Fabric or ``torch.compile``.
@@ -87,12 +102,6 @@ class Tracker:
         steps: The planned number of steps, to which the default budgets are sized.
         distributed: Whether all ranks make a ``Tracker``, call it together, and get one result. By
             default they do if there is a process group. Pass ``False`` to track on one rank alone.
-
-    >>> import labelnoise_torch as ln
-    >>> model, batch = nn.Linear(1, 1, bias=False), (torch.tensor([[1.0], [3.0]]), torch.ones(2, 1))
-    >>> tracker = Tracker(model, [ln.HessianTraceMonitor(1)], criterion=nn.MSELoss())
-    >>> tracker.step(batch)["curvature/trace"]
-    10.0
     """
 
     def __init__(
@@ -121,38 +130,37 @@ class Tracker:
         steps = None if steps is None else count("steps", steps)
         given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
         optimizers = [each for each in given if each is not None]
-        self._loop = loop = _Loop(model, ranks, optimizers, writer, steps)
-        wanted = max((monitor._examples or 0 for monitor in self._monitors), default=0)
-        loop.data, loop.has_criterion = checked_data(data, wanted or None), criterion is not None
-        loop.losses = [each for each in (criterion, loss_fn) if each is not None]
-        if any(monitor._loss_fn is None for monitor in self._monitors):
-            loop.loss_of = loss_of_a_batch(model, criterion, loss_fn)
+        self._run = run = _LoopRun(model, ranks, optimizers, writer, steps)
+        wanted = max((monitor.examples or 0 for monitor in self._monitors), default=0)
+        run.data, run.has_criterion = checked_data(data, wanted or None), criterion is not None
+        run.losses = [each for each in (criterion, loss_fn) if each is not None]
+        if any(monitor.loss_fn is None for monitor in self._monitors):
+            run.loss_of = loss_of_a_batch(model, criterion, loss_fn)
         self._accelerated: Any = next(
             (o for o in optimizers if base_named(o, "AcceleratedOptimizer")), None
         )
-        self._follows_steps = any(monitor._follows_steps for monitor in self._monitors)
-        self._needs_batches = data is None and any(m._data is None for m in self._monitors)
+        self._follows_steps = any(monitor.follows_steps for monitor in self._monitors)
+        self._needs_batches = data is None and any(m.data is None for m in self._monitors)
         self._backward_passes, self._batches = Counter[int](), 0
         for monitor in self._monitors:
-            monitor._reset()
+            monitor.reset_state()
         self._begin()
-        self._hook_into(loop)
+        self._add_hooks(run)
 
     def _begin(self) -> None:
-        self._watch = Watch(self._loop, self._monitors)
-        self._watch.mark_start()
+        self._runner = MonitorRunner(self._run, self._monitors)
+        self._runner.mark_start()
         self._has_stepped = False
 
-    def _hook_into(self, loop: _Loop) -> None:
+    def _add_hooks(self, run: _LoopRun) -> None:
         """The hooks only read, and go when the tracker does."""
         own = weakref.proxy(self)
-        handles = [
-            optimizer.register_step_pre_hook(lambda *_: own._before_step())
-            for optimizer in loop.optimizers()
-            if hasattr(optimizer, "_optimizer_step_pre_hooks")
-        ]
+        handles = []
+        for optimizer in run.optimizers():
+            with suppress(AttributeError):  # some wrappers never call Optimizer.__init__
+                handles.append(optimizer.register_step_pre_hook(lambda *_: own._before_step()))
         if self._follows_steps:
-            for place, weight in enumerate(loop.weights()):
+            for place, weight in enumerate(run.weights()):
                 count_pass = partial(Tracker._count_pass, own, place)
                 handles.append(weight.register_post_accumulate_grad_hook(count_pass))
         for handle in handles:
@@ -164,9 +172,9 @@ class Tracker:
 
     def _before_step(self) -> None:
         if not self._has_stepped:
-            self._watch.mark_start()  # weights may have been loaded since the tracker was made
+            self._runner.mark_start()  # weights may have been loaded since the tracker was made
             self._has_stepped = True
-        self._watch.before_step()
+        self._runner.before_step()
 
     def step(self, batch: Any = None) -> dict[str, float]:
         """Call this after ``optimizer.step()``. It measures what is due, and returns those metrics.
@@ -179,19 +187,19 @@ class Tracker:
                 "The monitors take their sample, and LimitMonitor its batch size, from the batches "
                 "that you train on. Call tracker.step(batch), or give the Tracker data=."
             )
-        watch, self._has_stepped = self._watch, True
+        runner, self._has_stepped = self._runner, True
         if batch is not None:
-            watch.before_batch(batch, self._batches)
+            runner.before_batch(batch, self._batches)
             self._batches += 1
-            self._loop.batch_size = self._loop.batch_size or batch_size(batch)
-        watch.after_batch()
+            self._run.batch_size = self._run.batch_size or batch_size(batch)
+        runner.after_batch()
         if self._follows_steps:
-            watch.count_examples(batch, max(self._backward_passes.values(), default=0))
+            runner.count_examples(batch, max(self._backward_passes.values(), default=0))
             self._backward_passes.clear()
         if self._accelerated is not None and not self._accelerated.gradient_state.sync_gradients:
             return {}  # Accelerate is accumulating, and has taken no step
-        self._loop.taken += 1
-        return watch.after_step()
+        self._run.steps_taken += 1
+        return runner.after_step()
 
     def measure(self) -> dict[str, float]:
         """Measure with every monitor now, and return the metrics."""
@@ -201,15 +209,15 @@ class Tracker:
                 "Tracker data=."
             )
         if not self._has_stepped:
-            self._watch.after_batch()
-        return self._watch.measure(self._monitors, again=True)
+            self._runner.after_batch()
+        return self._runner.measure(self._monitors, again=True)
 
     def __getstate__(self) -> Any:
         raise TypeError("A Tracker cannot be copied or pickled. Save tracker.state_dict().")
 
     def state_dict(self) -> dict[str, Any]:
         """The step and the state of each monitor. It holds no training data."""
-        return states_of(self._monitors, self._loop.taken)
+        return states_of(self._monitors, self._run.steps_taken)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved step. Load the model first. On an error, nothing changes.
@@ -217,5 +225,5 @@ class Tracker:
         Args:
             state: What ``state_dict()`` returned.
         """
-        self._loop.taken, self._batches = load_states(self._monitors, state), 0
+        self._run.steps_taken, self._batches = load_states(self._monitors, state), 0
         self._begin()

@@ -1,29 +1,36 @@
-"""What to measure during a run, when, and on which sample. No framework is known here."""
+"""Monitors: what to measure during a run, when, and on which examples. No framework is known here.
 
-from .census import Census, census_of
-from .collection import checked_monitors, load_states, states_of
-from .distance import ManifoldDistanceMonitor
-from .given import checked_data
+An integration describes its framework as a ``Run``, and tells a ``MonitorRunner`` of each batch and
+each step. Start reading at ``monitor.py``, and then ``runner.py``.
+
+- What: ``measurements.py`` and ``limit.py``, on the loss of ``monitored_loss.py``.
+- When, and with how much work: ``budget.py``.
+- On which examples: ``sample.py`` and ``batch_attributes.py``.
+- Without changing the run: ``replay.py``.
+"""
+
 from .limit import LimitMonitor
-from .monitor import Monitor
-from .run import Length, Run
-from .spectrum import SpectrumMonitor
-from .trace import HessianTraceMonitor
-from .watch import Watch
+from .measurements import HessianTraceMonitor, ManifoldDistanceMonitor, SpectrumMonitor
+from .monitor import Monitor, checked_monitors, load_states, states_of
+from .run import LoaderInfo, Run, RunLength, bare_model, bare_optimizer, describe_loader
+from .runner import MonitorRunner
+from .sample import checked_data
 
 __all__ = [
-    "Census",
     "HessianTraceMonitor",
-    "Length",
     "LimitMonitor",
+    "LoaderInfo",
     "ManifoldDistanceMonitor",
     "Monitor",
+    "MonitorRunner",
     "Run",
+    "RunLength",
     "SpectrumMonitor",
-    "Watch",
-    "census_of",
+    "bare_model",
+    "bare_optimizer",
     "checked_data",
     "checked_monitors",
+    "describe_loader",
     "load_states",
     "states_of",
 ]

@@ -1,10 +1,11 @@
-"""The Custom Scalars page of TensorBoard."""
+"""The dashboard: which keys share a chart on the Custom Scalars page of TensorBoard."""
 
 import re
 from collections.abc import Iterable
 from itertools import product
 from typing import Any
 
+# By section and title, the kind of each chart and its keys.
 _CHARTS = {
     # TensorBoard puts a chart with a band last in its section, so this one has its own.
     "Trace": {
@@ -52,10 +53,10 @@ _CHARTS = {
 }
 
 
-def write_layout(writer: Any, tag_prefix: str, monitors: Iterable[tuple[str, Any]]) -> None:
-    """The charts whose first key is logged. ``monitors`` has the prefix and the keys of each.
+def write_layout(writer: Any, tag_prefix: str, monitors: Iterable[tuple[str, set[str]]]) -> None:
+    """Write the charts whose first key is logged. ``monitors`` has the prefix and keys of each.
 
-    TensorBoard shows the last layout only, so this is written once for all.
+    TensorBoard shows the last layout only, so this is written once for all monitors.
     """
     keys: dict[str, set[str]] = {}
     for prefix, own in monitors:
@@ -65,7 +66,12 @@ def write_layout(writer: Any, tag_prefix: str, monitors: Iterable[tuple[str, Any
         for prefix, (title, (kind, tags)) in product(keys, charts.items()):
             if tags[0] in keys[prefix]:
                 tags = [tag_prefix + prefix + tag for tag in tags]
-                if kind == "Multiline":  # whose tags are patterns
-                    tags = [f"^{re.escape(t)}{'' if t.endswith('/') else '$'}" for t in tags]
+                if kind == "Multiline":
+                    tags = list(map(_pattern, tags))
                 page.setdefault(prefix + section, {})[title] = [kind, tags]
     writer.add_custom_scalars(page)
+
+
+def _pattern(tag: str) -> str:
+    """A tag that ends in a slash stands for all that begin so."""
+    return f"^{re.escape(tag)}" if tag.endswith("/") else f"^{re.escape(tag)}$"

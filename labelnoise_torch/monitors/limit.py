@@ -1,33 +1,149 @@
-"""The monitor that runs the limiting diffusion beside real training."""
+"""The monitor that simulates the limiting diffusion beside real training.
 
+The prediction is a tensor of ``(paths, D)`` points. Between two measurements the monitor records
+the run as *stretches*: steps with one noise and nearly constant settings. At a measurement, each
+stretch advances the points by its slow time ``t = Σ η²``, with the batch size ``t / Σ (η² / B)``.
+With ``Φ(x)`` for the minimiser that the real weights descend to, it then logs
+
+    limit/trace = mean over paths of tr H(point)
+    limit/gap   = root mean square over paths of ‖point − Φ(x)‖
+"""
+
+import math
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..curvature import hessian_trace, root_diagonal
-from ..diffusion import Group, places_in, read_groups, read_moments
-from ..manifold import AssumptionError
-from ..noise import LabelNoise, Noise, active
-from ..objective import ObjectiveSpec, named_weights, objective_of, own_noise
-from ..optim import NoisyRun, is_adaptive, is_storable
+from ..diffusion import (
+    FLOW_STEPS,
+    Group,
+    StepRule,
+    Training,
+    examples_in,
+    places_in,
+    read_groups,
+    read_moments,
+    simulate,
+)
+from ..manifold import AssumptionError, Geometry, Linearisation
+from ..noise import CovarianceNoise, LabelNoise, Noise, active
+from ..objective import ObjectiveSpec, batch_size, named_weights, objective_of, own_noise
+from ..optim import NoisyRun, describe, is_adaptive, is_storable, rebuild
+from ..stored.monitors import upgraded_limit_state
 from ..support.randomness import mix
 from ..support.validation import MOST_PATHS, non_negative, tolerance, work_limit
-from .moment import gathered
-from .monitor import LossFunction, Monitor, NoiseChoice, Occasion, with_shared_arguments
-from .prediction import Prediction, Stretch, advance, projected, require_predictable, training_of
+from .monitor import MeasureContext, Monitor, with_shared_arguments
+from .replay import gathered
 from .run import Run
-from .subject import ALL_EXAMPLES, Wish
 
 _ADAPTIVE_KEYS = ("limit/root_diagonal", "limit/stderr")
+# The predicted values are measured more finely than the run's own, which they are drawn beside.
 _TRACE_RTOL, _ROOT_PROBES = 0.003, 16
-_KIND_LETTERS = 20
+# Warnings of the simulation that begin with the same letters differ only in their figures.
+_LETTERS_OF_A_KIND = 20
+# Within a stretch, the share by which a setting may differ from that of its first step. Decays and
+# Adam's rates are averaged, so only their spread is lost. The ratios between rates are not.
+_DECAY_RTOL, _RATE_RTOL, _RATIO_RTOL = 0.1, 0.1, 0.01
+
+
+@dataclass
+class _Stretch:
+    """Steps with one noise, and much the same optimizer for each unit of slow time."""
+
+    noise: Noise | None
+    decays: list[float]  # λ / η at the first step, for each parameter group
+    groups: list[Group]  # at the first step. Empty for SGD with one rate, where only ``t`` counts
+    time: float = 0.0  # Σ η²
+    time_per_example: float = 0.0  # Σ η² / B
+    mean_decays: list[float] | None = None
+    steps: int = 0
+    missing_noise: dict[str, Any] | None = None  # describes one that a checkpoint could not hold
+
+    @classmethod
+    def starting(cls, noise: Noise | None, groups: list[Group]) -> "_Stretch":
+        has_one_rate = all(math.isclose(ratio, 1) for ratio in _rate_ratios(groups))
+        is_plain_sgd = has_one_rate and not groups[0].forgetting
+        return cls(noise, _decay_ratios(groups), [] if is_plain_sgd else groups)
+
+    def admits(self, noise: Noise | None, groups: list[Group]) -> bool:
+        """Whether a step with these settings can be added."""
+        other = _Stretch.starting(noise, groups)
+        if noise != self.noise or not _are_near(self.decays, other.decays, _DECAY_RTOL):
+            return False
+        if not self.groups or not other.groups:
+            return self.groups == other.groups
+        for first, new in zip(self.groups, groups, strict=True):
+            if (first.forgetting, first.eps) != (new.forgetting, new.eps):
+                return False
+            # The limit of SGD does not depend on the rate itself, but that of Adam does.
+            if first.forgetting and not _are_near([first.rate], [new.rate], _RATE_RTOL):
+                return False
+        return _are_near(_rate_ratios(self.groups), _rate_ratios(groups), _RATIO_RTOL)
+
+    def add(self, steps: int, examples: int, groups: list[Group]) -> None:
+        time, decays = steps * max(group.rate for group in groups) ** 2, _decay_ratios(groups)
+        self.time += time
+        self.steps += steps
+        self.time_per_example += time / examples
+        pairs = zip(self.mean_decays or decays, decays, strict=True)
+        self.mean_decays = [mean + (new - mean) * time / self.time for mean, new in pairs]
+
+    def mean_groups(self) -> list[Group]:
+        """The constant settings that have the same effect."""
+        decays = self.mean_decays or self.decays
+        if not self.groups:
+            return [Group(rate=1.0, decay=decay) for decay in decays]
+        rate = math.sqrt(self.time / self.steps)
+        triples = zip(self.groups, _rate_ratios(self.groups), decays, strict=True)
+        return [replace(g, rate=ratio * rate, decay=decay * rate) for g, ratio, decay in triples]
+
+    def stored(self) -> dict[str, Any]:
+        fields = dict(vars(self))
+        fields["noise"] = fields.pop("missing_noise") or describe(self.noise)
+        return {**fields, "groups": [asdict(group) for group in self.groups]}
+
+    @classmethod
+    def restored(cls, fields: dict[str, Any]) -> "_Stretch":
+        fields = {**fields, "groups": [Group(**group) for group in fields["groups"]]}
+        noise = fields.pop("noise")
+        if is_storable(noise):
+            return cls(rebuild(noise), **fields)
+        return cls(None, **fields, missing_noise=noise)
+
+
+def _rate_ratios(groups: list[Group]) -> list[float]:
+    largest = max(group.rate for group in groups)
+    return [group.rate / largest for group in groups]
+
+
+def _decay_ratios(groups: list[Group]) -> list[float]:
+    largest = max(group.rate for group in groups)
+    return [group.decay / largest for group in groups]
+
+
+def _are_near(first: list[float], second: list[float], rtol: float) -> bool:
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and all(abs(a - b) <= rtol * a for a, b in pairs)
+
+
+@dataclass(frozen=True)
+class _Prediction:
+    points: Tensor  # (paths, D)
+    moments: Tensor | None = None  # Adam's v, (D,)
+    stderr: float = 0.0  # of the points, from sampling Adam's drift
+
+    def to(self, device: torch.device | str) -> "_Prediction":
+        moments = None if self.moments is None else self.moments.to(device)
+        return _Prediction(self.points.to(device), moments, self.stderr)
 
 
 @with_shared_arguments
+@dataclass(eq=False, repr=False, kw_only=True)
 class LimitMonitor(Monitor):
     """Logs the predicted ``limit/trace``, and ``limit/gap``: how far the run is from that path.
 
@@ -39,6 +155,18 @@ class LimitMonitor(Monitor):
     training data: here ``data`` is the whole of it on every process, and ``examples`` is 4,096 by
     default.
 
+    >>> import labelnoise_torch as ln
+    >>> model, mse = nn.Linear(1, 1), nn.MSELoss()
+    >>> x, y = data = torch.ones(1, 1), torch.ones(1, 1)
+    >>> sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+    >>> sgd = ln.NoisyOptimizer(sgd, ln.LabelNoise(std=0.1), seed=0)
+    >>> tracker = ln.Tracker(model, [ln.LimitMonitor(1)], data=data, criterion=mse, optimizer=sgd)
+    >>> with sgd.noisy():
+    ...     mse(model(x), y).backward()
+    >>> sgd.step()
+    >>> round(tracker.step(data)["limit/trace"], 3)
+    4.0
+
     Args:
         start_step: The prediction starts from the weights at this step, or where noise is first on
             after it.
@@ -47,184 +175,134 @@ class LimitMonitor(Monitor):
             trace is their mean, and the gap their root mean square.
     """
 
+    start_step: int = 0
+    rtol: float = 1e-3
+    paths: int = 4
+
     keys = ("limit/trace", "limit/gap", *_ADAPTIVE_KEYS)
-    _follows_steps, _newest_format = True, 2
-    _sealed: Stretch | None = None  # a point is due at its end, so no step is added to it
-    _moments: Tensor | None = None  # these three also for a monitor that an earlier release pickled
-    _stderr = 0.0
-    _training: frozenset[nn.Module] = frozenset()
+    follows_steps = True
+    _needs_all_data = True
+    _state_format = 2
+    _run_attributes = (
+        *Monitor._run_attributes,
+        *("_prediction", "_stretches", "_closed", "_trained_modules", "_step_settings"),
+    )
 
-    def __init__(
-        self,
-        every_n_steps: int | None = None,
-        *,
-        start_step: int = 0,
-        rtol: float = 1e-3,
-        paths: int = 4,
-        data: Any = None,
-        loss_fn: LossFunction | None = None,
-        noise: NoiseChoice = "auto",
-        prefix: str = "",
-        examples: int | None = None,
-        batch_statistics: bool = True,
-    ) -> None:
-        super().__init__(
-            every_n_steps,
-            data=data,
-            loss_fn=loss_fn,
-            noise=noise,
-            prefix=prefix,
-            examples=examples,
-            batch_statistics=batch_statistics,
-        )
-        self._start_step = non_negative("start_step", start_step)
-        self._rtol, self._paths = tolerance("rtol", rtol), work_limit("paths", paths, MOST_PATHS)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.start_step = math.ceil(non_negative("start_step", self.start_step))
+        self.rtol = tolerance("rtol", self.rtol)
+        self.paths = work_limit("paths", self.paths, MOST_PATHS)
 
-    def _reset(self) -> None:
-        super()._reset()
-        self._points: Tensor | None = None
-        self._stretches: list[Stretch] = []
-        self._unstorable: list[Stretch] = []
-        self._moments, self._stderr, self._training = None, 0.0, frozenset()
+    def reset_state(self) -> None:
+        super().reset_state()
+        self._prediction: _Prediction | None = None  # until it has started
+        self._stretches: list[_Stretch] = []  # that are yet to be simulated
+        self._closed: _Stretch | None = None  # a point is due at its end, so it takes no more steps
+        self._trained_modules: set[nn.Module] = set()  # in train mode since the last point
         self._step_settings: tuple[Noise | None, list[Group], int] | None = None
 
-    def _wish(self) -> Wish:
-        return replace(super()._wish(), needs_all=True)
+    def _charted_keys(self, run: Run) -> set[str]:
+        keys = super()._charted_keys(run)
+        return keys if is_adaptive(run.only_optimizer()) else keys - set(_ADAPTIVE_KEYS)
 
     def _lacks_data(self) -> str:
         return (
             "LimitMonitor needs all the training data, which defines the manifold, and could not "
-            f"take it from the loader. Raise examples= (now {self._examples or ALL_EXAMPLES}), or "
+            f"take it from the loader. Raise examples= (now {self._sample_spec().size}), or "
             "pass data=."
         )
 
     def _begin(self, run: Run) -> None:
-        census = run.census()
-        is_too_large = (census.examples or 0) > (self._examples or ALL_EXAMPLES)
-        has_data = self._data is not None or run.data is not None
-        if not has_data and (is_too_large or census.draws_with_replacement):
+        loader = run.loader_info()
+        is_too_large = (loader.examples or 0) > self._sample_spec().size
+        has_data = self.data is not None or run.data is not None
+        if not has_data and (is_too_large or loader.draws_with_replacement):
             raise ValueError(self._lacks_data())
-        for stretch in self._unstorable:
-            stretch.noise = self._noise(run)
-
-    def _charted(self, run: Run) -> set[str]:
-        unused = () if is_adaptive(run.only_optimizer()) else _ADAPTIVE_KEYS
-        return super()._charted(run).difference(unused)
-
-    def _groups(self, run: Run) -> list[Group]:
-        """The optimizer's settings. Raises for a run that the theory does not cover."""
-        runs, reason = run.noisy_runs(), None
-        if len(run.optimizers()) != 1 or not runs or run.only_optimizer() is not runs[0].inner:
-            reason = "it needs a single optimizer, which is a NoisyOptimizer around torch's own"
-        elif runs[0].penalty is not None and runs[0].penalty.strength:
-            reason = "it predicts the effect of noise alone, and this run has a TracePenalty"
-        elif run.clips_gradients:
-            reason = "gradient clipping changes the noise"
-        if reason:
-            raise AssumptionError(f"This run is outside the theory: {reason}.")
-        groups, noise = read_groups(runs[0].inner), active(self._noise(run))
-        if groups[0].forgetting and not isinstance(noise, LabelNoise | None):
-            raise AssumptionError(
-                "This run is outside the theory: the limit of Adam and RMSprop is known only under "
-                "LabelNoise. Use that, or SGD."
-            )
-        # A group that trains nothing must not set the clock, so it stands in for one that does.
-        own = runs[0].inner.param_groups
-        trains = [any(p.requires_grad for p in group["params"]) for group in own]
-        stand_in = groups[trains.index(True) if any(trains) else 0]
-        return [group if used else stand_in for group, used in zip(groups, trains, strict=True)]
+        for stretch in self._stretches:
+            if stretch.missing_noise:
+                stretch.noise, stretch.missing_noise = self._noise_in(run), None
 
     def _before_step(self, run: Run) -> None:
         self._step_settings = None
-        self._training |= {module for module in run.modules() if module.training}
+        self._trained_modules.update(module for module in run.modules() if module.training)
+        noise = active(self._noise_in(run))
         try:
-            groups = self._groups(run)
+            groups = _optimizer_settings(run, noise)
         except AssumptionError:
             return  # the next measurement says so
-        noisy, noise = run.noisy_runs()[0], active(self._noise(run))
-        if self._points is None and noise is not None and run.step >= self._start_step:
-            trainable = [*named_weights(run.model, run.criteria(), run.weights()).values()]
-            self._points = torch.cat([gathered(p.detach()).reshape(-1) for p in trainable])[None]
-            with suppress(AssumptionError):
-                self._moments = read_moments(noisy.inner, trainable, gathered)
-        if self._points is not None and any(group.rate for group in groups):
+        noisy = run.noisy_runs()[0]
+        if self._prediction is None and noise is not None and run.step >= self.start_step:
+            self._prediction = _starting_prediction(run, noisy)
+        if self._prediction is not None and any(group.rate for group in groups):
             self._step_settings = noise, groups, noisy.streams.step
 
     def _after_step(self, run: Run, examples: int) -> None:
-        if self._step_settings is not None:
-            noise, groups, before = self._step_settings
-            if (steps := run.noisy_runs()[0].streams.step - before) > 0:
-                last = self._stretches[-1] if self._stretches else None
-                if last is None or last is self._sealed or not last.admits(noise, groups):
-                    self._stretches.append(Stretch.starting(noise, groups))
-                self._stretches[-1].add(steps, examples, groups)
-        self._step_settings = None
+        settings, self._step_settings = self._step_settings, None
+        if settings is None:
+            return
+        noise, groups, steps_before = settings
+        steps = run.noisy_runs()[0].streams.step - steps_before
+        if steps > 0:  # a gradient scaler may have skipped the step
+            last = self._stretches[-1] if self._stretches else None
+            if last is None or last is self._closed or not last.admits(noise, groups):
+                self._stretches.append(_Stretch.starting(noise, groups))
+            self._stretches[-1].add(steps, examples, groups)
 
-    def _note(self, run: Run) -> tuple[bool, Stretch | None]:
-        """Whether the prediction has begun, and the last stretch that belongs to this point."""
-        self._sealed = self._stretches[-1] if self._stretches else None
-        return self._points is not None, self._sealed
+    def _note(self, run: Run) -> tuple[bool, _Stretch | None]:
+        """Whether the prediction has started, and the last stretch that belongs to this point."""
+        self._closed = self._stretches[-1] if self._stretches else None
+        return self._prediction is not None, self._closed
 
-    def _measure(self, occasion: Occasion, objective: ObjectiveSpec) -> dict[str, float]:
-        run, (has_begun, last) = occasion.run, occasion.note
-        groups = self._groups(run)
-        if not run.ranks.first(has_begun and self._points is not None):
+    def _measure(self, context: MeasureContext) -> dict[str, float]:
+        run, (had_started, last) = context.run, context.note
+        noise = self._noise_in(run)
+        groups = _optimizer_settings(run, active(noise))
+        if not run.ranks.first(had_started and self._prediction is not None):
             return {}
         due = next((n + 1 for n, each in enumerate(self._stretches) if each is last), 0)
         stretches, self._stretches = self._stretches[:due], self._stretches[due:]
-        training, self._training = self._training, frozenset()
+        trained_modules, self._trained_modules = self._trained_modules, set()
         try:
-            objective, noisy = objective.gathered(), run.noisy_runs()[0]
-            if reason := own_noise(objective, objective.point(), training):
-                raise AssumptionError(f"This run is outside the theory. {reason}")
-            require_predictable(objective, noisy, self._noise(run))
-            if not occasion.prepared.is_whole:
+            objective, noisy = context.objective.gathered(), run.noisy_runs()[0]
+            _require_predictable(objective, noisy, noise, trained_modules)
+            if not context.has_all_data:
                 raise ValueError(f"{self._lacks_data()} Or train for a whole epoch.")
-            prediction, metrics = run.ranks.on_first(
-                lambda: self._predict(objective, noisy, groups, stretches, occasion.step)
+            self._prediction, metrics = run.ranks.on_first(
+                lambda: self._predict(objective, noisy, groups, stretches, context.step)
             )
         except Exception as error:
-            self._points, self._stretches, self._moments, self._stderr = None, [], None, 0.0
+            self._prediction, self._stretches = None, []
             error.add_note("The prediction starts again from the present weights.")
             raise
-        self._points, self._moments = prediction.points, prediction.moments
-        self._stderr = prediction.stderr
         return metrics
-
-    def _doubt(self, message: str) -> None:
-        """Once for each kind, whose figures change from point to point."""
-        self._warn_once("".join(filter(str.isalpha, message))[:_KIND_LETTERS], message)
 
     def _predict(
         self,
         objective: ObjectiveSpec,
-        run: NoisyRun,
+        noisy: NoisyRun,
         groups: list[Group],
-        stretches: list[Stretch],
+        stretches: list[_Stretch],
         step: int,
-    ) -> tuple[Prediction, dict[str, float]]:
-        assert self._points is not None
+    ) -> tuple[_Prediction, dict[str, float]]:
+        """The prediction after these stretches, and its metrics. Rank 0 does this alone."""
+        assert self._prediction is not None
         x = objective.point()
-        prediction = Prediction(self._points.to(x), self._moments, self._stderr).to(x.device)
+        prediction = replace(self._prediction, points=self._prediction.points.to(x)).to(x.device)
         for index, stretch in enumerate(stretches):
-            training, seed = (
-                training_of(objective, run, stretch, prediction, self._doubt),
-                mix(step, index),
-            )
-            options = stretch.time, self._paths, self._rtol, seed
-            prediction, groups = (
-                advance(objective, training, prediction, *options),
-                stretch.mean_groups(),
-            )
-        own = [groups[place] for place in places_in(run.inner, objective.state.parameters)]
-        project = partial(projected, objective, own, prediction.moments, self._rtol)
-        if not stretches:
+            training = _training_in(stretch, objective, noisy, prediction, self._warn_by_kind)
+            seed = mix(step, index)
+            prediction = self._simulated(objective, training, prediction, stretch.time, seed)
+            groups = stretch.mean_groups()
+        by_parameter = [groups[n] for n in places_in(noisy.inner, objective.state.parameters)]
+
+        def project(point: Tensor) -> Tensor:
+            return _projected(objective, point, by_parameter, prediction.moments, self.rtol)
+
+        if not stretches:  # the first points are weights of the run, which lie off the manifold
             prediction = replace(prediction, points=torch.stack([*map(project, prediction.points)]))
-        points = prediction.points
-        traces = [
-            hessian_trace(objective_of(objective), p, rtol=_TRACE_RTOL, seed=0).value
-            for p in points
-        ]
+        points, public = prediction.points, objective_of(objective)
+        traces = [hessian_trace(public, point, rtol=_TRACE_RTOL, seed=0).value for point in points]
         gap = (points - project(x)).square().sum(1).mean().sqrt()
         metrics = {"limit/trace": sum(traces) / len(traces), "limit/gap": gap.item()}
         if groups[0].forgetting:
@@ -234,18 +312,138 @@ class LimitMonitor(Monitor):
             metrics["limit/stderr"] = prediction.stderr
         return prediction.to("cpu"), metrics
 
-    def state_dict(self) -> dict[str, Any]:
-        stretches = [each.stored() for each in self._stretches]
-        state = {**super().state_dict(), "points": self._points, "stretches": stretches}
-        if self._moments is None and not any(each.groups for each in self._stretches):
-            return state
-        return {**state, "version": 2, "moments": self._moments, "stderr": self._stderr}
+    def _simulated(
+        self,
+        objective: ObjectiveSpec,
+        training: Training,
+        start: _Prediction,
+        time: float,
+        seed: int,
+    ) -> _Prediction:
+        """After so much slow time. Noise along the manifold splits one point into ``paths``."""
+        if training.noise is None and not any(g.forgetting or g.decay for g in training.groups):
+            return start
+        is_flow = training.noise is None or isinstance(training.noise, LabelNoise)
+        paths = 1 if is_flow or len(start.points) > 1 else self.paths
+        objective, rtol, ends = objective.under(training.noise), self.rtol if is_flow else None, []
+        for n, x in enumerate(start.points):
+            trajectory, flow = simulate(objective, training, [time], x, paths, rtol, mix(seed, n))
+            if reason := next(filter(None, trajectory.exit_reason), None):
+                raise AssumptionError(f"The prediction has ended: {reason}.")
+            ends.append(trajectory.points[:, 0])
+        # Each stretch has probes of its own, so their errors are independent.
+        stderr = math.hypot(start.stderr, flow.stderr_at(time))
+        return _Prediction(torch.cat(ends), flow.moments, stderr)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._moments, self._stretches = None, []  # so that no more than format 1 is asked for
-        super().load_state_dict(state_dict)
-        self._points, self._moments = state_dict["points"], state_dict.get("moments")
-        self._stderr = state_dict.get("stderr", 0.0)
-        self._stretches = [Stretch.restored(fields) for fields in state_dict["stretches"]]
-        pairs = zip(self._stretches, state_dict["stretches"], strict=True)
-        self._unstorable = [each for each, fields in pairs if not is_storable(fields["noise"])]
+    def _warn_by_kind(self, message: str) -> None:
+        self._warn_once("".join(filter(str.isalpha, message))[:_LETTERS_OF_A_KIND], message)
+
+    def _state(self) -> dict[str, Any]:
+        prediction = self._prediction
+        return {
+            **super()._state(),
+            "points": prediction and prediction.points,
+            "stretches": [stretch.stored() for stretch in self._stretches],
+            "moments": prediction and prediction.moments,
+            "stderr": prediction.stderr if prediction else 0.0,
+        }
+
+    def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        return upgraded_limit_state(state)
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        super()._restore(state)
+        self._stretches = [_Stretch.restored(fields) for fields in state["stretches"]]
+        self._prediction = None
+        if state["points"] is not None:
+            self._prediction = _Prediction(state["points"], state["moments"], state["stderr"])
+
+
+def _optimizer_settings(run: Run, noise: Noise | None) -> list[Group]:
+    """One for each parameter group. Raises for a run that the theory does not cover."""
+    runs, reason = run.noisy_runs(), None
+    if len(run.optimizers()) != 1 or not runs or run.only_optimizer() is not runs[0].inner:
+        reason = "it needs a single optimizer, which is a NoisyOptimizer around torch's own"
+    elif runs[0].penalty is not None and runs[0].penalty.strength:
+        reason = "it predicts the effect of noise alone, and this run has a TracePenalty"
+    elif run.clips_gradients:
+        reason = "gradient clipping changes the noise"
+    if reason:
+        raise AssumptionError(f"This run is outside the theory: {reason}.")
+    groups = read_groups(runs[0].inner)
+    if groups[0].forgetting and not isinstance(noise, LabelNoise | None):
+        raise AssumptionError(
+            "This run is outside the theory: the limit of Adam and RMSprop is known only under "
+            "LabelNoise. Use that, or SGD."
+        )
+    # A group that trains nothing must not set the slow time, so it copies one that does.
+    trains = [any(p.requires_grad for p in group["params"]) for group in runs[0].inner.param_groups]
+    stand_in = groups[trains.index(True) if any(trains) else 0]
+    return [group if used else stand_in for group, used in zip(groups, trains, strict=True)]
+
+
+def _starting_prediction(run: Run, noisy: NoisyRun) -> _Prediction:
+    """The present weights, with Adam's ``v`` if the optimizer has one already."""
+    weights = list(named_weights(run.model, run.criteria(), run.weights()).values())
+    point, moments = torch.cat([gathered(p.detach()).reshape(-1) for p in weights]), None
+    with suppress(AssumptionError):
+        moments = read_moments(noisy.inner, weights, gathered)
+    return _Prediction(point[None], moments)
+
+
+def _require_predictable(
+    objective: ObjectiveSpec, noisy: NoisyRun, noise: Noise | None, trained: Iterable[nn.Module]
+) -> None:
+    """Raise for a model or an optimizer that no amount of data would make predictable."""
+    if reason := own_noise(objective, objective.point(), frozenset(trained)):
+        raise AssumptionError(f"This run is outside the theory. {reason}")
+    _require_same_parameters(objective, noisy, noise)
+    Geometry(objective, objective.point()).derivatives.require_smooth()
+
+
+def _require_same_parameters(objective: ObjectiveSpec, run: NoisyRun, noise: Noise | None) -> None:
+    measured, trained = [*map(id, objective.state.parameters)], [*map(id, run.trainable())]
+    if not set(measured) <= set(trained):
+        raise AssumptionError("Some trainable parameters are not in the optimizer. Freeze them.")
+    if measured != trained and isinstance(noise, CovarianceNoise):
+        raise AssumptionError(
+            "CovarianceNoise needs the optimizer's parameters in the order of parameters()."
+        )
+
+
+def _training_in(
+    stretch: _Stretch,
+    objective: ObjectiveSpec,
+    noisy: NoisyRun,
+    prediction: _Prediction,
+    warn: Callable[[str], None],
+) -> Training:
+    """The stretch as ``simulate`` takes it."""
+    _require_same_parameters(objective, noisy, stretch.noise)
+    x, groups = prediction.points[0], stretch.mean_groups()
+    with objective.at(x) as loss:
+        # The stretch has counted rows, but the examples of a language model are its tokens.
+        rows_per_example = loss.mean(
+            lambda batch: x.new_tensor(batch_size(batch.batch) / examples_in(loss, batch)),
+            x.new_zeros(()),
+        )
+    size = round(stretch.time / stretch.time_per_example / rows_per_example.item(), 4)
+    places = places_in(noisy.inner, objective.state.parameters)
+    if max(places) >= len(groups):
+        raise AssumptionError("The optimizer has gained parameters.")
+    by_parameter = [groups[place] for place in places]
+    return Training(stretch.noise, size, by_parameter, prediction.moments, warn=warn)
+
+
+def _projected(
+    objective: ObjectiveSpec, x: Tensor, groups: list[Group], moments: Tensor | None, rtol: float
+) -> Tensor:
+    """``Φ(x)`` for an optimizer with these settings of each parameter, and this ``v``."""
+    geometry = Geometry(objective, x)
+    if all(group.rate for group in groups):  # a warm-up starts at a rate of zero
+        rule, start = StepRule(groups, objective.state.sizes, geometry.start), geometry.start
+        if rule.is_adaptive and (moments is None or moments.isnan().any()):
+            # v is the diagonal times the size of the noise, on which Φ does not depend.
+            moments = Linearisation(geometry.derivatives, start).diagonal()
+        geometry.scales = rule.scales(None if moments is None else moments.to(start))
+    return geometry.limit(rtol, FLOW_STEPS).to(x.dtype)

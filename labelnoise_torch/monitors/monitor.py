@@ -1,9 +1,9 @@
-"""What all monitors share: their arguments, their warnings and their stored state."""
+"""What all monitors share: their arguments, their hooks, their warnings and their stored state."""
 
 import inspect
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
@@ -19,15 +19,18 @@ from ..noise import (
     on_labels,
 )
 from ..objective import ObjectiveSpec
-from ..support.memory import is_out_of_memory
+from ..stored.monitors import PICKLE_KEY, upgraded_pickle
 from ..support.validation import count, flag
-from .given import checked_data
+from .budget import Account, Budget, TimeShare
 from .run import Run
-from .subject import Prepared, Wish
+from .sample import SampleSpec, checked_data
 
 T = TypeVar("T")
-NoiseChoice = LabelNoise | IsotropicNoise | CovarianceNoise | Literal["auto"] | None
-LossFunction = Callable[[Any, Any], Tensor]
+
+_PICKLE_FORMAT = 1
+_GROUP_FORMAT = 1  # of the states of several monitors, with their step
+# Lightning puts these methods of the module on each callback, at every fit.
+_SET_BY_LIGHTNING = ("log", "log_dict")
 
 _SHARED_ARGUMENTS = """
     every_n_steps: The interval in optimizer steps. By default it adapts, so that all monitors
@@ -50,142 +53,241 @@ def with_shared_arguments(monitor: type[T]) -> type[T]:
     return monitor
 
 
-@dataclass
-class Occasion:
-    """One measurement by one monitor. ``note`` is what that noted when the point was due."""
+@dataclass(frozen=True)
+class MeasureContext:
+    """What a monitor gets for one point."""
 
     run: Run
-    step: int
-    prepared: Prepared
-    note: Any
-    metrics: dict[str, float] = field(default_factory=dict)
-    images: dict[str, np.ndarray] = field(default_factory=dict)
+    step: int  # of the point, which may be earlier than ``run.step``
+    objective: ObjectiveSpec  # the loss at that step, on the sample, averaged over the noise
+    budget: Budget
+    examples: int
+    has_all_data: bool
+    note: Any = None  # what the monitor's ``_note`` returned at that step
+    images: dict[str, np.ndarray] = field(default_factory=dict)  # to fill, (height, width, 3)
 
 
+@dataclass(eq=False, repr=False)
 class Monitor:
-    """Measures at the start and the end of training, and in between."""
+    """What to measure, when, and on which examples.
 
-    # Members with an underscore are for the rest of the package, and not for its users.
+    A kind of monitor is a keyword-only dataclass that adds its own arguments to these, names its
+    ``keys``, and implements ``_measure``. Members with an underscore are for ``MonitorRunner``.
+    """
+
+    every_n_steps: int | None = None
+    _: KW_ONLY
+    data: Any = None
+    loss_fn: Callable[[Any, Any], Tensor] | None = None
+    noise: LabelNoise | IsotropicNoise | CovarianceNoise | Literal["auto"] | None = "auto"
+    prefix: str = ""
+    examples: int | None = None
+    batch_statistics: bool = True
 
     keys: ClassVar[tuple[str, ...]]  # one that ends in a slash stands for all that begin so
-    _time_share: ClassVar[float] = 0.04  # of the time that training takes
-    _planned_points: ClassVar[int] = 3  # that the default budgets are sized to fit in that share
-    _fewest_points: ClassVar[int] = 2  # for which it may exceed that share
-    _follows_steps: ClassVar[bool] = False
-    # It writes the oldest format that holds its state, so that older releases can read that.
-    _newest_format: ClassVar[int] = 1
-    _batch_statistics = True  # for a monitor that the first release pickled
+    follows_steps: ClassVar[bool] = False  # whether it has to be told of every step
+    _share: ClassVar[TimeShare] = TimeShare()
+    _needs_all_data: ClassVar[bool] = False
+    _state_format: ClassVar[int] = 1
+    _run_attributes: ClassVar[tuple[str, ...]] = ("_account", "_measured_at", "_latest", "_warned")
 
-    def __init__(
-        self,
-        every_n_steps: int | None = None,
-        *,
-        data: Any = None,
-        loss_fn: LossFunction | None = None,
-        noise: NoiseChoice = "auto",
-        prefix: str = "",
-        examples: int | None = None,
-        batch_statistics: bool = True,
-    ) -> None:
-        self._interval = None if every_n_steps is None else count("every_n_steps", every_n_steps)
-        self._examples = None if examples is None else count("examples", examples)
-        self._pinned = noise if noise == "auto" else check_noise(noise)
-        self._data, self._loss_fn = checked_data(data, self._examples), loss_fn
-        if not isinstance(prefix, str):
-            raise TypeError(f'prefix must be a string, such as "train/", got {prefix!r}.')
-        if not (loss_fn is None or callable(loss_fn)):
-            raise TypeError(f"loss_fn must be a function of (model, batch), got {loss_fn!r}.")
-        self._prefix, self._batch_statistics = prefix, flag("batch_statistics", batch_statistics)
-        self._reset()
+    def __post_init__(self) -> None:
+        if self.every_n_steps is not None:
+            self.every_n_steps = count("every_n_steps", self.every_n_steps)
+        if self.examples is not None:
+            self.examples = count("examples", self.examples)
+        if self.noise != "auto":
+            self.noise = check_noise(self.noise)
+        self.data = checked_data(self.data, self.examples)
+        if not isinstance(self.prefix, str):
+            raise TypeError(f'prefix must be a string, such as "train/", got {self.prefix!r}.')
+        if not (self.loss_fn is None or callable(self.loss_fn)):
+            raise TypeError(f"loss_fn must be a function of (model, batch), got {self.loss_fn!r}.")
+        self.batch_statistics = flag("batch_statistics", self.batch_statistics)
+        self.reset_state()
 
-    def _reset(self) -> None:
-        self.seconds = 0.0
-        """The wall time spent on measuring, with an equal part of what all monitors share."""
-        self._measured_at, self._due, self._cost = -1, 0, 0.0
-        self._latest: dict[str, float] = {}
+    def reset_state(self) -> None:
+        """Forget the run so far."""
+        self._account = Account(self._share, self.every_n_steps)
+        self._measured_at = -1
+        self._latest: dict[str, float] = {}  # the metrics of the last point, with the prefix
         self._warned: set[str] = set()
 
-    def _wish(self) -> Wish:
-        return Wish(self._data, self._loss_fn, self._examples, self._batch_statistics, False)
+    @property
+    def seconds(self) -> float:
+        """The wall time spent on measuring, with an equal part of what all monitors share."""
+        return self._account.seconds
+
+    @seconds.setter
+    def seconds(self, value: float) -> None:
+        self._account.seconds = value
+
+    def logs_key(self, key: str) -> bool:
+        """Whether this is one of its keys. Those of layers are known once it has measured."""
+        own = [self.prefix + each for each in self.keys]
+        families = tuple(each for each in own if each.endswith("/"))
+        knows_families = any(each.startswith(families) for each in self._latest)
+        may_be_in_family = key.startswith(families) and not knows_families
+        return key in own or key in self._latest or may_be_in_family
+
+    # Hooks, in the order in which they are called
 
     def _begin(self, run: Run) -> None:
-        """Before the first step, with any state loaded. This alone may raise."""
+        """Before the first step, with any state loaded. Only an error here stops training."""
 
     def _before_step(self, run: Run) -> None:
-        """Called if it ``_follows_steps``, before each batch or once before the step."""
+        """If it ``follows_steps``: before each batch, or once before the step."""
 
     def _after_step(self, run: Run, examples: int) -> None:
-        """Likewise, once the step is taken."""
+        """If it ``follows_steps``: once a step on so many examples is taken."""
 
     def _note(self, run: Run) -> Any:
-        """What the measurement needs of the optimizer, which may have moved on by then."""
+        """When a point is due: what it needs of the optimizer, which may move on meanwhile."""
 
-    def _measure(self, occasion: Occasion, objective: ObjectiveSpec) -> dict[str, float]:
+    def _measure(self, context: MeasureContext) -> dict[str, float]:
+        """The metrics of one point, without the prefix. All ranks call this together."""
         raise NotImplementedError
 
-    def _take(self, occasion: Occasion) -> None:
-        objective = occasion.prepared.objective.under(self._noise(occasion.run))
-        occasion.metrics = self._measure(occasion, objective)
+    def _charted_keys(self, run: Run) -> set[str]:
+        """The keys that this run can be expected to log, for the dashboard."""
+        if any(each.slow_time is not None for each in run.noisy_runs()):
+            return {*self.keys, "noise/slow_time"}
+        return set(self.keys)
 
-    def _affordable(self, occasion: Occasion, passes_each: float, least: int, most: int) -> int:
-        """How many probes or iterations fit in one measurement, where the user has not said."""
-        passes = occasion.prepared.passes * self._time_share / self._planned_points
-        return min(max(int(passes / passes_each), least), most)
+    # What follows from the arguments
 
-    def _noise(self, run: Run) -> Noise | None:
-        if self._pinned != "auto":
-            return self._pinned
+    def _sample_spec(self) -> SampleSpec:
+        return SampleSpec(
+            self.data, self.loss_fn, self.examples, self.batch_statistics, self._needs_all_data
+        )
+
+    def _noise_in(self, run: Run) -> Noise | None:
+        """The noise over which the loss is averaged. Of several, a label noise comes first."""
+        if self.noise != "auto":
+            return self.noise
         noises = [each.noise for each in run.noisy_runs() if active(each.current_noise())]
         return next(filter(on_labels, noises), next(iter(noises), None))
 
-    def _charted(self, run: Run) -> set[str]:
-        """The keys that this run can be expected to log."""
-        has_clock = any(each.slow_time is not None for each in run.noisy_runs())
-        return {*self.keys, *["noise/slow_time"] * has_clock}
-
-    def _logs(self, key: str) -> bool:
-        """Whether this is one of its keys. Those of layers are known once it has measured."""
-        own = [self._prefix + each for each in self.keys]
-        families = tuple(each for each in own if each.endswith("/"))
-        is_open = not any(each.startswith(families) for each in self._latest)
-        return key in own or key in self._latest or (is_open and key.startswith(families))
+    def _is_first_warning(self, kind: str) -> bool:
+        is_first = kind not in self._warned
+        self._warned.add(kind)
+        return is_first
 
     def _warn_once(self, kind: str, message: str) -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
+        if self._is_first_warning(kind):
             warnings.warn(f"{type(self).__name__}: {message}", stacklevel=2)
 
-    def _report(self, error: Exception, what: str) -> None:
-        cause = " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
-        if isinstance(error, MemoryError) or is_out_of_memory(error):
-            cause += " Lower examples=, or pass data= in smaller batches."
-        message = f"{what}, and training goes on. {cause}"
-        self._warn_once(type(error).__name__, message)
+    # Checkpoints and pickles
 
     @property
     def state_key(self) -> str:
-        return f"{type(self).__name__}[{self._prefix}]"
+        """The name of its state in a checkpoint."""
+        return f"{type(self).__name__}[{self.prefix}]"
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "version": 1,
-            "measured_at": self._measured_at,
-            "due": self._due,
-            "cost": self._cost,
-            "latest": dict(self._latest),
-        }
+        """Its schedule and its last values, as plain data. It holds no training data."""
+        return self._state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from what ``state_dict`` returned, in this release or an earlier one."""
         name = type(self).__name__
-        if state_dict.get("version", 0) > self._newest_format:
+        if state_dict.get("version", 0) > self._state_format:
             raise ValueError(
                 f"The state of {name} in this checkpoint has format {state_dict['version']}, and "
-                f"this release reads up to format {self._newest_format}. Upgrade labelnoise_torch."
+                f"this release reads up to format {self._state_format}. Upgrade labelnoise_torch."
             )
-        if missing := self.state_dict().keys() - state_dict.keys():
+        state = self._upgraded(state_dict)
+        if missing := self._state().keys() - state.keys():
             raise ValueError(
                 f"The state of {name} in this checkpoint is damaged: it lacks {sorted(missing)}. "
                 f"Use another checkpoint, or delete ['callbacks'][{self.state_key!r}] from it."
             )
-        self._measured_at, self._due = state_dict["measured_at"], state_dict["due"]
-        self._cost, self._latest = state_dict["cost"], dict(state_dict["latest"])
+        self._restore(state)
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "version": self._state_format,
+            "measured_at": self._measured_at,
+            "due": self._account.due,
+            "cost": self._account.point_seconds,
+            "latest": dict(self._latest),
+        }
+
+    def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A state of any format, in the newest."""
+        return state
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self._measured_at, self._latest = state["measured_at"], dict(state["latest"])
+        self._account.due, self._account.point_seconds = state["due"], state["cost"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Its arguments and its state, beside any attributes of a user's subclass."""
+        dropped = (*self._run_attributes, *_SET_BY_LIGHTNING)
+        own = {name: value for name, value in vars(self).items() if name not in dropped}
+        arguments = {each.name: own.pop(each.name) for each in fields(self) if each.name in own}
+        record = {"arguments": arguments, "state": self._state(), "seconds": self.seconds}
+        return {**own, PICKLE_KEY: {"version": _PICKLE_FORMAT, **record}}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        own = upgraded_pickle(pickled, [each.name for each in fields(self)])
+        record = own.pop(PICKLE_KEY, None)
+        vars(self).update(own)
+        if record is None:
+            return  # a subclass has pickled all of its ``__dict__``
+        if record["version"] > _PICKLE_FORMAT:
+            raise ValueError(
+                f"This pickled {type(self).__name__} has format {record['version']}, and this "
+                f"release reads up to format {_PICKLE_FORMAT}. Upgrade labelnoise_torch."
+            )
+        vars(self).update(record["arguments"])
+        self.reset_state()
+        Monitor.load_state_dict(self, record["state"])  # a subclass has its own state back already
+        self.seconds = record["seconds"]
+
+
+def checked_monitors(monitors: Any) -> list[Monitor]:
+    """A user's ``monitors=``, as a list."""
+    found = list(monitors) if isinstance(monitors, Iterable) else [monitors]
+    for monitor in found:
+        if not isinstance(monitor, Monitor):
+            raise TypeError(
+                f"monitors must be a list such as [HessianTraceMonitor()], and holds {monitor!r}."
+            )
+    if len({monitor.state_key for monitor in found}) < len(found):
+        raise ValueError("Two monitors would log the same keys. Give one of them a prefix=.")
+    return found
+
+
+def states_of(monitors: Sequence[Monitor], step: int) -> dict[str, Any]:
+    """One state for several monitors, where no framework keeps them."""
+    states = {monitor.state_key: monitor.state_dict() for monitor in monitors}
+    return {"version": _GROUP_FORMAT, "step": step, "monitors": states}
+
+
+def load_states(monitors: Sequence[Monitor], state: Any) -> int:
+    """Load what ``states_of`` returned, or on an error nothing, and return its step.
+
+    A monitor that was added since starts afresh.
+    """
+    if isinstance(state, Mapping) and state.get("version", 0) > _GROUP_FORMAT:
+        raise ValueError(
+            f"This state of the monitors has format {state['version']}, and this release reads up "
+            f"to format {_GROUP_FORMAT}. Upgrade labelnoise_torch."
+        )
+    if not (isinstance(state, Mapping) and {"version", "step", "monitors"} <= state.keys()):
+        raise ValueError(
+            "This is no state of monitors: it needs the keys 'version', 'step' and 'monitors'. "
+            "Pass what Tracker.state_dict() returned."
+        )
+    before = [dict(vars(monitor)) for monitor in monitors]
+    try:
+        for monitor in monitors:
+            monitor.reset_state()
+            if monitor.state_key in state["monitors"]:
+                monitor.load_state_dict(state["monitors"][monitor.state_key])
+    except Exception:
+        for monitor, attributes in zip(monitors, before, strict=True):
+            vars(monitor).update(attributes)
+        raise
+    return state["step"]

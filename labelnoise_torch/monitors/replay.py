@@ -1,27 +1,52 @@
-"""Check that replaying a step gives the loss that the real step had."""
+"""Replay the user's step as it was at some point of the run, and leave nothing of it behind.
 
+A ``TrainingSnapshot`` records the run at one step. Inside ``restored()``, the user's own objects
+are as they were then, whole on each rank and cut off from the loggers. ``check_replay`` is the
+check that such a replay gives the loss that the real step had.
+"""
+
+import math
 import statistics
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..losses import all_options
-from ..objective import ASK_FOR_LOSS, ObjectiveSpec, prepared, spans_ranks
-from ..optim import is_sharded
+from ..objective import (
+    ASK_FOR_LOSS,
+    LARGEST_COPY,
+    Isolation,
+    ModelState,
+    Modes,
+    ObjectiveSpec,
+    Reach,
+    Snapshot,
+    copied_iterator,
+    may_follow_training,
+    prepared,
+    spans_ranks,
+)
+from ..optim import is_sharded, nested
+from ..support.failures import users_code
 from ..support.graph import backward
-from ..support.intrusions import has_refused_autocast
-from ..support.randomness import borrowed_global_state, generator_for, normal
-from .moment import Moment, Stage
-from .rows import with_own_objects
+from ..support.intrusions import has_refused_autocast, without_barriers
+from ..support.memory import usable_bytes
+from ..support.randomness import borrowed_global_state, generator_for, global_rewinder, normal
 from .run import Run
+from .sample import private_copy, with_own_objects
 
-# For a step in float32 and for one in a lower precision: how far the two losses may differ, and
-# the relative rounding of the weights, whose effect is all there is to a loss near zero.
-_FINE, _COARSE = (1e-4, 2.0**-20), (2e-2, 2.0**-8)
+# A measurement holds the gathered weights, a working copy, and at least this many vectors.
+_COPIES, _VECTORS = 2, 8
+# How far a replayed loss may differ from the real one, whose kernels may be others: for a step in
+# float32, and for one in a lower precision.
+_SINGLE_RTOL, _HALF_RTOL = 1e-4, 2e-2
+# The relative rounding of the weights in those two cases, which is all there is to a loss near 0.
+_SINGLE_ROUNDING, _HALF_ROUNDING = 2.0**-20, 2.0**-8
 # Other kernels draw other dropout masks. Then the real loss has to lie among this many replays,
 # within so many of their standard deviations. That is wide, so as not to refuse a sound step.
 _REPLAYS, _DEVIATIONS = 12, 10
@@ -31,27 +56,229 @@ class ReplayError(RuntimeError):
     """The step cannot be replayed, so nothing that is measured on it could be trusted."""
 
 
-@dataclass
+class TrainingSnapshot:
+    """The run at its present step, with ``training`` as the modules in train mode.
+
+    With ``is_kept`` it holds copies of the weights and of the step's other state, and so stays
+    valid while training goes on. Without, it has to be used at once.
+    """
+
+    def __init__(self, run: Run, training: Modes, is_kept: bool) -> None:
+        _reshard(run.model)
+        self.run, self.training = run, training
+        self.step, self.logged_step, self.progress = run.step, run.logged_step, run.progress()
+        self.slow_time = next((each.slow_time for each in run.noisy_runs()), None)
+        self.weights = run.weights()
+        optimizers = [part for each in run.optimizers() for part in nested(each)]
+        self._reach = Reach(self._roots, apart=optimizers)
+        self._kept = self._reach.snapshot(is_kept=True) if is_kept else None
+        self._copies = {} if self._kept is None else _copies(self._kept, self.weights)
+        # These are filled inside ``restored``.
+        self._values: dict[int, Any] = {}  # as they were, by the ``id`` of the user's own
+        self.shapes: set[torch.Size] = set()  # of the step's own tensors, such as a carried state
+
+    @property
+    def bytes(self) -> int:
+        return sum(getattr(each, "nbytes", 0) for each in self._copies.values())
+
+    def _roots(self) -> list[Any]:
+        """Where the search for the step's state starts."""
+        run = self.run
+        noisy = [part for each in run.noisy_runs() for part in (each, each.streams, each.labels)]
+        groups = [optimizer.param_groups for optimizer in run.optimizers()]
+        return [run.model, *run.criteria(), *run.reachable(), *run.losses, *noisy, *groups]
+
+    @contextmanager
+    def restored(self, is_checked: bool) -> Iterator[None]:
+        """All ranks enter this together, as it gathers what is sharded.
+
+        ``is_checked`` says that the step is compared with a real one, so that its calls to other
+        ranks may be answered locally.
+        """
+        run = self.run
+        with ExitStack() as undo:
+            undo.enter_context(torch.inference_mode(False))
+            _reshard(run.model)
+            snapshot = self._reach.snapshot()
+            undo.callback(snapshot.restore)
+            if self._kept is not None:
+                snapshot = self._kept
+                undo.callback(snapshot.as_it_is_now().restore)
+                snapshot.restore()
+            values = self._values = dict(self._copies)
+            undo.callback(values.clear)
+            for tensor in filter(is_sharded, [*run.model.parameters(), *run.model.buffers()]):
+                values[id(tensor)] = gathered(values.get(id(tensor), tensor).detach())
+            run.mute(self.progress, is_checked, undo)
+            _drop_distributed_hooks(run.model)
+            undo.enter_context(without_barriers())
+            tensors = (each for each in snapshot.values.values() if isinstance(each, Tensor))
+            self.shapes = {each.shape for each in tensors if not each.requires_grad}
+            yield
+
+    def model_state(self) -> ModelState:
+        """Inside ``restored``: the model in the modes of training, with dropout still on."""
+        run = self.run
+        state = ModelState(run.model, run.criteria(), self.weights, self._reach, self._values)
+        others = state.in_train_mode.difference(state.own_modules)
+        return state.in_modes(self.training | others)
+
+    def isolation(self) -> Isolation:
+        """Inside ``restored``: a context for running the user's hooks, which keeps no write."""
+        return Isolation(self._reach, self._values)
+
+
+def _copies(snapshot: Snapshot, weights: list[Tensor]) -> dict[int, Any]:
+    """Of all that training may change in place. A large frozen base and the data are left out."""
+    modules, trained = snapshot.modules, set(map(id, weights))
+    parameters = {id(p): p for m in modules for p in m._parameters.values() if p is not None}
+    fixed = [p for key, p in parameters.items() if key not in trained and not p.requires_grad]
+    skipped = set() if may_follow_training(fixed, weights) else set(map(id, fixed))
+    in_modules = {*parameters, *(id(b) for m in modules for b in m._buffers.values()), *trained}
+    copies: dict[int, Any] = {}
+    for key, value in snapshot.values.items():
+        if isinstance(value, Tensor) and key not in skipped:
+            if key in in_modules or value.numel() <= LARGEST_COPY:
+                device = value.device if is_sharded(value) else "cpu"
+                copies[key] = value.detach().to(device, copy=True)
+        elif isinstance(value, np.ndarray) and value.size <= LARGEST_COPY:
+            copies[key] = value.copy("K")
+        elif isinstance(value, Iterator) and (own := copied_iterator(value)) is not None:
+            copies[key] = own
+    return copies
+
+
+def gathered(tensor: Tensor) -> Tensor:
+    """The whole of a tensor that FSDP2 may have sharded. All ranks call this together."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def require_room_to_gather(model: nn.Module) -> None:
+    """Raise unless a sharded model can be measured whole on each rank."""
+    _reshard(model)
+    parameters = list(model.parameters())
+    if not any(map(is_sharded, parameters)):
+        return
+    total = sum(p.numel() for p in parameters)
+    trainable = sum(p.numel() for p in parameters if p.requires_grad)
+    needed = torch.float32.itemsize * (_COPIES * total + _VECTORS * trainable)
+    device = parameters[0].device
+    if needed > (usable := usable_bytes(device)):
+        raise MemoryError(
+            f"The monitors gather a sharded model on each rank. This one has {total:,} parameters "
+            f"({trainable:,} trainable) and would take {needed / 2**30:,.1f} GiB, and the limit on "
+            f"{device} is {usable / 2**30:,.1f} GiB (half of its memory). Remove the monitors, or "
+            "freeze more of the model."
+        )
+
+
+def _reshard(model: nn.Module) -> None:
+    """After a forward pass alone, FSDP2 leaves other tensors in the place of the parameters."""
+    for module in model.modules():
+        if hasattr(type(module), "reshard") and hasattr(type(module), "unshard"):
+            module.reshard()  # type: ignore[operator]
+
+
+def _drop_distributed_hooks(model: nn.Module) -> None:
+    """Those that gather and scatter the parameters, which a measurement holds whole."""
+    for module in model.modules():
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for key, hook in list(hooks.items()):
+                home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+                if home.startswith("torch.distributed."):
+                    del hooks[key]
+
+
 class RealStep:
-    """A step that training took, with all that it started from."""
+    """A step that training is about to take, with all that it starts from."""
 
-    moment: Moment
-    batch: Any
-    index: int
-    rewind_generators: Callable[[], None]
-    loss: Tensor | None = None
+    def __init__(self, run: Run, training: Modes, batch: Any, index: int) -> None:
+        self.snapshot = TrainingSnapshot(run, training, is_kept=True)
+        self.rewind_generators = global_rewinder(next(run.model.parameters()).device)
+        self.batch, self.index = private_copy(batch), index
+        self.loss: Tensor | None = None  # once the step has returned a finite one
 
 
-class _Substituting(TorchFunctionMode):
-    """A step may reach the real weights through a list of its own, and must get the stand-ins."""
+def check_replay(real: RealStep) -> None:
+    """Raise unless a replay, with the real weights, dropout and label noise, gives the real loss.
+
+    All ranks call this together, and each replays its own step.
+    """
+    with real.snapshot.restored(is_checked=True):
+        if any(map(spans_ranks, real.snapshot.training)):
+            return  # the real step's statistics came from all ranks
+        try:
+            _compare_losses(real, real.snapshot.model_state())
+        except Exception as error:
+            if "loss_fn" not in str(error):
+                error.add_note(f"This came from replaying the step. {ASK_FOR_LOSS}")
+            raise
+
+
+def _compare_losses(real: RealStep, state: ModelState) -> None:
+    assert real.loss is not None
+    run, x, expected = real.snapshot.run, state.point(), real.loss.item()
+    spec = ObjectiveSpec(state, [], lambda batch: run.loss(with_own_objects(batch), real.index))
+    # A measurement refuses calls that wait for other ranks, which the replays would really make.
+    with spec.alone_at(x) as loss:
+        loss.evaluate(real.batch, 0)
+
+    has_refused_autocast.set(False)
+    first, second = _replayed(real, spec, x), _replayed(real, spec, x)
+    rtol, rounding = _SINGLE_RTOL, _SINGLE_ROUNDING
+    if _may_be_half(run, x):
+        rtol, rounding = _HALF_RTOL, _HALF_ROUNDING
+    if abs(first - second) <= _SINGLE_RTOL * abs(first):
+        if abs(first - expected) <= rtol * abs(expected):
+            return
+        generator, values = generator_for(x.device, "replay"), [first]
+        for seed in range(_REPLAYS):
+            nearby = x + rounding * x * normal(x.shape, x, generator)
+            if math.isfinite(value := _replayed(real, spec, nearby, seed)):
+                values.append(value)
+        slack = rtol * abs(expected) + _DEVIATIONS * statistics.pstdev(values)
+        if abs(statistics.fmean(values) - expected) <= slack:
+            return
+    raise ReplayError(
+        f"The real step had a loss of {expected:.6g}, and two replays of it gave {first:.6g} and "
+        f"{second:.6g}. So it depends on more than its batch and its module: on the time, "
+        f"a file or the other ranks, say. {ASK_FOR_LOSS}"
+    )
+
+
+def _replayed(real: RealStep, spec: ObjectiveSpec, x: Tensor, seed: int | None = None) -> float:
+    """The loss at ``x`` with dropout and noise on: the real step's draws, or those of ``seed``."""
+    run = real.snapshot.run
+    with spec.alone_at(x) as loss, borrowed_global_state(x.device) as set_seed:
+        isolation = loss.isolation
+        isolation.rewind()
+        isolation.unshare()
+        if seed is None:
+            real.rewind_generators()
+        else:
+            set_seed(seed)
+        batch = with_own_objects(prepared(real.batch, x))
+        with run.noisy(), _UsingStandIns(isolation.stand_ins), users_code:
+            value = run.real_loss(batch, real.index, real.snapshot.progress)
+        if not isinstance(value, Tensor):
+            return math.nan
+        _refuse_stale(value, list(isolation.stale.values()))
+        return value.item()
+
+
+class _UsingStandIns(TorchFunctionMode):
+    """A step may reach the real tensors where no snapshot looks, as through the Trainer. It would
+    then read the weights of a later step, and write to the run."""
 
     def __init__(self, stand_ins: dict[int, Tensor]) -> None:
         super().__init__()
         self._stand_ins = stand_ins
 
     def _swapped(self, value: Any) -> Any:
-        if type(value) is tuple or isinstance(value, list):
-            return (tuple if type(value) is tuple else list)(map(self._swapped, value))
+        if type(value) is tuple:
+            return tuple(map(self._swapped, value))
+        if isinstance(value, list):
+            return list(map(self._swapped, value))
         return self._stand_ins.get(id(value), value)
 
     def __torch_function__(
@@ -61,65 +288,8 @@ class _Substituting(TorchFunctionMode):
         return func(*self._swapped(args), **options)
 
 
-def check_replay(run: Run, real: RealStep, stage: Stage) -> None:
-    """The replay has the real step's weights, dropout and label noise. This rank does it alone."""
-    try:
-        _compare(run, real, stage)
-    except Exception as error:
-        if "loss_fn" not in str(error):
-            error.add_note(f"This came from replaying the step. {ASK_FOR_LOSS}")
-        raise
-
-
-def _compare(run: Run, real: RealStep, stage: Stage) -> None:
-    assert real.loss is not None
-    state = stage.state()
-    x, expected = state.point(), real.loss.item()
-    if any(map(spans_ranks, stage.training)):
-        return  # the real step's statistics came from all ranks
-    objective = ObjectiveSpec(
-        state, [], lambda batch: run.loss(with_own_objects(batch), real.index)
-    )
-    # A measurement refuses calls that wait for other ranks, which the replays would really make.
-    with objective.alone_at(x) as loss:
-        loss.evaluate(real.batch, 0)
-
-    def replayed(point: Tensor, seed: int | None = None) -> float:
-        with objective.alone_at(point) as held, borrowed_global_state(x.device) as set_seed:
-            held.isolation.rewind()
-            held.isolation.unshare()
-            real.rewind_generators() if seed is None else set_seed(seed)
-            batch = with_own_objects(prepared(real.batch, x))
-            with run.noisy(), _Substituting(held.isolation.stand_ins):
-                value = run.real_loss(batch, real.index, real.moment.clock)
-            if not isinstance(value, Tensor):
-                return float("nan")
-            _refuse_stale(value, [*held.isolation.stale.values()])
-            return value.item()
-
-    has_refused_autocast.set(False)
-    first, second = replayed(x), replayed(x)
-    rtol, rounding = _COARSE if _is_coarse(run, x) else _FINE
-    if abs(first - second) <= _FINE[0] * abs(first):
-        if abs(first - expected) <= rtol * abs(expected):
-            return
-        generator = generator_for(x.device, "replay")
-        values = [
-            replayed(x + rounding * x * normal(x.shape, x, generator), seed)
-            for seed in range(_REPLAYS)
-        ]
-        finite = [first, *(value for value in values if abs(value) < float("inf"))]
-        slack = rtol * abs(expected) + _DEVIATIONS * statistics.pstdev(finite)
-        if abs(statistics.fmean(finite) - expected) <= slack:
-            return
-    raise ReplayError(
-        f"The real step had a loss of {expected:.6g}, and two replays of it gave {first:.6g} and "
-        f"{second:.6g}. So it depends on more than its batch and its module: on the time, "
-        f"a file or the other ranks, say. {ASK_FOR_LOSS}"
-    )
-
-
 def _refuse_stale(value: Tensor, stale: list[Tensor]) -> None:
+    """``stale`` stands in for tensors that had a graph before the step began."""
     if stale and value.requires_grad and any(g is not None for g in backward([value], stale)):
         raise ReplayError(
             "The loss uses a tensor that was computed from the weights before the step began, so "
@@ -127,7 +297,7 @@ def _refuse_stale(value: Tensor, stale: list[Tensor]) -> None:
         )
 
 
-def _is_coarse(run: Run, x: Tensor) -> bool:
+def _may_be_half(run: Run, x: Tensor) -> bool:
     """Whether the real step may have run in less than float32, as it can on any accelerator."""
     is_narrow = any(p.element_size() < 4 or is_sharded(p) for p in run.model.parameters())
     is_cast = run.has_mixed_precision or has_refused_autocast.get()

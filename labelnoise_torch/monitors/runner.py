@@ -1,0 +1,452 @@
+"""Drive the monitors of one run: fill their samples, measure the points that are due, log them.
+
+An integration calls, for each batch and each optimizer step:
+
+    between_batches, before_batch, before_step, count_examples, after_batch, after_step
+
+A point that falls due while its sample is still filling, as the first always does, waits with a
+snapshot of the run. It is measured once the sample is complete, and logged at its own step.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..objective import Modes, PeerFailedError, batch_size, refuse_unmeasurable
+from ..support.failures import Attempt
+from ..support.memory import is_out_of_memory, usable_bytes
+from .budget import Schedule
+from .dashboard import write_layout
+from .monitor import MeasureContext, Monitor
+from .monitored_loss import MonitoredLoss
+from .replay import RealStep, TrainingSnapshot, check_replay, require_room_to_gather
+from .run import Run
+
+# Points that wait hold copies of the weights, in up to this share of the usable memory.
+_WAITING_MEMORY = 0.125
+# So many steps may pass without a loss before the replay goes unchecked.
+_STEPS_TO_CHECK = 20
+_ASK_FOR_DATA = "Pass data= to the monitor: a DataLoader, a list of batches or one batch."
+
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class _Point:
+    snapshot: TrainingSnapshot
+    notes: dict[Monitor, Any]  # of each monitor that has yet to measure it
+
+
+class MonitorRunner:
+    """``after_step``, ``measure``, ``preview`` and ``restart_samples`` are called by all ranks
+    together. The other methods wait for no other rank.
+
+    Only the constructor raises. A later failure becomes one warning, and training goes on.
+    """
+
+    def __init__(self, run: Run, monitors: Sequence[Monitor]) -> None:
+        run.losses = [*run.losses, *(m.loss_fn for m in monitors if m.loss_fn is not None)]
+        refuse_unmeasurable(run.model, run.weights())
+        require_room_to_gather(run.model)
+        self.run, self.monitors = run, list(monitors)
+        if run.is_checkable:
+            for noisy in run.noisy_runs():
+                noisy.agree_on_seed()  # here, as a replay of the first step could not
+        by_key: dict[Hashable, MonitoredLoss] = {}
+        self._loss_of: dict[Monitor, MonitoredLoss] = {}
+        for monitor in monitors:
+            spec = monitor._sample_spec()
+            if spec.key not in by_key:
+                by_key[spec.key] = MonitoredLoss(run, spec)
+            self._loss_of[monitor] = by_key[spec.key]
+            monitor._begin(run)
+        self._losses = list(by_key.values())
+        self._schedule = Schedule(run, [monitor._account for monitor in monitors])
+        self._followers = [monitor for monitor in monitors if monitor.follows_steps]
+        self._examples = 0  # of the step under way, on all ranks
+        self._training = _in_train_mode(run)
+        self.seen_step = run.step  # that of the last ``after_step``
+        self._has_begun = self._has_layout = False
+        # The step of each monitor's last point, also where that still waits.
+        self._last_point = {monitor: monitor._measured_at for monitor in monitors}
+        self._start: _Point | None = None  # the first point, until the ranks have agreed on it
+        self._waiting: list[_Point] = []
+        self._real: RealStep | None = None
+        self._steps_to_check = _STEPS_TO_CHECK if any(e.is_replayed for e in self._losses) else 0
+        self._sampling_errors: dict[MonitoredLoss, Exception] = {}  # not yet known to other ranks
+        self._tried_budgets: set[MonitoredLoss] = set()  # those that failed
+
+    def latest(self) -> Metrics:
+        """The metrics of each monitor's last point."""
+        return {key: value for each in self.monitors for key, value in each._latest.items()}
+
+    def monitors_of(self, *keys: str) -> list[Monitor]:
+        """Those that log any of these keys."""
+        return [monitor for monitor in self.monitors if any(map(monitor.logs_key, keys))]
+
+    # Failures
+
+    @contextmanager
+    def _reporting(self, monitors: Sequence[Monitor], what: str) -> Iterator[list[Exception]]:
+        """The one place that catches any error, ours too. It yields a list that will hold it."""
+        errors: list[Exception] = []
+        try:
+            yield errors
+        except Exception as error:
+            errors.append(error)
+            self._report(error, monitors, what)
+
+    def _report(self, error: Exception, monitors: Sequence[Monitor], what: str) -> None:
+        if isinstance(error, PeerFailedError) and self.run.ranks.index > 0:
+            return  # rank 0 says so, and the rank that failed says why
+        cause = " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+        if isinstance(error, MemoryError) or is_out_of_memory(error):
+            cause += " Lower examples=, or pass data= in smaller batches."
+        for monitor in monitors:
+            monitor._warn_once(type(error).__name__, f"{what}, and training goes on. {cause}")
+
+    def _measuring(
+        self, monitors: Sequence[Monitor], step: int | None = None
+    ) -> AbstractContextManager[list[Exception]]:
+        step = self.run.step if step is None else step
+        return self._reporting(monitors, f"nothing was measured at step {step}")
+
+    def _users_of(self, *losses: MonitoredLoss) -> list[Monitor]:
+        return [monitor for monitor in self.monitors if self._loss_of[monitor] in losses]
+
+    # Following the run
+
+    def mark_start(self) -> None:
+        """Keep the present weights for the first point, which has to wait for a batch."""
+        monitors = [each for each in self.monitors if self._last_point[each] != self.run.step]
+        if monitors and not _is_lazy(self.run.model):
+            with self._schedule.charging(), self._measuring(monitors):
+                self._start = self._point(monitors, is_kept=True)
+
+    def begin(self) -> None:
+        """Right before the first step, where that is seen. ``before_batch`` calls this too."""
+        if not self._has_begun and self.run.is_checkable:
+            self.mark_start()
+        self._has_begun = True
+
+    def between_batches(self) -> None:
+        """As late as possible before any of the user's code sees the next batch."""
+        for loss in self._losses:
+            loss.attributes.between_batches()
+
+    def before_batch(self, batch: Any, index: int) -> None:
+        """With the batch as the step receives it, and as yet unchanged by it."""
+        self.begin()
+        for loss in self._losses:
+            loss.attributes.before_batch(index)
+        filling = self._filling()
+        if not filling and not self._steps_to_check:
+            return
+        with self._schedule.charging():
+            for loss in filling:
+                self._offer(loss, batch, index)
+            has_real_step = self._real is not None and self._real.loss is not None
+            if self._steps_to_check and not has_real_step and not _is_lazy(self.run.model):
+                self._real = None
+                # Sampling reports a batch that cannot be copied. With data=, that is no failure.
+                with (
+                    self._reporting(self.monitors, "the replay is unchecked"),
+                    Attempt(MemoryError),
+                ):
+                    self._real = RealStep(self.run, self._training, batch, index)
+
+    def _offer(self, loss: MonitoredLoss, batch: Any, index: int) -> None:
+        with self._measuring(self._users_of(loss)) as errors:
+            try:
+                loss.offer(batch, index)
+            except Exception as error:
+                error.add_note(_ASK_FOR_DATA)
+                raise
+        if errors:
+            self._sampling_errors[loss] = errors[0]
+
+    def before_step(self) -> None:
+        """While the weights and the optimizer's settings are those that the step starts from."""
+        for monitor in self._followers:
+            with self._measuring([monitor]):
+                monitor._before_step(self.run)
+
+    def count_examples(self, batch: Any, times: int = 1) -> None:
+        """So many batches like this one go into the step."""
+        if self._followers:
+            self._examples += times * batch_size(batch) * self.run.ranks.size
+
+    def after_batch(self, loss: Any = None) -> None:
+        """With the loss that the real step returned. The modules' modes are those of training."""
+        self._training = _in_train_mode(self.run)
+        self.between_batches()
+        if self._real is not None and self._real.loss is None and isinstance(loss, Tensor):
+            self._real.snapshot.training = self._training
+            self._real.loss = loss.detach().clone() if loss.isfinite().all() else None
+        if self._start is not None:
+            self._start.snapshot.training = self._training
+
+    def after_step(self, ends_epoch: bool = False) -> Metrics:
+        """Measure what is due. Returns the metrics of this step."""
+        previous, self.seen_step = self.seen_step, self.run.step
+        if self.seen_step != previous:
+            examples, self._examples = self._examples, 0
+            for monitor in self._followers:
+                with self._measuring([monitor]):
+                    monitor._after_step(self.run, examples)
+        elif not ends_epoch:
+            return {}  # gradients are being accumulated
+        if self._start or self._steps_to_check or self._filling():
+            with self._schedule.charging(), self._measuring(self.monitors):
+                self._share_progress(ends_epoch)
+                for loss in self._filling():
+                    self._find_budget(loss)
+                self._catch_up([m for m in self.monitors if not self._loss_of[m].is_filling])
+        due = [monitor for monitor in self.monitors if self._is_due(monitor, previous)]
+        return self.measure(due, may_wait=self.run.can_wait) if due else {}
+
+    def restart_samples(self) -> None:
+        """The training data has changed. The points that wait belong to the old."""
+        with self._schedule.charging():
+            self._catch_up(self.monitors)
+            for loss in self._losses:
+                loss.restart_sample()
+
+    def _filling(self) -> list[MonitoredLoss]:
+        return [loss for loss in self._losses if loss.is_filling]
+
+    def _share_progress(self, ends_epoch: bool) -> None:
+        """Tell all ranks what each has seen, and check the replay once all have a real step."""
+        real, self._real = self._real, None
+        own = (
+            [loss in self._sampling_errors for loss in self._losses],
+            [loss.attributes.is_undecided for loss in self._losses],
+            self._start is not None,
+            real is not None and real.loss is not None,
+        )
+        failed, undecided, have_start, have_real = zip(*self.run.ranks.gather(own), strict=True)
+        for place, loss in enumerate(self._losses):
+            loss.has_undecided_attributes = any(of_rank[place] for of_rank in undecided)
+            if any(of_rank[place] for of_rank in failed):
+                elsewhere = PeerFailedError("sampling failed on another rank")
+                loss.failure = self._sampling_errors.pop(loss, elsewhere)
+            elif loss.sample is not None and loss.takes_batches:
+                loss.sample.after_step(ends_epoch)
+        if self._start is not None and all(have_start):
+            self._waiting.append(self._start)
+            self._last_point |= dict.fromkeys(self._start.notes, self._start.snapshot.step)
+        self._start, self._steps_to_check = None, max(self._steps_to_check - 1, 0)
+        if real is not None and all(have_real):
+            self._steps_to_check = 0
+            self._check_replay(real)
+
+    def _check_replay(self, real: RealStep) -> None:
+        losses = [loss for loss in self._losses if loss.is_replayed and loss.failure is None]
+        monitors = self._users_of(*losses)
+        with self._measuring(monitors, real.snapshot.step) as errors, self.run.ranks.together():
+            check_replay(real)
+        for loss in losses:
+            loss.failure = errors[0] if errors else None
+
+    def _find_budget(self, loss: MonitoredLoss) -> None:
+        """Early, so that the sample stops filling at the size that the run can afford."""
+        if loss.budget is not None or loss in self._tried_budgets:
+            return
+        self._tried_budgets.add(loss)
+        # After such an error, the measurement tries again, and names the cause if it recurs.
+        expected = PeerFailedError, MemoryError, ValueError, FloatingPointError
+        with self._measuring(self._users_of(loss)), Attempt(*expected):
+            snapshot = TrainingSnapshot(self.run, self._training, is_kept=False)
+            with self.run.ranks.together(), snapshot.restored(loss.is_replayed):
+                loss.find_budget(snapshot)
+            self._tried_budgets.remove(loss)
+
+    def _is_due(self, monitor: Monitor, previous_step: int) -> bool:
+        loss, step, interval = self._loss_of[monitor], self.run.step, monitor.every_n_steps
+        if interval is None and loss.is_filling:
+            # Its cost is not known yet. In a long wait, it gets its fewest points.
+            if not (loss.is_spread and self.run.can_wait):
+                return False
+            interval = self._schedule.longest_interval(monitor._account)
+        if interval is not None:
+            return interval > 0 and step // interval > previous_step // interval
+        if self._last_point[monitor] == step or loss.failure is not None:
+            return False
+        return self._schedule.has_earned_a_point(monitor._account)
+
+    # Measuring
+
+    def measure(
+        self, monitors: Sequence[Monitor], may_wait: bool = False, again: bool = False
+    ) -> Metrics:
+        """Take a point at this step. Unless it ``may_wait``, on as much of the sample as there is.
+
+        ``again`` is for weights that may have changed without a step.
+        """
+        step = self.run.step
+        monitors = [monitor for monitor in monitors if not self._loss_of[monitor].is_empty]
+        with self._schedule.charging():
+            new = [monitor for monitor in monitors if again or self._last_point[monitor] != step]
+            if self._start is not None and self._start.snapshot.step == step:
+                for monitor in new:
+                    self._start.notes.pop(monitor, None)
+            self._last_point |= dict.fromkeys(new, step)
+            later = [monitor for monitor in new if may_wait and self._loss_of[monitor].is_filling]
+            if later and self._has_room_to_wait():
+                with self._measuring(later):
+                    self._waiting.append(self._point(later, is_kept=True))
+                monitors = [monitor for monitor in monitors if monitor not in later]
+            self._catch_up(monitors)
+            self._measure_now([monitor for monitor in new if monitor in monitors])
+        return {key: value for monitor in monitors for key, value in monitor._latest.items()}
+
+    def preview(self, ends_epoch: bool) -> None:
+        """Update ``latest`` where code can expect a value: at a monitor's interval, and after an
+        epoch. A point that waits is measured on the sample so far, and not logged."""
+        waiting = {monitor for point in self._waiting for monitor in point.notes}
+        monitors = []
+        for monitor in self.monitors:
+            if monitor in waiting and not monitor.follows_steps:
+                is_at_interval = (
+                    monitor.every_n_steps and self._last_point[monitor] == self.run.step
+                )
+                if is_at_interval or (ends_epoch and not monitor._latest):
+                    monitors.append(monitor)
+        if monitors:
+            with self._schedule.charging():
+                self._measure_now(monitors, is_preview=True)
+
+    def _has_room_to_wait(self) -> bool:
+        held = sum(point.snapshot.bytes for point in self._waiting)
+        return self.run.ranks.first(held < _WAITING_MEMORY * usable_bytes(torch.device("cpu")))
+
+    def _point(self, monitors: Sequence[Monitor], is_kept: bool) -> _Point:
+        notes = {}
+        for monitor in monitors:
+            with self._measuring([monitor]):
+                notes[monitor] = monitor._note(self.run)
+        return _Point(TrainingSnapshot(self.run, self._training, is_kept), notes)
+
+    def _measure_now(self, monitors: Sequence[Monitor], is_preview: bool = False) -> None:
+        if not monitors:
+            return
+        with self._measuring(monitors) as errors:
+            self._measure_point(self._point(monitors, is_kept=False), monitors, is_preview)
+        if errors:
+            for monitor in monitors:
+                monitor._latest = {}
+
+    def _catch_up(self, monitors: Sequence[Monitor]) -> None:
+        """Measure the points that wait for these monitors."""
+        for point in self._waiting:
+            if due := [monitor for monitor in point.notes if monitor in monitors]:
+                self._measure_point(point, due)
+        self._waiting = [point for point in self._waiting if point.notes]
+
+    def _measure_point(
+        self, point: _Point, monitors: Sequence[Monitor], is_preview: bool = False
+    ) -> None:
+        """These monitors are then done with the point, also where they have failed."""
+        snapshot = point.snapshot
+        notes = {each: point.notes.pop(each) for each in monitors if each in point.notes}
+        found: dict[Monitor, Metrics] = {}
+        images: dict[str, np.ndarray] = {}
+        for loss in self._losses:
+            group = [monitor for monitor in notes if self._loss_of[monitor] is loss]
+            if not group:
+                continue
+            with (
+                self._schedule.point([monitor._account for monitor in group]),
+                self._measuring(group, snapshot.step),
+                self._context(loss, snapshot, is_preview) as shared,
+            ):
+                for monitor in group:
+                    found[monitor] = self._measure_with(monitor, shared, notes[monitor], images)
+        metrics: Metrics = {}
+        for monitor in monitors:
+            own = found.get(monitor, {})
+            if snapshot.slow_time is not None:
+                own["noise/slow_time"] = snapshot.slow_time
+            own = {monitor.prefix + key: value for key, value in own.items()}
+            if (monitor._measured_at, monitor._latest) != (snapshot.step, own):
+                metrics |= own
+            monitor._latest = own
+            if not is_preview:
+                monitor._measured_at = snapshot.step
+        if not is_preview:
+            with self._reporting(monitors, f"a logger failed on the point of step {snapshot.step}"):
+                self._write(metrics, images, snapshot.logged_step)
+
+    @contextmanager
+    def _context(
+        self, loss: MonitoredLoss, snapshot: TrainingSnapshot, is_preview: bool
+    ) -> Iterator[MeasureContext]:
+        """Inside, the run is as it was at the snapshot."""
+        if loss.failure is not None:
+            raise loss.failure.with_traceback(None)
+        with snapshot.restored(loss.is_replayed):
+            with self.run.ranks.together():
+                context = loss.context(snapshot)
+            if not is_preview and not context.has_all_data:
+                self.run.notify(_sample_notice(loss, context.examples))
+            if notice := _left_out_notice(self.run.model, snapshot.weights):
+                self.run.notify(notice)
+            yield context
+
+    def _measure_with(
+        self, monitor: Monitor, shared: MeasureContext, note: Any, images: dict[str, np.ndarray]
+    ) -> Metrics:
+        """One monitor's metrics, or none if it fails. Its pictures are added to ``images``."""
+        with self._schedule.charging(monitor._account), self._measuring([monitor], shared.step):
+            with self.run.ranks.together():
+                objective = shared.objective.under(monitor._noise_in(self.run))
+                context = replace(shared, objective=objective, note=note, images={})
+                metrics = monitor._measure(context)
+            images |= {monitor.prefix + key: image for key, image in context.images.items()}
+            return metrics
+        return {}
+
+    def _write(self, metrics: Metrics, images: dict[str, np.ndarray], logged_step: int) -> None:
+        run = self.run
+        for board, prefix in run.boards():
+            if not self._has_layout:
+                keys = [(monitor.prefix, monitor._charted_keys(run)) for monitor in self.monitors]
+                write_layout(board, prefix, keys)
+            for key, image in images.items():
+                board.add_image(prefix + key, image, logged_step, dataformats="HWC")
+        self._has_layout = True
+        if metrics:
+            run.write(metrics, logged_step)
+        for board, _ in run.boards():
+            board.flush()
+
+
+def _sample_notice(loss: MonitoredLoss, examples: int) -> str:
+    if loss.takes_batches:
+        return "A point is measured on the batches so far, as the monitors' sample may still grow."
+    which = "a sample of" if loss.is_spread else "the first"
+    return f"Monitoring {which} {examples} examples. See examples= and data=."
+
+
+def _left_out_notice(model: nn.Module, weights: list[Tensor]) -> str | None:
+    measured = set(map(id, weights))
+    names = [n for n, p in model.named_parameters() if p.requires_grad and id(p) not in measured]
+    if not names:
+        return None
+    return (
+        f"The monitors leave out {len(names)} parameter(s) that no optimizer trains, such as "
+        f"{names[0]}."
+    )
+
+
+def _in_train_mode(run: Run) -> Modes:
+    return frozenset(module for module in run.modules() if module.training)
+
+
+def _is_lazy(model: nn.Module) -> bool:
+    return any(map(torch.nn.parameter.is_lazy, model.parameters()))
