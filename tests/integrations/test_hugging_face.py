@@ -1,5 +1,6 @@
 """``attach`` on a real ``transformers.Trainer``, with LoRA."""
 
+import runpy
 import subprocess
 import sys
 
@@ -10,9 +11,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import labelnoise_torch as ln
 
 from ..language import VOCABULARY, adapted_model, language_trace, language_trainer, logged, texts
+from ..monitors.small import exact, rough
 from ..reference import smoothing
 from ..training import FLIP, same_state, trainer
-from ..watching import TRACE, charts_of, exact
+from ..watching import TRACE, charts_of
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("peft")
@@ -28,8 +30,10 @@ def trained(folder, noise=None, monitors=(), start=None, **options):
     return runner
 
 
-@pytest.mark.parametrize("noise", [None, FLIP])
-@pytest.mark.parametrize("own", [0, 0.1])
+@pytest.mark.parametrize(
+    ("noise", "own"),
+    [(FLIP, 0), (None, 0.1), (FLIP, 0.1), pytest.param(None, 0, marks=pytest.mark.long)],
+)
 def test_it_logs_the_trained_loss_and_changes_nothing(tmp_path, noise, own):
     options = {"gradient_accumulation_steps": 2, "label_smoothing_factor": own}
     plain = trained(tmp_path, noise, **options)
@@ -53,8 +57,8 @@ def test_the_noise_reaches_the_labels_and_nothing_else(tmp_path, own):
 
 def test_it_resumes_exactly(tmp_path):
     options = {"max_steps": 9, "save_strategy": "steps", "save_steps": 3}
-    whole = trained(tmp_path, FLIP, [exact(3)], **options)
-    resumed = trained(tmp_path, FLIP, [exact(3)], str(tmp_path / "checkpoint-6"), **options)
+    whole = trained(tmp_path, FLIP, [rough(3)], **options)
+    resumed = trained(tmp_path, FLIP, [rough(3)], str(tmp_path / "checkpoint-6"), **options)
     assert same_state(whole.model, resumed.model)
     steps = [row["step"] for row in resumed.state.log_history if TRACE in row]
     assert steps == [0, 3, 6, 9]
@@ -65,7 +69,7 @@ def test_the_dashboard_and_other_reporters_get_the_points(tmp_path):
         def on_log(self, args, state, control, logs, **_):
             steps.extend([state.global_step] * (TRACE in logs))
 
-    steps, monitors = [], [ln.HessianTraceMonitor(3), ln.SpectrumMonitor(99, density=False)]
+    steps, monitors = [], [rough(3), ln.SpectrumMonitor(99, density=False)]
     trained(tmp_path, FLIP, monitors, keywords={"callbacks": [Reporter()]}, max_steps=5)
     (folder,) = tmp_path.glob("runs/*")
     events = EventAccumulator(str(folder)).Reload()
@@ -128,23 +132,40 @@ def test_bad_input_is_refused_early(tmp_path):
         ln.attach(runner, FLIP)
 
 
-def test_transformers_is_optional():
+def test_attach_can_be_imported_without_transformers(monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("transformers")]:
+        monkeypatch.setitem(sys.modules, name, None)
+    with pytest.warns(RuntimeWarning, match="found in sys.modules"):
+        attach = runpy.run_module(ln.attach.__module__)["attach"]
+    with pytest.raises(TypeError, match="must be a transformers"):
+        attach(object())
+
+
+@pytest.mark.long
+def test_transformers_is_not_imported_with_attach():
     code = "import sys, labelnoise_torch as ln; ln.attach; print('transformers' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 
 @pytest.mark.filterwarnings("error:.*penalty")
 @pytest.mark.parametrize(
-    "options", [{}, {"label_smoothing_factor": 0.1, "gradient_checkpointing": True}, {"bf16": True}]
+    "options",
+    [
+        {"label_smoothing_factor": 0.1, "gradient_checkpointing": True},
+        {"bf16": True},
+        pytest.param({}, marks=pytest.mark.long),
+    ],
 )
 def test_a_penalty_lowers_the_trace_and_resumes_exactly(tmp_path, options):
     def run(strength, start=None):
         saving = {"max_steps": 12, "save_strategy": "steps", "save_steps": 7}
         runner = language_trainer(tmp_path, gradient_accumulation_steps=2, **saving, **options)
-        ln.attach(runner, penalty=ln.TracePenalty(strength, every=2), monitors=[exact(99)])
+        ln.attach(runner, penalty=ln.TracePenalty(strength, every=2), monitors=[rough(99)])
         runner.train(resume_from_checkpoint=start)
         return runner
 
     plain, whole = run(0), run(1)
-    assert logged(whole)[12] < 0.5 * logged(plain)[12]
+    smoothing = options.get("label_smoothing_factor", 0)
+    assert language_trace(whole.model, smoothing) < 0.5 * language_trace(plain.model, smoothing)
+    assert list(logged(whole)) == [0, 12]
     assert same_state(whole.model, run(1, str(tmp_path / "checkpoint-7")).model)

@@ -1,14 +1,18 @@
 import csv
 import itertools
 import random
+import sys
 import warnings
 
 import numpy as np
 import pytest
+import pytorch_lightning
 import torch
 import torch.nn.functional as F
 import torchmetrics
+from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
@@ -17,8 +21,9 @@ from torch.utils.data import DataLoader
 
 import labelnoise_torch as ln
 
+from ..monitors.small import rough
 from ..reference import dense_hessian
-from ..training import FLIP, Classifier, blobs, loader, same_state, trainer
+from ..training import FLIP, QUIET, Classifier, blobs, loader, same_state, trainer
 
 pytestmark = pytest.mark.filterwarnings("error:.*Monitor. ")
 
@@ -109,13 +114,13 @@ class Busy(Classifier):
 @pytest.mark.parametrize("own_data", [False, True])
 def test_a_run_with_monitors_equals_one_without(options, own_data):
     def run(with_monitors):
-        module, data = Busy(), loader(shuffle=True, **options)
+        module, data = Busy(), loader(12, shuffle=True, **options)
         random.seed(0), np.random.seed(0)
-        kinds = [ln.HessianTraceMonitor, ln.SpectrumMonitor][: 2 - own_data] * with_monitors
-        monitors = [kind(5, data=data if own_data else None, rtol=0.5) for kind in kinds]
-        if with_monitors:
-            monitors.append(ln.ManifoldDistanceMonitor(5, max_iterations=3))
-        runner = trainer(max_epochs=2, callbacks=monitors)
+        monitors = [rough(2, data=data if own_data else None)]
+        monitors.append(ln.ManifoldDistanceMonitor(4, max_iterations=3))
+        if not own_data:
+            monitors.append(ln.SpectrumMonitor(4, rtol=0.5))
+        runner = trainer(max_epochs=2, callbacks=monitors if with_monitors else [])
         runner.fit(module, data)
         assert ("manifold/distance" in runner.callback_metrics) == with_monitors
         return module, {
@@ -133,7 +138,7 @@ def test_checkpoints_and_early_stopping_get_fresh_values(tmp_path):
 
     saver = ModelCheckpoint(tmp_path, monitor="curvature/trace", mode="min")
     stopper = EarlyStopping("manifold/excess_loss", min_delta=10, patience=2)
-    monitors = [ln.HessianTraceMonitor(1000), ln.ManifoldDistanceMonitor(1000)]
+    monitors = [ln.HessianTraceMonitor(1000), ln.ManifoldDistanceMonitor(1000, max_iterations=3)]
     runner, module = (
         trainer(max_epochs=9, callbacks=[saver, stopper, *monitors], enable_checkpointing=True),
         Validated(),
@@ -225,6 +230,51 @@ def test_a_failing_measurement_warns_once_and_harms_nothing(monitor, words):
     assert same_state(plain, watched) and watched.training
 
 
+def test_a_logger_that_fails_is_reported_and_training_goes_on():
+    def writer(metrics, step):
+        raise OSError("the disk is full")
+
+    tracker = ln.Tracker(
+        nn.Linear(4, 3), [rough(1)], data=blobs(), criterion=F.cross_entropy, writer=writer
+    )
+    with pytest.warns(UserWarning, match="a logger failed.*the disk is full") as caught:
+        assert all("curvature/trace" in tracker.step() for _ in range(2))
+    assert len(caught) == 1
+
+
+def test_the_standalone_package_of_lightning():
+    class Standalone(pytorch_lightning.LightningModule):
+        training_step = Classifier.training_step
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    (module := Standalone()).net = nn.Linear(4, 3)
+    runner = pytorch_lightning.Trainer(**QUIET, max_steps=6, callbacks=[ln.HessianTraceMonitor()])
+    runner.fit(module, loader())
+    assert_trace(runner, exact_trace(module.net, blobs(), smoothing=0))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [ln.HessianTraceMonitor, ln.ManifoldDistanceMonitor, ln.SpectrumMonitor, ln.LimitMonitor],
+)
+def test_a_misspelt_argument_is_refused_by_name(kind):
+    with pytest.raises(TypeError, match=f"{kind.__name__}.*'exampels'"):
+        kind(exampels=3)
+
+
+def test_the_command_line_of_lightning_builds_a_monitor(monkeypatch):
+    pytest.importorskip("jsonargparse")
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    arguments = {"every_n_steps": 7, "probes": 3, "prefix": "a/"}
+    given = {"class_path": "labelnoise_torch.HessianTraceMonitor", "init_args": arguments}
+    options = {"trainer": {**QUIET, "callbacks": [given]}, "seed_everything": 0}
+    cli = LightningCLI(LightningModule, args=options, run=False, save_config_callback=None)
+    (monitor,) = cli.trainer.callbacks
+    assert (monitor.every_n_steps, monitor.probes, monitor.state_key[-4:]) == (7, 3, "[a/]")
+
+
 def test_bad_arguments_and_states():
     with pytest.raises(ValueError, match="every_n_steps"):
         ln.HessianTraceMonitor(0)
@@ -253,13 +303,13 @@ class Endless:
 
 def test_samplers_and_collators_keep_their_state():
     modules = Classifier(), Classifier()
-    for module, monitors in zip(modules, ([], [ln.HessianTraceMonitor(2)]), strict=True):
+    for module, monitors in zip(modules, ([], [rough(2)]), strict=True):
         data = loader(sampler=(source := Endless()), collate_fn=source.collate)
         trainer(max_steps=5, callbacks=monitors).fit(module, data)
     assert same_state(*modules)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in (1, 2))])
 def test_the_default_budget_suffices_for_the_run_of_the_readme(seed):
     module = Classifier(lr=0.2)
     torch.manual_seed(seed)

@@ -16,8 +16,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import labelnoise_torch as ln
 
-from ..training import Classifier, blobs, loader, trainer
-from ..watching import TRACE, Copies, charts_of, exact, true_trace, watched
+from ..monitors.small import Classifier, exact, rough
+from ..training import blobs, loader, trainer
+from ..watching import TRACE, Copies, charts_of, true_trace, watched
 
 
 class Validated(Classifier):
@@ -60,7 +61,7 @@ def test_a_plateau_scheduler_sees_the_weights_of_the_moment(interval, steps):
             seen[self.global_step] = metric.item()
 
     seen, data = {}, loader(batch_size=12)
-    runner = watched(Scheduled(), ln.HessianTraceMonitor(99), data=data, max_epochs=2)
+    runner = watched(Scheduled(), rough(99), data=data, max_epochs=2)
     assert seen == pytest.approx({step: runner.series[TRACE][step] for step in steps})
 
 
@@ -77,7 +78,7 @@ def test_a_timed_checkpoint_is_scored_on_its_own_weights(tmp_path):
 
 def test_the_last_point_is_that_of_the_trained_weights_in_any_order():
     def last(order):
-        callbacks = [StochasticWeightAveraging(0.1, 1), ln.HessianTraceMonitor(99)][::order]
+        callbacks = [StochasticWeightAveraging(0.1, 1), rough(99)][::order]
         return watched(Classifier(), *callbacks, max_epochs=3).last
 
     assert last(1) == last(-1)

@@ -1,5 +1,7 @@
 """A point is that of the training loss, at the trained weights, on the batches of training."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,8 +10,9 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 import labelnoise_torch as ln
 
 from ..language import language_trace, language_trainer, logged, texts
-from ..training import Classifier, blobs, loader
-from ..watching import TRACE, exact, smoothed, true_trace, watched
+from ..monitors.small import Classifier, exact
+from ..training import blobs, loader
+from ..watching import TRACE, smoothed, true_trace, watched
 
 X, Y = blobs()
 
@@ -98,8 +101,13 @@ class Weighted(Classifier):
         return self.net[1].scale * super().training_step(batch, batch_idx)
 
 
-@pytest.mark.parametrize("own", [(3, 1), (6, 5, 4, 3, 2, 1), (*range(1, 13),), (1, 1, 4, 1)])
-@pytest.mark.parametrize("is_given", [False, True], ids=["sample", "data"])
+@pytest.mark.parametrize(
+    ("own", "is_given"),
+    [
+        *itertools.product([(3, 1), (6, 5, 4, 3, 2, 1), (1, 1, 4, 1)], [False, True]),
+        *(pytest.param((*range(1, 13),), each, marks=pytest.mark.long) for each in (False, True)),
+    ],
+)
 def test_a_number_that_comes_back_with_its_batch_stays_with_it(own, is_given):
     size = 24 // len(own)
 

@@ -8,10 +8,12 @@ from torch.utils.data import DistributedSampler
 
 import labelnoise_torch as ln
 
+from .. import training
 from ..language import VOCABULARY, adapted_model, language_trace
+from ..monitors.small import WIDTH, Classifier
 from ..processes import launch
 from ..reference import smoothing
-from ..training import FLIP, Classifier, blobs, loader, same_state
+from ..training import FLIP, blobs, loader, same_state
 from ..watching import TRACE, true_hessian, true_trace, watched
 
 pytest.importorskip("peft")
@@ -34,7 +36,7 @@ def test_lightning_with_batch_norm(ranks):
         same_state(ranks[0]["plain"]["state"], first["state"]) and first["last"] == second["last"]
     )
     order = [index for rank in (0, 1) for index in DistributedSampler(range(24), 2, rank)]
-    net, data = net_of(first["state"], middle=lambda: nn.BatchNorm1d(12)), blobs()
+    net, data = net_of(first["state"], middle=lambda: nn.BatchNorm1d(WIDTH)), blobs()
     assert first["last"][TRACE] == true_trace(net, [each[order] for each in data], batch_size=4)
 
 
@@ -71,7 +73,7 @@ def test_a_failure_on_one_rank_costs_one_point(ranks):
 
 
 def test_the_prediction_is_that_of_one_process_and_no_rank_times_out(ranks):
-    alone = watched(Classifier(), ln.LimitMonitor(9), data=loader(4, 2), max_steps=4)
+    alone = watched(training.Classifier(), ln.LimitMonitor(9), data=loader(4, 2), max_steps=4)
     for results in ranks:
         found = results["limit"]["last"]["limit/trace"]
         assert found == pytest.approx(alone.series["limit/trace"][4], rel=0.01)
@@ -84,7 +86,7 @@ def test_lightning_under_fsdp2(ranks):
     assert found["series"][TRACE][0] == true_trace(Classifier().net)
     assert found["last"][TRACE] == true_trace(net_of(found["state"]))
     assert found["last"][key] == pytest.approx(ranks[0]["unsharded"]["last"][key], rel=1e-3)
-    assert "99 parameters" in ranks[0]["too large"]
+    assert "1,000,000,000,000 parameters" in ranks[0]["too large"]
 
 
 @pytest.mark.parametrize("name", ["loop", "sharded loop"])

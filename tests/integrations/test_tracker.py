@@ -14,9 +14,11 @@ from torch.utils.tensorboard import SummaryWriter
 
 import labelnoise_torch as ln
 
-from ..loops import parts, tracked, train
-from ..training import Classifier, blobs, loader, same_state
-from ..watching import TRACE, charts_of, exact, true_trace, watched
+from .. import training
+from ..loops import tracked, train
+from ..monitors.small import WIDTH, exact, parts, rough
+from ..training import blobs, loader, same_state
+from ..watching import TRACE, charts_of, true_trace, watched
 
 pytestmark = pytest.mark.filterwarnings("error:.*Monitor. ")
 
@@ -27,7 +29,7 @@ def epochs(count, **options):
 
 def test_it_logs_the_trained_loss_and_changes_nothing():
     def middle():
-        return nn.Sequential(nn.BatchNorm1d(12), nn.Dropout())
+        return nn.Sequential(nn.BatchNorm1d(WIDTH), nn.Dropout())
 
     train(*(plain := parts(middle)), epochs(3, batch_size=12))
     net, optimizer = parts(middle)
@@ -71,7 +73,7 @@ def test_measure_sees_weights_that_changed_without_a_step():
 def test_a_summary_writer_gets_the_dashboard(tmp_path):
     net = parts()[0]
     optimizer = ln.NoisyOptimizer(torch.optim.AdamW(net.parameters()), None)
-    monitors = ln.SpectrumMonitor(6), ln.HessianTraceMonitor(6)
+    monitors = ln.SpectrumMonitor(6), rough(6)
     with SummaryWriter(tmp_path) as writer:
         train(net, optimizer, epochs(1), tracked(net, optimizer, *monitors, writer=writer))
         events = EventAccumulator(str(tmp_path)).Reload()
@@ -116,9 +118,9 @@ def test_under_accelerate_with_accumulation():
 
 
 def test_the_prediction_counts_accumulated_batches_as_lightning_does():
-    module, data = Classifier(), loader(4, 2)
+    module, data = training.Classifier(), loader(4, 2)
     runner = watched(module, ln.LimitMonitor(99), data=data, accumulate_grad_batches=2)
-    net = Classifier().net
+    net = training.Classifier().net
     optimizer = ln.NoisyOptimizer(torch.optim.SGD(net.parameters(), 0.1), module.noise, seed=0)
     tracker = tracked(net, optimizer, ln.LimitMonitor(99), data=data)
     for _ in range(6):

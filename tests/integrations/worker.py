@@ -6,7 +6,6 @@ import sys
 import time
 import warnings
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -14,26 +13,33 @@ import torch.nn.functional as F
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.utils.data import DistributedSampler
 
 import labelnoise_torch as ln
-from labelnoise_torch.monitors import moment
-from labelnoise_torch.objective.ranks import Ranks
+from labelnoise_torch.objective import Ranks
 
+from .. import training
 from ..language import language_trainer, logged
-from ..loops import parts, tracked, train
-from ..training import FLIP, Classifier, loader
-from ..watching import exact, watched
+from ..loops import tracked, train
+from ..monitors.small import WIDTH, Classifier, exact, parts
+from ..training import FLIP, loader
+from ..watching import watched
 from ..worker import RANK, Sharded
 
 
 def norm():
-    return nn.BatchNorm1d(12)
+    return nn.BatchNorm1d(WIDTH)
+
+
+def whole_state(module):
+    pairs = module.state_dict().items()
+    return {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in pairs}
 
 
 def fit(module, *monitors, **options):
     runner = watched(module, *monitors, **{"devices": 2, "strategy": "ddp", **options})
-    state = {name: moment.gathered(value) for name, value in module.state_dict().items()}
+    state = whole_state(module)
     last = {key: value.item() for key, value in runner.callback_metrics.items()}
     return {"state": state, "last": last, "said": runner.said, "series": dict(runner.series)}
 
@@ -64,7 +70,7 @@ def fails_on_rank_one(module, batch):
     return F.cross_entropy(module.net(batch[0]), batch[1])
 
 
-class ShardedAdam(Sharded):
+class ShardedAdam(Sharded, Classifier):
     def configure_optimizers(self):
         adam = torch.optim.Adam(self.parameters(), lr=0.01)
         return ln.NoisyOptimizer(adam, FLIP, module=self, seed=0)
@@ -90,21 +96,33 @@ def in_lightning():
     results = {"plain": fit(Classifier(middle=norm))}
     results["watched"] = fit(Classifier(middle=norm), exact(5), data=loader())
     for examples in (5, 1):  # shared unevenly, and leaving a rank with nothing
-        monitors = exact(9), ln.ManifoldDistanceMonitor(9), ln.SpectrumMonitor(9, rtol=1e-4)
+        monitors = (
+            exact(9),
+            ln.ManifoldDistanceMonitor(9),
+            ln.SpectrumMonitor(9, rtol=1e-4),
+        )
         results[examples] = fit(Classifier(), *monitors, data=loader(examples, 3), max_steps=2)
     for kind in (Waits, Gathers, Sums):
         results[kind.__name__] = fit(kind(), exact(9))
     results["failure"] = fit(Classifier(), exact(3, loss_fn=fails_on_rank_one))
-    results["limit"] = fit(Classifier(), ln.LimitMonitor(9), data=loader(4, 1), max_steps=4)
+    results["limit"] = fit(
+        training.Classifier(), ln.LimitMonitor(9), data=loader(4, 1), max_steps=4
+    )
     results["unsharded"] = fit(Adam(), ln.SpectrumMonitor(9, rtol=1e-4))
     results["sharded"] = sharded(exact(2), ln.SpectrumMonitor(9, rtol=1e-4))
     results["sharded, plain"] = sharded()
-    with mock.patch.object(moment, "usable_bytes", return_value=1000):
-        try:
-            sharded(exact())
-        except MemoryError as error:
-            results["too large"] = str(error)
     return results
+
+
+def too_large():
+    """A sharded model of 10¹² weights, which all lie in one place in memory."""
+    model, share = nn.Linear(1, 1, bias=False), torch.zeros(1, 1).expand(5 * 10**11, 1)
+    mesh, shape = init_device_mesh("cpu", (2,)), {"shape": (10**12, 1), "stride": (1, 1)}
+    model.weight = nn.Parameter(DTensor.from_local(share, mesh, [Shard(0)], **shape))
+    try:
+        tracked(model, None, exact())
+    except MemoryError as error:
+        return str(error)
 
 
 def in_a_loop(is_watched, is_sharded):
@@ -117,7 +135,7 @@ def in_a_loop(is_watched, is_sharded):
     tracker = tracked(model, optimizer, exact(6)) if is_watched else None
     data = loader(sampler=DistributedSampler(range(24)))
     last = train(model, optimizer, [*data, *data], tracker)[-1]
-    return {name: moment.gathered(value) for name, value in net.state_dict().items()}, last
+    return whole_state(net), last
 
 
 def in_transformers(folder, monitors):
@@ -144,6 +162,7 @@ def main(folder, stage):
         for name, is_sharded in {"loop": False, "sharded loop": True}.items():
             results[name] = [in_a_loop(is_watched, is_sharded) for is_watched in (False, True)]
         results["transformers"] = [in_transformers(folder, each) for each in ([], [exact(9)])]
+    results["too large"] = too_large()
     results["slow"] = outlasting_the_timeout()
     torch.save(results, folder / f"{stage}_{RANK}.pt")
     dist.destroy_process_group()

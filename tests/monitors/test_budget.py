@@ -1,6 +1,6 @@
 """The defaults follow the planned run. The clock here is a stand-in, so no time is judged."""
 
-from types import SimpleNamespace
+import time
 
 import pytest
 import torch
@@ -8,12 +8,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import labelnoise_torch as ln
-from labelnoise_torch.monitors import schedule
-from labelnoise_torch.monitors.monitor import Monitor
 
 from ..spy import Spy
-from ..training import Classifier, blobs, loader
+from ..training import blobs, loader
 from ..watching import rows_seen, watched
+from .small import WIDTH, Classifier
 
 
 def costly(planned, **options):
@@ -24,7 +23,7 @@ def costly(planned, **options):
         seen(batch[0])
         return F.cross_entropy(net(batch[0]), batch[1])
 
-    monitors = [ln.HessianTraceMonitor(10**9, **options)]
+    monitors = [ln.HessianTraceMonitor(10**9, probes=1, root_diagonal=False, **options)]
     tracker = ln.Tracker(net, monitors, loss_fn=loss_fn, steps=planned)
     for batch in zip(*(each.split(32) for each in blobs(640)), strict=True):
         tracker.step(batch)
@@ -38,8 +37,10 @@ def test_the_default_sample_grows_with_the_planned_run():
 
 
 def test_a_trial_run_of_a_tiny_model_keeps_all_its_small_batches():
-    module, data = Classifier(middle=lambda: nn.BatchNorm1d(12)), loader(96)
-    assert len(rows_seen(module, data, length={"max_epochs": 1}, probes=1)) == 96
+    module, data = Classifier(middle=lambda: nn.BatchNorm1d(WIDTH)), loader(96)
+    assert (
+        len(rows_seen(module, data, length={"max_epochs": 1}, probes=1, root_diagonal=False)) == 96
+    )
 
 
 def test_monitors_share_their_sample_and_their_trials():
@@ -61,25 +62,45 @@ def test_monitors_share_their_sample_and_their_trials():
     assert evaluations(3) == evaluations(1) + 2 * 2 * 2
 
 
+class Clock(Spy):
+    """Its ``items`` are the points so far, each as its monitor's number and its step."""
+
+    now, step = 0.0, 0
+
+    def loss_costing(self, monitor, seconds):
+        def charge(_):
+            if (monitor, self.step) not in self.items:
+                self((monitor, self.step))
+                self.now += seconds
+
+        def loss_fn(net, batch):
+            (outputs := net(batch[0])).register_hook(charge)
+            return F.mse_loss(outputs, batch[1])
+
+        return loss_fn
+
+
+Clock.__module__ = Spy.__module__
+
+
 @pytest.mark.parametrize("is_planned", [True, False])
 @pytest.mark.parametrize("costs", [(0.01, 2, 0.1), (0.3, 1.5, 1.2), (0.75, 0.8, 1)])
 def test_all_monitors_together_keep_to_their_share(costs, is_planned, monkeypatch):
-    clock, points = SimpleNamespace(now=0.0), []
-    monkeypatch.setattr(schedule, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    monitors = [ln.HessianTraceMonitor(), ln.ManifoldDistanceMonitor(), ln.SpectrumMonitor()]
-
-    def take(monitor, occasion):
-        clock.now += costs[monitors.index(monitor)]
-        points.append((monitor, occasion.step))
-
-    monkeypatch.setattr(Monitor, "_take", take)
+    clock = Clock()
+    monkeypatch.setattr(time, "perf_counter", lambda: clock.now)
+    losses = [clock.loss_costing(*each) for each in enumerate(costs)]
+    monitors = [
+        ln.HessianTraceMonitor(loss_fn=losses[0], root_diagonal=False),
+        ln.ManifoldDistanceMonitor(loss_fn=losses[1], max_iterations=1),
+        ln.SpectrumMonitor(loss_fn=losses[2]),
+    ]
     steps = 600 if is_planned else None
-    net = nn.Linear(4, 3)
-    tracker = ln.Tracker(net, monitors, data=blobs(), criterion=F.cross_entropy, steps=steps)
-    for _ in range(600):
+    data = torch.ones(1, 1), torch.ones(1, 1)
+    tracker = ln.Tracker(nn.Linear(1, 1), monitors, data=data, steps=steps)
+    for clock.step in range(1, 601):
         clock.now += 0.18
         tracker.step()
     tracker.measure()
     assert 0.05 < sum(monitor.seconds for monitor in monitors) / clock.now <= 0.12
-    traced = torch.tensor([step for monitor, step in points if monitor is monitors[0]])
+    traced = torch.tensor([step for monitor, step in clock.items if monitor == 0])
     assert len(traced) >= 10 and traced.diff().max() <= (120 if is_planned else 400)

@@ -142,7 +142,7 @@ def follow(make, steps, interval, state=None, quiet_steps=0):
     [
         lambda groups: torch.optim.SGD([*groups, FROZEN], 0.01, weight_decay=0.001),
         lambda groups: torch.optim.AdamW(groups, 0.01, (0.9, 0.99), weight_decay=0.002),
-        lambda groups: torch.optim.RMSprop(groups, 0.01),
+        pytest.param(lambda groups: torch.optim.RMSprop(groups, 0.01), marks=pytest.mark.long),
     ],
 )
 def test_the_prediction_follows_other_optimizers(make, tmp_path):

@@ -11,11 +11,10 @@ import torch.nn.functional as F
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
-import labelnoise_torch as ln
-
 from ..spy import Spy
-from ..training import Classifier, blobs, loader, same_state
-from ..watching import TRACE, Copies, exact, true_trace, watched
+from ..training import blobs, loader, same_state
+from ..watching import TRACE, Copies, true_trace, watched
+from .small import WIDTH, Classifier, exact, rough
 
 X, Y = blobs()
 
@@ -24,7 +23,7 @@ def test_weights_that_are_reached_through_a_list():
     class Listing(Classifier):
         def __init__(self):
             super().__init__()
-            self.teacher = nn.Linear(4, 12).requires_grad_(False)
+            self.teacher = nn.Linear(4, WIDTH).requires_grad_(False)
             self.pairs = list(zip(self.net[0].parameters(), self.teacher.parameters(), strict=True))
 
         def training_step(self, batch, batch_idx):
@@ -35,7 +34,26 @@ def test_weights_that_are_reached_through_a_list():
 
     watched(plain := Listing())
     runner = watched(module := Listing(), exact(9))
-    assert same_state(plain, module) and runner.last - 2 * 60 == true_trace(module.net)
+    assert same_state(plain, module) and runner.last - 2 * 5 * WIDTH == true_trace(module.net)
+
+
+def test_weights_that_are_reached_through_the_trainer():
+    class Listing(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("average", torch.zeros(WIDTH))
+
+        def on_train_start(self):
+            self.trainer.pair = self.net[0].bias, self.average
+
+        def training_step(self, batch, batch_idx):
+            own, average = self.trainer.pair
+            average.lerp_(own.detach(), 0.5)
+            return super().training_step(batch, batch_idx) + own.square().sum()
+
+    watched(plain := Listing())
+    runner = watched(module := Listing(), exact(9))
+    assert same_state(plain, module) and runner.last - 2 * WIDTH == true_trace(module.net)
 
 
 def test_a_carried_state_is_measured_as_it_is_at_the_point():
@@ -58,7 +76,7 @@ def test_the_step_can_read_its_logger_and_cannot_write_to_it(tmp_path):
             table.log_metrics({"own": 1}, self.global_step)
             return super().training_step(batch, batch_idx)
 
-    runner = watched(Logs(), ln.HessianTraceMonitor(9), logger=CSVLogger(tmp_path))
+    runner = watched(Logs(), rough(9), logger=CSVLogger(tmp_path))
     with Path(runner.logger.log_dir, "metrics.csv").open() as file:
         assert sum(bool(row["own"]) for row in csv.DictReader(file)) == 6 and not runner.said
 
@@ -78,7 +96,7 @@ def test_a_large_bank_a_data_set_and_a_callback_are_not_written():
             self.trainer.callbacks[-1].at[len(self.trainer.callbacks[-1].at) + 100] = None
             return super().training_step(batch, batch_idx) / self.bank[0]
 
-    runner = watched(module := Writes(), ln.HessianTraceMonitor(2), copies := Copies())
+    runner = watched(module := Writes(), rough(2), copies := Copies())
     assert module.bank[0] == module.dataset[0][0] == len(copies.at) / 2 == 6 and not runner.said
 
 
@@ -89,7 +107,7 @@ def test_the_data_set_behind_the_trainer_is_not_written():
             return super().training_step(batch, batch_idx)
 
     watched(plain := Relabels())
-    runner = watched(module := Relabels(), ln.HessianTraceMonitor(2))
+    runner = watched(module := Relabels(), rough(2))
     assert same_state(plain, module) and not runner.said
 
 
@@ -103,7 +121,7 @@ class Stateful(Classifier):
     """Keeps state in every place that a replay could advance."""
 
     def __init__(self, path):
-        super().__init__(middle=lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(12, 12)))
+        super().__init__(middle=lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)))
         self.helper, self.file = Helper(), path.open("w")
 
     def training_step(self, batch, batch_idx):
@@ -122,7 +140,7 @@ class Stateful(Classifier):
 
 def test_no_state_of_the_step_is_advanced(tmp_path):
     watched(plain := Stateful(tmp_path / "plain"))
-    runner = watched(module := Stateful(tmp_path / "watched"), ln.HessianTraceMonitor(2))
+    runner = watched(module := Stateful(tmp_path / "watched"), rough(2))
     assert same_state(plain, module) and len(runner.series[TRACE]) == 4 and not runner.said
     assert (tmp_path / "watched").read_text() == "step\n" * 6
 

@@ -2,25 +2,22 @@
 
 import copy
 import logging
-import math
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from labelnoise_torch.per_example.squares import ExampleSquares
+from lightning.pytorch.callbacks import EarlyStopping
 
 import labelnoise_torch as ln
-from labelnoise_torch.curvature.root_diagonal import root_diagonal
-from labelnoise_torch.monitors import trace
-from labelnoise_torch.objective import spec_of
 
 from ..curvature.dense import dense_gauss_newton, language_model, of_cross_entropy
 from ..curvature.zoo import cross_entropy
-from ..loops import parts, tracked, train
+from ..loops import tracked, train
 from ..reference import mlp
-from ..training import Classifier, blobs, loader
+from ..spy import Spy
+from ..training import blobs, loader
 from ..watching import SMOOTHING, TRACE, Copies, watched
+from .small import Classifier, parts
 
 ROOT, ERROR = "curvature/root_diagonal", "curvature/root_diagonal_stderr"
 
@@ -29,9 +26,11 @@ def true_sum(model, batch, **options):
     return of_cross_entropy(model, batch, **options).diagonal().clamp_min(0).sqrt().sum().item()
 
 
-def shares(objective, truth, runs):
-    found = [root_diagonal(spec_of(objective), objective.point(), 4, seed) for seed in range(runs)]
-    return torch.tensor([(each.value, each.stderr) for each in found]).T / truth
+def logged(model, data, runs, probes=4, **loss):
+    """The values and their errors at so many steps, each of which has probes of its own."""
+    tracker = ln.Tracker(model, [ln.HessianTraceMonitor(1, probes=probes)], data=data, **loss)
+    points = [tracker.step() for _ in range(runs)]
+    return torch.tensor([(point[ROOT], point[ERROR]) for point in points]).T
 
 
 @pytest.mark.usefixtures("float64")
@@ -40,8 +39,7 @@ def test_four_probes_of_one_example_are_unbiased_and_covered():
     model, x, y = mlp(2, 60, 100), torch.randn(1, 2), torch.randn(1, 100)
     model[2].requires_grad_(False)
     dense = dense_gauss_newton(model, model(x), lambda z: F.mse_loss(z, y))
-    objective = ln.Objective(model, (x, y), criterion=F.mse_loss)
-    values, errors = shares(objective, dense.diagonal().sqrt().sum(), 80)
+    values, errors = logged(model, (x, y), 80, criterion=F.mse_loss) / dense.diagonal().sqrt().sum()
     assert abs(values.mean() - 1) < 0.025
     assert ((values - 1).abs() <= 2 * errors).double().mean() > 0.92
     assert errors.mean() < 2.5 * values.std()
@@ -50,8 +48,7 @@ def test_four_probes_of_one_example_are_unbiased_and_covered():
 @pytest.mark.usefixtures("float64")
 def test_a_language_model_with_a_tied_table():
     model, batch = language_model()
-    objective = ln.Objective(model, batch, loss_fn=cross_entropy)
-    values, errors = shares(objective, true_sum(model, batch), 10)
+    values, errors = logged(model, batch, 10, loss_fn=cross_entropy) / true_sum(model, batch)
     assert ((values - 1).abs() <= 2 * errors).sum() >= 9 and errors.mean() < 0.15
 
 
@@ -62,11 +59,10 @@ def test_batches_are_added_before_the_root():
     model.insert(1, torch.nn.Unflatten(1, (1, 6)))
     model.insert(3, torch.nn.Flatten())
     # The short batch has few enough directions to be enumerated, and the long one is sampled.
-    objective = ln.Objective(model, [(x[:7], y[:7]), (x[7:], y[7:])], loss_fn=cross_entropy)
-    found = [root_diagonal(spec_of(objective), objective.point(), 8, seed) for seed in range(6)]
-    assert all(each.stderr > 0 for each in found)
-    mean = sum(each.value for each in found) / len(found)
-    assert mean == pytest.approx(true_sum(model, (x, y)), rel=0.03)
+    batches = [(x[:7], y[:7]), (x[7:], y[7:])]
+    values, errors = logged(model, batches, 6, probes=8, loss_fn=cross_entropy)
+    assert (errors > 0).all()
+    assert values.mean().item() == pytest.approx(true_sum(model, (x, y)), rel=0.03)
 
 
 def test_a_real_run_logs_it():
@@ -90,7 +86,9 @@ def run(monitor=None, **options):
 
 def test_it_can_be_turned_off():
     monitor = ln.HessianTraceMonitor(1, root_diagonal=False)
-    assert TRACE in (series := run(monitor)) and ROOT not in series and not monitor._logs(ROOT)
+    assert TRACE in (series := run(monitor)) and ROOT not in series
+    with pytest.raises(RuntimeError, match="which is not available"):
+        watched(Classifier(), monitor, EarlyStopping(ROOT), data=loader(4), max_epochs=1)
 
 
 def notices(caplog):
@@ -110,14 +108,24 @@ def test_without_a_gauss_newton_matrix_there_is_one_notice(caplog):
 
 
 @pytest.mark.filterwarnings("error")
-def test_running_out_of_memory_keeps_the_trace(caplog, monkeypatch):
-    def fail(self):
-        raise torch.OutOfMemoryError("CUDA out of memory")
+def test_running_out_of_memory_keeps_the_trace(caplog):
+    def measure(root_diagonal, room):
+        calls = Spy()
 
-    monkeypatch.setattr(ExampleSquares, "enumerated", fail)
-    series = run()
+        def criterion(z, y):
+            calls(z.shape)
+            if len(calls.items) > room:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return F.cross_entropy(z, y)
+
+        monitor = ln.HessianTraceMonitor(probes=4, root_diagonal=root_diagonal)
+        tracker = ln.Tracker(parts()[0], [monitor], data=blobs(), criterion=criterion)
+        return tracker.measure(), len(calls.items)
+
+    alone, calls = measure(False, room=1000)
+    found, _ = measure(True, room=calls)
     (notice,) = notices(caplog)
-    assert "out of memory" in notice and len(series[TRACE]) >= 2 and ROOT not in series
+    assert "out of memory" in notice and found == alone and TRACE in found
 
 
 @pytest.mark.filterwarnings("error")
@@ -127,11 +135,13 @@ def test_terms_that_are_left_out_bring_one_notice(caplog):
     assert "leaves out" in notice and ROOT in series
 
 
-@pytest.mark.parametrize("error", [0.25, math.nan])
-def test_the_error_of_the_sample_is_logged_if_there_is_one(error, monkeypatch):
-    def with_error(*args, real=trace.trace_within):
-        return SimpleNamespace(**vars(real(*args)) | {"sample_stderr": error})
+def test_the_error_of_the_sample_is_logged_if_there_is_one():
+    def measure(criterion):
+        return ln.Tracker(net, [ln.HessianTraceMonitor()], data=data, criterion=criterion).measure()
 
-    monkeypatch.setattr(trace, "trace_within", with_error)
-    logged = set(run().get("curvature/trace_sample_stderr", {}).values())
-    assert logged == (set() if math.isnan(error) else {error})
+    net, data = torch.nn.Linear(1, 1, bias=False), (torch.arange(1.0, 9)[:, None], torch.ones(8, 1))
+    objective = ln.Objective(net, data, criterion=F.mse_loss)
+    error = measure(F.mse_loss)["curvature/trace_sample_stderr"]
+    assert error == pytest.approx(ln.hessian_trace(objective).sample_stderr)
+    by_hand = measure(lambda z, y: (z - y).square().mean())
+    assert TRACE in by_hand and "curvature/trace_sample_stderr" not in by_hand

@@ -1,23 +1,23 @@
 """The sample is what training receives, and taking it disturbs nothing."""
 
 import itertools
+import logging.handlers
 import os
 
+import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-import labelnoise_torch as ln
-from labelnoise_torch.monitors.census import Census
-from labelnoise_torch.monitors.sample import Sample
-from labelnoise_torch.objective.ranks import Ranks
-
-from ..training import Classifier, blobs, loader, same_state
-from ..watching import TRACE, Copies, exact, rows_seen, true_trace, watched
+from ..spy import Spy
+from ..training import blobs, loader, same_state
+from ..watching import TRACE, Copies, rows_seen, true_trace, watched
+from .small import WIDTH, Classifier, exact, rough
 
 X, Y = blobs()
 
@@ -62,7 +62,7 @@ LOADERS = {
 
 @pytest.mark.parametrize("name", LOADERS)
 def test_any_data_that_trains_is_measured_whole(name):
-    runner = watched(module := Classifier(), exact(100), data=LOADERS[name](), max_steps=14)
+    runner = watched(module := Classifier(), exact(100), data=LOADERS[name](), max_steps=20)
     assert runner.last == true_trace(module.net) and not runner.said
 
 
@@ -125,7 +125,7 @@ def test_the_sample_follows_a_reloaded_loader():
 @pytest.mark.parametrize(("epochs", "y"), [(2, Y.repeat(4)), (1, Y.repeat(4).sort().values)])
 def test_sorted_data_is_sampled_from_all_of_an_epoch(epochs, y):
     data = DataLoader(TensorDataset(torch.arange(96.0)[:, None].expand(-1, 4) / 96, y), 4)
-    seen = rows_seen(Classifier(), data, examples=16, length={"max_epochs": epochs})
+    seen = rows_seen(Classifier(), data, examples=16, probes=1, length={"max_epochs": epochs})
     assert len(seen) == 16 and seen.min() < 0.25 and seen.max() > 0.75
 
 
@@ -135,22 +135,22 @@ def test_sorted_data_is_sampled_from_all_of_an_epoch(epochs, y):
     ids=["loader", "iterator"],
 )
 def test_endless_data_gives_as_many_examples_as_were_asked_for(data):
-    assert len(rows_seen(Classifier(), None, given=data(), examples=12)) == 12
+    assert len(rows_seen(Classifier(), None, given=data(), examples=12, probes=1)) == 12
 
 
 def test_endless_data_gives_the_usual_sample_otherwise():
-    assert len(rows_seen(Classifier(), None, given=DataLoader(Forever(), 256))) == 512
+    assert len(rows_seen(Classifier(), None, given=DataLoader(Forever(), 256), probes=1)) == 512
 
 
 def test_large_data_of_the_users_is_measured_whole():
     data = DataLoader(TensorDataset(*blobs(700)), 256)
-    assert len(rows_seen(Classifier(), None, given=data)) == 700
+    assert len(rows_seen(Classifier(), None, given=data, probes=1)) == 700
 
 
 def test_a_large_batch_is_cut_only_if_its_examples_do_not_interact():
     runner = watched(module := Classifier(), exact(9, examples=6), data=loader(batch_size=24))
     assert runner.last == true_trace(module.net, (X[:6], Y[:6]))
-    module = Classifier(middle=lambda: nn.BatchNorm1d(12))
+    module = Classifier(middle=lambda: nn.BatchNorm1d(WIDTH))
     runner = watched(module, exact(9, examples=6), data=loader(batch_size=24))
     assert runner.last == true_trace(module.net, batch_size=24)
 
@@ -173,7 +173,7 @@ class Centring(Classifier):
 def test_transfer_hooks_are_not_advanced(examples):
     data = examples and loader(examples, examples // 2)
     watched(plain := Centring())
-    runner = watched(module := Centring(), ln.HessianTraceMonitor(2, data=data))
+    runner = watched(module := Centring(), rough(2, data=data))
     assert same_state(plain, module) and module.transfers == 6 and len(runner.series[TRACE]) == 4
 
 
@@ -200,26 +200,45 @@ def test_a_checkpoint_holds_no_data_and_a_resumed_run_finds_it_all_again(tmp_pat
     assert runner.last == true_trace(module.net)
 
 
-def test_padding_does_not_make_an_old_example_new():
-    sample = Sample(100, Ranks(), Census(6, 2, 3), is_long=False)
-    rest_of_an_epoch, whole = [[0, 1]], [[0, 2], [1, 3], [4, 5]]
-    for index, examples in enumerate([*rest_of_an_epoch, *whole]):
-        assert not sample.is_complete
-        sample.offer(F.pad(torch.tensor(examples)[:, None], (0, index)), index, {})
-        sample.settle(ends_epoch=index in (0, 3))
-    assert [portion.batch[:, 0].tolist() for portion in sample.portions()] == whole
+class Line(L.LightningModule):
+    """Each example adds twice the square of its row's sum to the trace."""
+
+    def __init__(self):
+        super().__init__()
+        self.slope = nn.Parameter(torch.ones(()))
+
+    def training_step(self, batch, batch_idx):
+        return F.mse_loss(self.slope * batch.sum(1), torch.zeros(len(batch)))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0)
+
+
+def trace_of_line(x):
+    return pytest.approx(2 * x.square().mean().item(), rel=1e-5)
+
+
+def test_padding_does_not_make_an_old_example_new(tmp_path):
+    def padded(rows):
+        calls(rows)
+        return F.pad(torch.stack(rows), (0, len(calls.items)))
+
+    calls, x = Spy(), torch.arange(6.0)[:, None]
+    data = DataLoader(x, 2, collate_fn=padded)
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2)
+    watched(Line(), saver, data=data, max_steps=2, enable_checkpointing=True)
+    # The rest of the first epoch has one batch, which the second has again.
+    runner = watched(Line(), exact(99), data=data, start=tmp_path / "step=2.ckpt", max_epochs=2)
+    assert runner.last == trace_of_line(x)
 
 
 @given(st.lists(st.integers(0, 5), min_size=1, max_size=9), st.integers(1, 4), st.booleans())
 def test_epochs_of_any_data_give_that_data_once(values, size, is_counted):
-    """Equal examples keep their weight."""
-    batches = torch.tensor(values).split(size)
-    census = Census(len(values), size, len(batches)) if is_counted else Census()
-    sample = Sample(100, Ranks(), census, is_long=False)
-    for index, batch in itertools.islice(itertools.cycle(enumerate(batches)), 2 * len(batches)):
-        if not sample.is_complete:
-            sample.offer(batch, index, {})
-            sample.settle(ends_epoch=index == len(batches) - 1)
-    found = torch.cat([portion.batch for portion in sample.portions()]).bincount()
-    expected = torch.tensor(values).bincount()
-    assert sample.is_whole and torch.equal(found * expected.sum(), expected * found.sum())
+    """Equal examples keep their weight. Only a loader tells how many there are."""
+    x, notices = 1.5 ** torch.tensor(values)[:, None], logging.handlers.BufferingHandler(99)
+    data = DataLoader(x, size) if is_counted else DataLoader(x.split(size), batch_size=None)
+    logging.getLogger("labelnoise_torch").addHandler(notices)
+    runner = watched(Line(), exact(99), data=data, max_epochs=2)
+    logging.getLogger("labelnoise_torch").removeHandler(notices)
+    assert runner.last == trace_of_line(x)
+    assert not any("Monitoring" in record.msg for record in notices.buffer)

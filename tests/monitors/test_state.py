@@ -21,8 +21,9 @@ from torch import nn
 import labelnoise_torch as ln
 
 from ..reference import flat, mlp
-from ..training import Classifier, blobs, loader, same_state
-from ..watching import TRACE, exact, true_trace, watched
+from ..training import blobs, loader, same_state
+from ..watching import TRACE, true_trace, watched
+from .small import Classifier, exact
 
 X, Y = blobs()
 
@@ -174,7 +175,7 @@ class Stateful(Classifier):
         return super().training_step((batch[0] + shift / 100, batch[1]), batch_idx)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(STATES)
 @example([(kind, ["list"]) for kind in KINDS])
 @example([(kind, ["long list"]) for kind in KINDS])

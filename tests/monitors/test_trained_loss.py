@@ -9,14 +9,15 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ..training import Classifier, blobs, loader
-from ..watching import TRACE, Copies, exact, smoothed, true_trace, watched
+from ..training import blobs, loader
+from ..watching import TRACE, Copies, smoothed, true_trace, watched
+from .small import WIDTH, Classifier, exact
 
 X, Y = blobs()
 
 
 def normed():
-    return Classifier(middle=lambda: nn.BatchNorm1d(12))
+    return Classifier(middle=lambda: nn.BatchNorm1d(WIDTH))
 
 
 def test_batch_norm_is_measured_as_it_is_trained():
@@ -147,7 +148,7 @@ def test_a_layer_that_is_added_later_is_measured_in_its_mode():
     class Grows(Classifier):
         def on_train_batch_start(self, batch, batch_idx):
             if batch_idx == 1:
-                self.net[1] = nn.BatchNorm1d(12, affine=False)
+                self.net[1] = nn.BatchNorm1d(WIDTH, affine=False)
 
     runner = watched(module := Grows(), exact(9), data=loader(batch_size=12), max_steps=2)
     assert runner.last == true_trace(module.net, batch_size=12)
@@ -200,6 +201,6 @@ def test_lazy_layers_and_layers_that_thaw():
     runner = watched(module := Thaws(), exact(9), copies := Copies())
     copies.at[0][0].requires_grad_(False)
     assert list(runner.series[TRACE].values()) == [true_trace(copies.at[0]), true_trace(module.net)]
-    (module := Classifier()).net[0] = nn.LazyLinear(12)
+    (module := Classifier()).net[0] = nn.LazyLinear(WIDTH)
     runner = watched(module, exact(9))
     assert runner.last == true_trace(module.net) and not runner.said
