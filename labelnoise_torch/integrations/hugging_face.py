@@ -59,11 +59,17 @@ def attach(
     is nothing, they go to TensorBoard, under ``output_dir``. The noise, the penalty and the
     monitors are saved with each checkpoint, and resume with it.
 
-    >>> import labelnoise_torch as ln
-    >>> def fine_tune(trainer):
+    >>> import tempfile, transformers as hf, labelnoise_torch as ln
+    >>> config = hf.GPT2Config(vocab_size=5, n_positions=3, n_embd=4, n_layer=1, n_head=1)
+    >>> texts = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}]
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     args = hf.TrainingArguments(folder, max_steps=1, use_cpu=True, disable_tqdm=True)
+    ...     trainer = hf.Trainer(hf.GPT2LMHeadModel(config), args, train_dataset=texts)
+    ...     trainer.remove_callback(hf.PrinterCallback)
     ...     ln.attach(trainer, ln.LabelNoise(flip=0.02), monitors=[ln.HessianTraceMonitor()])
-    ...     trainer.train()
-    ...     return [row for row in trainer.state.log_history if "curvature/trace" in row]
+    ...     _ = trainer.train()
+    >>> [row["step"] for row in trainer.state.log_history if "curvature/trace" in row]
+    [0, 1]
 
     Args:
         trainer: The Trainer, or one of its subclasses.
