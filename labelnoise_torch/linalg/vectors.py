@@ -1,4 +1,4 @@
-"""What the methods here share."""
+"""Flat vectors, and matrices that are known only by their products with them."""
 
 from collections.abc import Callable
 
@@ -18,4 +18,5 @@ def resolution(like: Tensor) -> float:
 
 
 def sums_by_piece(vector: Tensor, sizes: list[int]) -> Tensor:
+    """From ``(sum(sizes),)`` to ``(len(sizes),)``."""
     return torch.stack([piece.sum() for piece in vector.split(sizes)])

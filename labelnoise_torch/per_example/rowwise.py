@@ -1,7 +1,12 @@
 """Linear layers whose rows each reach one row of the outputs, as the graph alone proves.
 
-There an example's gradient is the outer product of two rows, so its norm costs next to nothing.
-``separation.py`` finds far more such layers, but by a trial that is too slow for a training step.
+There an example has one position, so with ``a`` of shape ``(examples, fan_in)`` and ``δ`` of shape
+``(examples, fan_out)``, the squared norm of its gradient is
+
+    (‖aᵢ‖² + 1) ‖δᵢ‖²        or without the 1, if the layer has no bias
+
+The trace penalty uses this. ``separation.py`` finds far more layers whose examples stay apart, but
+its check costs two backward passes, which a training step cannot afford.
 """
 
 from collections.abc import Collection
