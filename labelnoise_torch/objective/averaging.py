@@ -62,22 +62,11 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 @dataclass(frozen=True)
 class _Pace:
-    """Whether ``vmap`` can run the loss, and the numbers that each further set of labels costs."""
+    """Whether ``vmap`` can run the loss, and how many sets of labels it can afford."""
 
     is_vectorised: bool
-    numbers: int
-
-    def _affordable(self, budget: int, most: int) -> int:
-        most = most if self.is_vectorised else _MOST_ONE_BY_ONE
-        return max(min(budget // self.numbers, most), _FEWEST)
-
-    @property
-    def draws(self) -> int:
-        return self._affordable(_SAMPLED_NUMBERS, _MOST_SAMPLED) // GROUPS * GROUPS
-
-    @property
-    def outcomes(self) -> int:
-        return self._affordable(_ENUMERATED_NUMBERS, _MOST_ENUMERATED)
+    draws: int  # for route 4
+    outcomes: int  # for route 3
 
 
 @dataclass(frozen=True)
@@ -305,7 +294,7 @@ def _find_pace(batch: _NoisyBatch) -> _Pace:
         truth = batch.one_by_one(stacks)
     with OperationWatcher(both.add_numbers):
         found = batch.vectorised(stacks)
-    slow = _Pace(False, plain.numbers // 2 + 1)
+    slow = _pace(False, plain.numbers // 2 + 1)
     if found is None or not is_rounding((found - truth).detach(), truth.detach()):
         return slow
     slope = _or_else(None, partial(batch.gradient, found[0]))
@@ -313,7 +302,17 @@ def _find_pace(batch: _NoisyBatch) -> _Pace:
         return slow
     with OperationWatcher(one.add_numbers):
         batch.vectorised([stack[:1] for stack in stacks])
-    return _Pace(True, max(both.numbers - one.numbers, 1))
+    return _pace(True, max(both.numbers - one.numbers, 1))
+
+
+def _pace(is_vectorised: bool, numbers: int) -> _Pace:
+    """Where each further set of labels adds so many ``numbers`` to the graph."""
+
+    def affordable(budget: int, most: int) -> int:
+        return max(min(budget // numbers, most if is_vectorised else _MOST_ONE_BY_ONE), _FEWEST)
+
+    draws = affordable(_SAMPLED_NUMBERS, _MOST_SAMPLED) // GROUPS * GROUPS
+    return _Pace(is_vectorised, draws, affordable(_ENUMERATED_NUMBERS, _MOST_ENUMERATED))
 
 
 def _is_linear_in_calls(batch: _NoisyBatch) -> bool:

@@ -35,6 +35,11 @@ SKIPPED = object()  # what a loss returns for a batch that training leaves out
 Weigh = Callable[["BatchLoss"], float]  # gives a batch its weight in the mean over the data
 WEIGHTS = Check[Weigh]("how batches weigh")
 _MEAN = 1  # torch's number for reduction="mean"
+# The peak of a measurement over the bytes of its activations, by the order of its derivatives.
+_PEAKS = (1.5, 2.0, 6.0)
+# Smaller results are not counted, and up to this many bytes the system is not asked what is free.
+_SMALL_RESULT, _SURELY_FITS = 2**16, 2**27
+_ATTENTION_MATRICES = 2  # the scores and their softmax, which no mode sees
 
 
 @dataclass(eq=False, repr=False)
@@ -267,13 +272,6 @@ class Cost:
         if not getattr(operation, "is_view", False):
             outputs = result if isinstance(result, tuple | list) else [result]
             self.numbers += sum(each.numel() for each in outputs if isinstance(each, Tensor))
-
-
-# The peak of a measurement over the bytes of its activations, by the order of its derivatives.
-_PEAKS = (1.5, 2.0, 6.0)
-# Smaller results are not counted, and up to this many bytes the system is not asked what is free.
-_SMALL_RESULT, _SURELY_FITS = 2**16, 2**27
-_ATTENTION_MATRICES = 2  # the scores and their softmax, which no mode sees
 
 
 class WouldNotFitError(torch.OutOfMemoryError):

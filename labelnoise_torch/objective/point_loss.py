@@ -122,7 +122,7 @@ class PointLoss:
             batch,
             index,
             self.checks.known(WEIGHTS) or BatchLoss.terms,
-            stops_gradients=evaluation.stop_gradients.are_used,
+            stops_gradients=evaluation.stops_gradients,
             has_batch_statistics=recorder.has_batch_statistics,
             own_noises=recorder.own_noises,
         )

@@ -309,13 +309,9 @@ def _value(loss: BatchLoss) -> Tensor | None:
     return None if loss.is_skipped else loss.mean_value().cpu().double()
 
 
-class _DroppedError(torch.OutOfMemoryError):
-    """An activation was needed after all. It is of this type so that no check inside takes it for
-    a verdict on the loss."""
-
-
 def _refuse_to_unpack(_: None) -> Tensor:
-    raise _DroppedError
+    """An activation is needed after all. No check takes an error of this type for a verdict."""
+    raise WouldNotFitError
 
 
 def _whole_value(loss: PointLoss, batch: Any, index: int) -> Tensor | None:
@@ -333,7 +329,7 @@ def _whole_value(loss: PointLoss, batch: Any, index: int) -> Tensor | None:
     lean_ways: list[Any] = [no_activations] if loss.is_noisy else [torch.no_grad(), no_activations]
     try:
         for way in lean_ways:
-            with suppress(_DroppedError), Attempt(ValueError, RuntimeError):
+            with suppress(WouldNotFitError), Attempt(ValueError, RuntimeError):
                 found = value(way)
                 if found is None or found.isfinite():
                     return found

@@ -65,39 +65,9 @@ _DROPPING = frozenset(
 _RATE = 4  # the place of dropout_p among the arguments of attention
 
 
-class StopGradients:
-    """``are_used`` once a detached value has entered an operation that autograd follows.
-
-    A detached value that is only logged does not count, nor does an index or a mask made from one.
-    """
-
-    def __init__(self) -> None:
-        self.are_used = False
-        self._detached: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-
-    def follow(self, func: Any, args: tuple, options: dict, result: Any) -> None:
-        if func in _DETACHING_IN_PLACE:
-            self._detached[id(result)] = result
-        elif func is F.gumbel_softmax and options["hard"] and result.requires_grad:
-            self.are_used = True  # it detaches inside, where no mode sees it
-        detaches = func in _DETACHING or not torch.is_grad_enabled()
-        if self.are_used or not (detaches or self._detached):
-            return
-        name = getattr(func, "__name__", "")
-        if any(
-            detaches if source.requires_grad else self._detached.get(id(source)) is source
-            for source in value_sources(name, args, options)
-        ):
-            for output in tensors_in(args[0] if name == "__setitem__" else result):
-                if output.requires_grad:
-                    self.are_used |= not detaches
-                elif output.is_floating_point():
-                    self._detached[id(output)] = output
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Evaluation:
-    """The settings of one run of the loss, which also hold inside a ``CustomLoss``.
+    """What one run of the loss shares with the function of each ``CustomLoss`` in it.
 
     Each loss call keeps this. So it must not lead back to the calls, or only the garbage collector
     would free their graphs.
@@ -108,7 +78,29 @@ class Evaluation:
     index: int  # of the batch
     widens: bool  # tensors of lower precision, such as a closure's constants, are cast up
     higher_order: bool  # derivatives beyond one plain second derivative will be taken
-    stop_gradients: StopGradients = field(default_factory=StopGradients)
+    stops_gradients: bool = False  # a detached value has entered an operation that autograd follows
+    _detached: WeakValueDictionary[int, Tensor] = field(default_factory=WeakValueDictionary)
+
+    def follow_detached(self, func: Any, args: tuple, options: dict, result: Any) -> None:
+        """Is told of each torch call. A detached value that is only logged is no stop-gradient,
+        nor is an index or a mask made from one."""
+        if func in _DETACHING_IN_PLACE:
+            self._detached[id(result)] = result
+        elif func is F.gumbel_softmax and options["hard"] and result.requires_grad:
+            self.stops_gradients = True  # it detaches inside, where no mode sees it
+        detaches = func in _DETACHING or not torch.is_grad_enabled()
+        if self.stops_gradients or not (detaches or self._detached):
+            return
+        name = getattr(func, "__name__", "")
+        if any(
+            detaches if source.requires_grad else self._detached.get(id(source)) is source
+            for source in value_sources(name, args, options)
+        ):
+            for output in tensors_in(args[0] if name == "__setitem__" else result):
+                if output.requires_grad:
+                    self.stops_gradients |= not detaches
+                elif output.is_floating_point():
+                    self._detached[id(output)] = output
 
 
 class Recorder(LossInterceptor):
@@ -170,7 +162,7 @@ class Recorder(LossInterceptor):
         if self._memory is not None and isinstance(result, Tensor) and result.requires_grad:
             self._bytes = self._memory.added(self._bytes, func, args, result)
         if not evaluation.higher_order:
-            evaluation.stop_gradients.follow(func, args, options, result)
+            evaluation.follow_detached(func, args, options, result)
         return result
 
     def run(self, function: Any, args: tuple, kwargs: dict) -> Any:

@@ -115,6 +115,25 @@ def _is_long(value: Any) -> bool:
     return type(value) in LAZY and len(value) > _LONGEST
 
 
+class _Holder:
+    """A place for state, of one of the ``_KINDS``, with the ``items`` that it had when found."""
+
+    def __init__(self, kind: str, owner: Any, keys: Any = None) -> None:
+        self.kind, self.owner, self.keys = kind, owner, keys
+        self._read, self._write = _KINDS[kind]
+        self.items = self._read(self)
+        self.is_loose: bool | None = None  # whether any item needs a stand-in, once that is known
+
+    def holds(self, items: list[Any]) -> bool:
+        if not items and self.kind == "dict":  # most are the empty hooks of modules
+            return not self.owner
+        now = self._read(self)
+        return len(now) == len(items) and all(map(is_, now, items))
+
+    def write(self, items: list[Any]) -> None:
+        self._write(self, items)
+
+
 class Snapshot:
     """The holders and the generators that can be reached from ``roots``, but not through ``apart``.
 
@@ -159,7 +178,7 @@ class Snapshot:
         if theirs.modules:  # then they may reach the step's own state, which has to be put back
             return
         for holder in theirs._holders:
-            if isinstance(holder, _GlobalsHolder):
+            if holder.kind == "globals":
                 pairs = zip(holder.keys, holder.items, strict=True)
                 names = (name for name, item in pairs if type(item) in _ATOMS)
                 self._foreign_names.update((id(holder.owner), name) for name in names)
@@ -182,7 +201,8 @@ class Snapshot:
         """Whether this module is the user's code, and no library."""
         return (package := _package(module_name)) in self._packages or _is_local(package)
 
-    def _hold(self, holder: "_Holder") -> list[Any]:
+    def _hold(self, kind: str, owner: Any, keys: Any = None) -> list[Any]:
+        holder = _Holder(kind, owner, keys)
         self._holders.append(holder)
         return holder.items
 
@@ -223,18 +243,18 @@ class Snapshot:
             self._tuples.add(id(value))
             items = list(value)
         else:
-            items = self._hold((_DictHolder if isinstance(value, dict) else _Holder)(value))
+            items = self._hold("dict" if isinstance(value, dict) else "collection", value)
         items = [item for item in items if type(item) not in _ATOMS]
         return () if _is_long(value) and _is_long(items) else items + others
 
     def _module(self, module: nn.Module) -> Iterable[Any]:
         self.modules.append(module)
         attributes = vars(module)
-        self._hold(_DictHolder(attributes))
+        self._hold("dict", attributes)
         children = [type(module)]
         for name, value in attributes.items():
             if name in _MODULE_DICTS and isinstance(value, dict):
-                children += self._hold(_DictHolder(value))  # of any length
+                children += self._hold("dict", value)  # of any length
             elif name not in _MODULE_HOOKS:
                 children.append(value)
         return children
@@ -246,28 +266,28 @@ class Snapshot:
             own = getattr(value, "__dict__", {}).values()
             self.reached.update((id(each), each) for each in own if _is_long(each))
         if slots := _slots_of(kind):
-            children += self._hold(_SlotsHolder(value, slots))
+            children += self._hold("slots", value, slots)
         return children
 
     def _code(self, value: Any) -> Iterable[Any] | None:
         """For functions and classes in all their forms; ``None`` for anything else."""
         kind = type(value)
         if kind is FunctionType:
-            children = [*(value.__closure__ or ()), *self._hold(_SlotsHolder(value, _DEFAULTS))]
+            children = [*(value.__closure__ or ()), *self._hold("slots", value, _DEFAULTS)]
             if self._is_own(value.__globals__.get("__name__")):
                 children += [vars(value), *self._named(value)]
             return children
         if kind is _CACHE:
-            self._hold(_CacheHolder(value))
+            self._hold("cache", value)
             held = gc.get_referents(value)
             return [e for each in held for e in (each.values() if type(each) is dict else [each])]
         if kind is CellType:
-            return self._hold(_SlotsHolder(value, _CELL))
+            return self._hold("slots", value, _CELL)
         if issubclass(kind, type):
             if not self._is_own(value.__module__):
                 return [base for base in value.__mro__ if self._is_own(base.__module__)]
             special = [each for each in vars(value).values() if callable(each)]
-            return [*self._hold(_ClassHolder(value)), *special, *value.__bases__]
+            return [*self._hold("class", value), *special, *value.__bases__]
         if kind in (MethodType, BuiltinMethodType, staticmethod, classmethod, property):
             return [getattr(value, name, None) for name in ("__self__", "__func__", "fget", "fset")]
         if issubclass(kind, partial):
@@ -291,16 +311,18 @@ class Snapshot:
 
     def _globals(self, namespace: dict[str, Any], names: Iterable[str]) -> list[Any]:
         own = [name for name in names if (id(namespace), name) not in self._foreign_names]
-        return list(self._hold(_GlobalsHolder(namespace, own))) if own else []
+        return list(self._hold("globals", namespace, own)) if own else []
 
     def dicts(self) -> list[dict]:
         """All the dictionaries that were reached, with those behind the attributes of objects."""
-        return [holder.owner for holder in self._holders if isinstance(holder, _DictHolder)]
+        return [holder.owner for holder in self._holders if holder.kind == "dict"]
 
     def as_it_is_now(self) -> "Snapshot":
         """The same holders, even those that the roots no longer reach."""
         other = copy.copy(self)
-        other._holders = [type(holder)(holder.owner, holder.keys) for holder in self._holders]
+        other._holders = [
+            _Holder(holder.kind, holder.owner, holder.keys) for holder in self._holders
+        ]
         other.renew()
         return other
 
@@ -315,7 +337,7 @@ class Snapshot:
         for _, rewind in self._generators:
             rewind()
 
-    def _fill(self, holders: list["_Holder"], stand_ins: Mapping[int, Any] | None) -> None:
+    def _fill(self, holders: list[_Holder], stand_ins: Mapping[int, Any] | None) -> None:
         for holder in holders:
             items = holder.items
             if stand_ins and holder.is_loose is not False:
@@ -361,118 +383,108 @@ class Snapshot:
         return item._make(parts) if hasattr(item, "_make") else type(item)(parts)
 
 
-class _Holder:
-    """A place for state, read and written as a flat list. ``items`` is what it had when it was
-    found. This class is for lists, sets and deques, and its subclasses for the other places."""
-
-    def __init__(self, owner: Any, keys: Any = None) -> None:
-        self.owner, self.keys = owner, keys
-        self.items = self.read()
-        self.is_loose: bool | None = None  # whether any item needs a stand-in, once that is known
-
-    def read(self) -> list[Any]:
-        return list(self.owner)
-
-    def write(self, items: list[Any]) -> None:
-        self.owner.clear()
-        if isinstance(self.owner, set):
-            self.owner.update(items)
-        else:
-            self.owner.extend(items)
-
-    def holds(self, items: list[Any]) -> bool:
-        now = self.read()
-        return len(now) == len(items) and all(map(is_, now, items))
+# The kinds of holder. Each is read as a flat list of items, and written from one.
 
 
-class _DictHolder(_Holder):
+def _read_collection(holder: _Holder) -> list[Any]:
+    return list(holder.owner)
+
+
+def _write_collection(holder: _Holder, items: list[Any]) -> None:
+    holder.owner.clear()
+    if isinstance(holder.owner, set):
+        holder.owner.update(items)
+    else:
+        holder.owner.extend(items)
+
+
+def _read_dict(holder: _Holder) -> list[Any]:
     """Its keys are items too, as the state of an optimizer is kept by tensor."""
+    if type(owner := holder.owner) is dict:
+        return [*owner, *owner.values()]
+    base: Any = OrderedDict if isinstance(owner, OrderedDict) else dict
+    return [*base.keys(owner), *base.values(owner)]
 
-    def holds(self, items: list[Any]) -> bool:
-        return super().holds(items) if items else not self.owner
 
-    def read(self) -> list[Any]:
-        if type(self.owner) is dict:
-            return [*self.owner, *self.owner.values()]
-        base: Any = OrderedDict if isinstance(self.owner, OrderedDict) else dict
-        return [*base.keys(self.owner), *base.values(self.owner)]
+def _write_dict(holder: _Holder, items: list[Any]) -> None:
+    """A subclass may forbid its own methods, or give them another meaning."""
+    if isinstance(owner := holder.owner, OrderedDict):
+        OrderedDict.clear(owner)
+        for key, value in _pairs(items):
+            OrderedDict.__setitem__(owner, key, value)
+    else:
+        dict.clear(owner)
+        dict.update(owner, _pairs(items))
 
-    def write(self, items: list[Any]) -> None:
-        # A subclass may forbid its own methods, or give them another meaning.
-        base: Any = OrderedDict if isinstance(self.owner, OrderedDict) else dict
-        base.clear(self.owner)
-        if base is dict:
-            dict.update(self.owner, _pairs(items))
+
+def _read_globals(holder: _Holder) -> list[Any]:
+    """Only those that are named in its keys."""
+    return [holder.owner.get(name, _MISSING) for name in holder.keys]
+
+
+def _write_globals(holder: _Holder, items: list[Any]) -> None:
+    for name, item in zip(holder.keys, items, strict=True):
+        if item is _MISSING:
+            holder.owner.pop(name, None)
         else:
-            for key, value in _pairs(items):
-                base.__setitem__(self.owner, key, value)
+            holder.owner[name] = item
 
 
-class _GlobalsHolder(_Holder):
-    """Only the globals that are named in ``keys``."""
-
-    def read(self) -> list[Any]:
-        return [self.owner.get(name, _MISSING) for name in self.keys]
-
-    def write(self, items: list[Any]) -> None:
-        for name, item in zip(self.keys, items, strict=True):
-            if item is _MISSING:
-                self.owner.pop(name, None)
-            else:
-                self.owner[name] = item
+def _read_class(holder: _Holder) -> list[Any]:
+    own = {name: item for name, item in vars(holder.owner).items() if not name.startswith("__")}
+    return [*own, *own.values()]
 
 
-class _ClassHolder(_Holder):
-    """The attributes of a class."""
-
-    def read(self) -> list[Any]:
-        own = {name: item for name, item in vars(self.owner).items() if not name.startswith("__")}
-        return [*own, *own.values()]
-
-    def write(self, items: list[Any]) -> None:
-        now, then = dict(_pairs(self.read())), dict(_pairs(items))
-        for name in now.keys() - then.keys():
-            type.__delattr__(self.owner, name)
-        for name, item in then.items():
-            if now.get(name, _MISSING) is not item:
-                type.__setattr__(self.owner, name, item)
+def _write_class(holder: _Holder, items: list[Any]) -> None:
+    now, then = dict(_pairs(_read_class(holder))), dict(_pairs(items))
+    for name in now.keys() - then.keys():
+        type.__delattr__(holder.owner, name)
+    for name, item in then.items():
+        if now.get(name, _MISSING) is not item:
+            type.__setattr__(holder.owner, name, item)
 
 
-class _SlotsHolder(_Holder):
+def _read_slots(holder: _Holder) -> list[Any]:
     """Its keys are descriptors, which also get past a frozen class."""
-
-    def read(self) -> list[Any]:
-        items = [_MISSING] * len(self.keys)
-        for place, slot in enumerate(self.keys):
-            with suppress(AttributeError, ValueError):  # a slot or a cell that is not set yet
-                items[place] = slot.__get__(self.owner)
-        return items
-
-    def write(self, items: list[Any]) -> None:
-        for slot, item, now in zip(self.keys, items, self.read(), strict=True):
-            if item is now:
-                continue
-            if item is _MISSING:
-                slot.__delete__(self.owner)
-            else:
-                slot.__set__(self.owner, item)
+    items = [_MISSING] * len(holder.keys)
+    for place, slot in enumerate(holder.keys):
+        with suppress(AttributeError, ValueError):  # a slot or a cell that is not set yet
+            items[place] = slot.__get__(holder.owner)
+    return items
 
 
-class _CacheHolder(_Holder):
-    """An ``lru_cache`` cannot be put back. If it has gained an entry, which may hold stand-ins for
-    the weights, it is emptied."""
+def _write_slots(holder: _Holder, items: list[Any]) -> None:
+    for slot, item, now in zip(holder.keys, items, _read_slots(holder), strict=True):
+        if item is now:
+            continue
+        if item is _MISSING:
+            slot.__delete__(holder.owner)
+        else:
+            slot.__set__(holder.owner, item)
 
-    def read(self) -> list[Any]:
-        return [self.owner.cache_info().misses]
 
-    def holds(self, items: list[Any]) -> bool:
-        return self.read() == items or not self.owner.cache_info().currsize
+def _read_cache(holder: _Holder) -> list[Any]:
+    """For an ``lru_cache``, its count of misses; interned, as items are compared by identity."""
+    info = holder.owner.cache_info()
+    return [sys.intern(str(info.misses))] if info.currsize else []
 
-    def write(self, items: list[Any]) -> None:
-        self.owner.cache_clear()
-        self.items = self.read()
+
+def _write_cache(holder: _Holder, items: list[Any]) -> None:
+    """It cannot be put back. A new entry may hold stand-ins for the weights, so it is emptied."""
+    holder.owner.cache_clear()
+    holder.items = []
 
 
 def _pairs(items: list[Any]) -> Iterator[tuple[Any, Any]]:
     """From all the keys, followed by all the values."""
     return zip(items, items[len(items) // 2 :], strict=False)
+
+
+_KINDS = {
+    "collection": (_read_collection, _write_collection),
+    "dict": (_read_dict, _write_dict),
+    "globals": (_read_globals, _write_globals),
+    "class": (_read_class, _write_class),
+    "slots": (_read_slots, _write_slots),
+    "cache": (_read_cache, _write_cache),
+}
