@@ -38,8 +38,13 @@ def second_differences(model, loss, v, step=1e-4):
     return (values[0] + values[1] - 2 * values[2]) / step**2
 
 
-@pytest.mark.parametrize("force", [by_autograd, by_func])
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize(
+    ("norm", "force"),
+    [
+        *((norm, by_autograd) for norm in NORMS),
+        *(pytest.param(n, by_func, marks=() if n == "layer" else pytest.mark.long) for n in NORMS),
+    ],
+)
 def test_a_loss_on_the_gradient_in_the_inputs(float64, norm, force):
     model, x = nn.Sequential(nn.Linear(4, 4), NORMS[norm](), nn.Linear(4, 1)), blobs(6)[0]
 

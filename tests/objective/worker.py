@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import labelnoise_torch as ln
 
-from ..reference import mlp
+from ..reference import fit, flat, mlp
 from ..training import FLIP, blobs
 from .small_device import by_token, in_batches, network
 from .test_loaders import OwnLoader
@@ -46,6 +47,13 @@ def value_and_error(result):
     return {"value": result.value, "stderr": result.stderr}
 
 
+@cache
+def near_the_manifold():
+    model, (x, y) = classifier(), blobs(5)
+    fit(model, lambda: F.cross_entropy(model(x.double()), y, label_smoothing=0.3), iterations=100)
+    return flat(model.parameters()) + 0.003
+
+
 def results_of(objective):
     manifold = ln.Manifold(objective.under(FLIP))
     return {
@@ -57,7 +65,7 @@ def results_of(objective):
         "diagonal": ln.hessian_diagonal(objective, matrix="gauss_newton").value,
         "distance": manifold.distance().value,
         "linear": manifold.distance(method="linear").value,
-        "projection": manifold.project(duration=2.0, rtol=1e-5),
+        "projection": manifold.project(near_the_manifold(), rtol=1e-5),
     }
 
 
