@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tqdm import trange
 
 import labelnoise_torch as ln
-from labelnoise_torch.diffusion.label_skew import LabelSkew
+from labelnoise_torch.diffusion.label_noise import LabelSkew
 
 WIDTH = 6
 # The loss, the learning rate, β₂, the weight decay and the batch size.

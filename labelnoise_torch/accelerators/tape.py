@@ -2,9 +2,11 @@
 
 On a small model, nearly all the time of a derivative goes on Python and on autograd's records. A
 replay has neither. Like a CUDA graph, it writes every result to where it was in the recording.
+``Tape`` is the recording, and ``Replay`` decides when to make one and whether to trust it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,16 +14,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..support.failures import Attempt
 from ..support.internals import OperationWatcher, written_by
+from ..support.nested import tensors_in
+from ..support.rounding import epsilon
 from ..support.validation import is_validating
 
+Function = Callable[[Tensor], Sequence[Tensor]]
 
-class OtherPathError(Exception):
-    """At this input the function would have run other operations."""
+_USES_BEFORE_RECORDING = 2  # a single use would not repay it
+
+
+class ReplayError(Exception):
+    """The function cannot be recorded, or at this input it would have run other operations."""
 
 
 @dataclass(frozen=True)
 class _Step:
+    """One operation, with its arguments bound. Tensors are known by their storage."""
+
     compute: partial[Any]
     result: Any
     reads: set[int]
@@ -43,41 +54,45 @@ class _Step:
         return partial(direct, out=result) if is_same else None
 
     def replay(self) -> Callable[[], Any]:
+        """A function that runs the operation again, and stores or checks what it gives."""
         compute, result = self.compute, self.result
 
         def guard() -> None:
             if compute() != result:
-                raise OtherPathError
-
-        def store(place: Tensor | None = result, found: Tensor | None = None) -> None:
-            found = compute() if found is None else found
-            if place is not None:
-                if place.shape != found.shape:
-                    raise OtherPathError
-                place.copy_(found)
+                raise ReplayError
 
         def store_each() -> None:
-            for place, found in zip(result, compute(), strict=True):
-                if found is not None:
-                    store(place, found)
+            results = compute()
+            if len(results) != len(result):
+                raise ReplayError
+            for place, found in zip(result, results, strict=True):
+                if place is not None and found is not None:
+                    _store(place, found)
 
-        if self.is_in_place or not self.writes:
-            return compute if self.writes else guard
-        return (self._writing_directly() or store) if isinstance(result, Tensor) else store_each
+        if not self.writes:
+            return guard
+        if self.is_in_place:
+            return compute
+        if isinstance(result, Tensor):
+            return self._writing_directly() or (lambda: _store(result, compute()))
+        return store_each
+
+
+def _store(place: Any, found: Tensor) -> None:
+    if not isinstance(place, Tensor) or place.shape != found.shape:
+        raise ReplayError
+    place.copy_(found)
 
 
 def _detached(value: Any) -> Any:
+    """A recording goes through thousands of arguments, and ``mapped`` takes too long over each."""
     if isinstance(value, list | tuple):
         return [_detached(each) for each in value]
     return value.detach() if isinstance(value, Tensor) else value
 
 
-def _storages(values: Any) -> Iterator[int]:
-    if isinstance(values, Tensor):
-        yield values.untyped_storage().data_ptr()
-    elif isinstance(values, list | tuple):
-        for value in values:
-            yield from _storages(value)
+def _storages(values: Any) -> set[int]:
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors_in(values)}
 
 
 class Tape:
@@ -87,7 +102,7 @@ class Tape:
     replay with the function before relying on it.
     """
 
-    def __init__(self, function: Callable[[Tensor], Sequence[Tensor]], x: Tensor) -> None:
+    def __init__(self, function: Function, x: Tensor) -> None:
         self._input, self._steps = x.clone(), list[_Step]()
         with OperationWatcher(self._record):
             self._outputs = [each.detach() for each in function(self._input)]
@@ -97,11 +112,11 @@ class Tape:
     def _record(self, operation: Any, args: tuple, kwargs: dict, result: Any) -> None:
         if operation.is_view or torch.Tag.inplace_view in operation.tags:
             return
-        reads, made = set(_storages([args, *kwargs.values()])), set(_storages(result))
-        changed = set(_storages(written_by(operation, args, kwargs)))
+        reads, made = _storages([args, *kwargs.values()]), _storages(result)
+        changed = _storages(written_by(operation, args, kwargs))
         if made and made <= reads and not changed:  # a view in all but name
             return
-        if not (made or changed or not is_validating()):
+        if is_validating() and not (made or changed):  # a check of ours, and no branch to guard
             return
         name = operation.overloadpacket.__name__
         reads = set() if name.endswith("_like") or name.startswith("new_") else reads
@@ -110,8 +125,8 @@ class Tape:
         self._steps.append(_Step(compute, _detached(result), reads, made | changed, is_in_place))
 
     def _varying(self, steps: list[_Step]) -> list[_Step]:
-        """What is changed in place has to be made anew too."""
-        varying, kept = set(_storages(self._input)), []
+        """The steps that depend on the input. What is changed in place has to be made anew too."""
+        varying, kept = _storages(self._input), []
         varying.update(*(step.writes & step.reads for step in steps))
         for step in steps:
             if not varying.isdisjoint(step.reads | step.writes):
@@ -120,7 +135,8 @@ class Tape:
         return kept
 
     def _needed(self, steps: list[_Step]) -> list[_Step]:
-        needed, kept = set(_storages(self._outputs)), []
+        """The steps that lead to an output, or to a branch."""
+        needed, kept = _storages(self._outputs), []
         for step in reversed(steps):
             if not step.writes or not needed.isdisjoint(step.writes):
                 needed |= step.reads
@@ -133,3 +149,43 @@ class Tape:
             for replay in self._replays:
                 replay()
         return [each.clone() for each in self._outputs]
+
+
+class Replay:
+    """A recording that stands in for the function ``plain``, where that is safe.
+
+    What is recorded is ``recordable``. It returns a flag, which says whether it is accurate at its
+    input, and then the same tensors as ``plain``. The recording is used only if it agrees with
+    ``plain`` at the input that ``distant`` gives for the recorded one.
+    """
+
+    def __init__(
+        self, recordable: Function, plain: Function, distant: Callable[[Tensor], Tensor]
+    ) -> None:
+        self._recordable, self._plain, self._distant = recordable, plain, distant
+        self._uses = 0
+        self._tape: Tape | None = None
+
+    def note_use(self, x: Tensor) -> None:
+        """The results are needed at ``x``. The second time, they are recorded."""
+        self._uses += 1
+        if self._uses != _USES_BEFORE_RECORDING:
+            return
+        far, rtol = self._distant(x), epsilon(x, 0.5)
+        # torch refuses with a RuntimeError what cannot be replayed, such as a sparse tensor.
+        with Attempt(ReplayError, RuntimeError, FloatingPointError):
+            tape = Tape(self._recordable, x)
+            pairs = zip(tape(far)[1:], self._plain(far), strict=True)
+            if all((a - b).norm() <= rtol * b.norm() for a, b in pairs):
+                self._tape = tape
+
+    def __call__(self, x: Tensor) -> list[Tensor] | None:
+        """The results of ``plain``, or ``None`` where the caller has to compute them."""
+        if self._tape is None:
+            return None
+        with suppress(ReplayError):
+            is_accurate, *results = self._tape(x)
+            if is_accurate:
+                return results
+        self._tape = None  # a path that has come here will stay
+        return None

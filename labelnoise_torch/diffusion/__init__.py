@@ -1,10 +1,12 @@
-"""The limit of noisy SGD on the manifold: its drift, and its paths."""
+"""The limit of noisy training on the manifold: its drift, and its paths.
+
+``limit.py`` is the public class. It reads the optimizer (``step_rule.py``), asks the noise for its
+drift in a frame (``drift.py``, ``label_noise.py``, ``adam.py``), and has ``steppers.py`` follow it.
+"""
 
 from .drift import Drift
-from .examples import examples_in
-from .limit import LimitingDiffusion
-from .problem import Training
-from .simulation import FLOW_STEPS, simulate
+from .label_noise import examples_in
+from .limit import FLOW_STEPS, LimitingDiffusion, Training, simulate
 from .step_rule import Group, StepRule, places_in, read_groups, read_moments
 from .trajectory import Trajectory
 

@@ -1,13 +1,36 @@
-"""The drift of the limit, and its closed forms for particular noises."""
+"""The coefficients of the limit, for gradient noise of covariance ``Σ = σ σᵀ``:
 
+    dY = P S σ dW + (compensation + mixed + regularization + extra) dt
+
+The first three terms are ``½ ∂²Φ[Σ]``, whose formulas are in ``manifold/frame.py``. ``S`` holds the
+optimizer's scales, and ``extra`` is the tangent part of weight decay and of the user's own drift.
+Each is found for all the paths of a frame, and has the shape ``(paths, D)``.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..manifold import Frame, ResidualFrame, compensation, lyapunov_third, weighted_third
+from ..manifold import (
+    AssumptionError,
+    Frame,
+    Geometry,
+    compensation,
+    is_negligible,
+    lyapunov_third,
+    mixed_and_regularization,
+    weighted_third,
+)
+from ..noise import CovarianceNoise, factor_at
+from ..support.failures import users_code
 from ..support.memory import require
-from ..support.randomness import generator_for, signs
+from ..support.randomness import generator_for, normal, signs
+from .step_rule import StepRule
+
+PointFunction = Callable[[Tensor], Tensor]
 
 # Up to this many parameters, the isotropic compensation sums over every tangent direction.
 _EXACT_TANGENTS = 4096
@@ -28,6 +51,14 @@ class Drift:
         stderr: The standard error of ``total``, in norm. It is zero unless a term is sampled:
             ``compensation`` for isotropic noise on more than 4,096 parameters, and
             ``regularization`` for Adam on many outputs.
+
+    >>> import labelnoise_torch as ln
+    >>> circle = ln.Objective.from_function(lambda x: (x @ x - 1) ** 2, torch.tensor([0.6, 0.8]))
+    >>> drift = ln.LimitingDiffusion(circle, ln.IsotropicNoise(1)).drift()
+    >>> drift
+    drift of norm 0.5 ± 0
+    >>> drift.compensation
+    tensor([-0.3000, -0.4000])
     """
 
     compensation: Tensor
@@ -41,44 +72,200 @@ class Drift:
         """The whole drift."""
         return self.compensation + self.mixed + self.regularization + self.extra
 
-
-def label_drift(frame: ResidualFrame) -> Tensor:
-    """``−¼ P S ∇ tr(S H)``: the drift for ``Σ = H``."""
-    return -0.25 * frame.trace_slope()
+    def __repr__(self) -> str:
+        return f"drift of norm {self.total.norm():.4g} ± {self.stderr:.2g}"
 
 
-def output_noise_drift(frame: ResidualFrame, factor: Tensor) -> Tensor:
-    """The drift for ``Σ = Aᵀ W Wᵀ A``, with ``W`` the ``factor``. It has no tangent noise."""
-    rows = frame.eigenvalues.sqrt()[..., None] * (frame.output_axes @ factor)
-    return -0.5 * frame.tangent(lyapunov_third(frame, rows @ rows.mT)[:, None])[:, 0]
+class NotFiniteError(AssumptionError, FloatingPointError):
+    """A coefficient is NaN or infinite."""
 
 
-def isotropic_drifts(frame: Frame) -> tuple[Tensor, Tensor]:
-    """The mixed and the regularization term for ``Σ = I``: none, and ``−¼ P ∇ ln pdet H``, unless
-    the frame has scales, under which the noise is no longer the same in all directions."""
-    paths, rank = frame.eigenvalues.shape
-    axes = torch.eye(rank, device="cpu").to(frame.x).expand(paths, -1, -1)
-    if frame.scales is None:
-        slope = weighted_third(frame, axes, 1 / frame.eigenvalues)
-        return torch.zeros_like(slope), -0.25 * frame.tangent(slope[:, None])[:, 0]
-    fix = "Use fewer examples, or one learning rate."
-    require(4 * rank * frame.x.numel(), frame.x, "Isotropic noise under several rates", fix)
-    basis = frame.normal(axes)
-    mixed = frame.third(basis / frame.eigenvalues[..., None], frame.tangent(frame.push(basis)))
-    slope = lyapunov_third(frame, frame.coordinates(frame.push(basis)))
-    mixed, regularization = frame.tangent(torch.stack([-mixed, -0.5 * slope], 1)).unbind(1)
-    return mixed, regularization
+def _finite(values: Tensor, what: str, fix: str) -> Tensor:
+    if not values.sum().isfinite():
+        raise NotFiniteError(f"{what} is NaN or infinite at a point on the manifold. {fix}")
+    return values
 
 
-def isotropic_compensation(frame: Frame) -> tuple[Tensor, float]:
-    """``−½ H⁺ T[P]``, and its standard error."""
-    x, size = frame.x, frame.x.shape[1]
-    if size <= _EXACT_TANGENTS:
-        return compensation(
-            frame, frame.tangent(frame.push(torch.eye(size, device="cpu").to(x)[None]))
-        ), 0.0
-    generator = generator_for(x.device, "compensation")
-    groups = (frame.push(signs((1, _PROBES_IN_GROUP, size), x, generator)) for _ in range(_GROUPS))
-    samples = torch.stack([compensation(frame, frame.tangent(group)) for group in groups])
-    samples /= _PROBES_IN_GROUP
-    return samples.mean(0), (samples.var(0).sum() / _GROUPS).sqrt().item()
+def _finite_drift(drift: Tensor) -> Tensor:
+    fix = (
+        "Check the factor of a CovarianceNoise, and the model for a root or a norm at zero, whose "
+        "derivatives are not finite."
+    )
+    return _finite(drift, "The drift", fix)
+
+
+def at_each_row(function: PointFunction, dtype: torch.dtype) -> PointFunction:
+    """A user's function of one point, for ``(paths, D)``. It is called in the ``dtype`` that it was
+    written for, and on all rows at once if it allows that."""
+    can_vectorise = True
+
+    @torch.enable_grad()
+    def on_rows(x: Tensor) -> Tensor:
+        nonlocal can_vectorise
+        points = x.to(dtype)
+        with users_code:
+            if len(x) > 1 and can_vectorise:
+                try:
+                    return torch.func.vmap(function)(points).detach().to(x)
+                except (RuntimeError, TypeError):
+                    can_vectorise = False
+            return torch.stack([function(point) for point in points]).detach().to(x)
+
+    return on_rows
+
+
+class Dynamics:
+    """The limit without noise, where only ``extra`` moves. Each noise overrides what it adds.
+
+    ``extra_drift`` takes all the rows of a frame.
+    """
+
+    stderr = 0.0  # of the terms that were sampled last, in norm
+    may_turn_random = False  # whether ``is_random`` depends on the point
+
+    def __init__(self, rule: StepRule, extra_drift: PointFunction | None) -> None:
+        self.rule, self._extra_drift = rule, extra_drift
+
+    def tangent_drifts(self, frame: Frame) -> tuple[Tensor, Tensor]:
+        """The mixed and the regularization term."""
+        return torch.zeros_like(frame.x), torch.zeros_like(frame.x)
+
+    def compensation(self, frame: Frame) -> Tensor:
+        """The normal term."""
+        return torch.zeros_like(frame.x)
+
+    def is_random(self, frame: Frame) -> bool:
+        """Whether the noise has a part along the manifold."""
+        return False
+
+    def draw(self, frame: Frame, generator: torch.Generator) -> Tensor:
+        """Standard normal numbers for the ``m`` columns of ``σ``, of shape ``(paths, 1, m)``."""
+        return normal((len(frame.x), 1, frame.x.shape[1]), frame.x, generator)
+
+    def tangent_noise(self, frame: Frame, draw: Tensor) -> Tensor:
+        """``P S σ draw``."""
+        return torch.zeros_like(frame.x)
+
+    def first_scales(self, geometry: Geometry) -> Tensor | None:
+        """``S`` on the way to the manifold."""
+        return self.rule.scales()
+
+    def first_frame(self, frame: Frame) -> Frame:
+        """The frame in which a path starts, given that in which the way to the manifold ends."""
+        return frame
+
+    def _extra(self, frame: Frame) -> Tensor | None:
+        total = self.rule.decay(frame.x, frame.scales) if self.rule.has_decay else None
+        if self._extra_drift is not None:
+            given = self._extra_drift(frame.x)
+            if given.shape != frame.x.shape:
+                raise ValueError(
+                    f"extra_drift(x) must have the shape of x, {tuple(frame.x.shape[1:])}, "
+                    f"got {tuple(given.shape[1:])}."
+                )
+            _finite(given, "extra_drift(x)", "Check it for a division by zero or a root.")
+            total = given if total is None else total + given
+        return None if total is None else frame.tangent(total[:, None], key="extra")[:, 0]
+
+    def velocity(self, frame: Frame) -> Tensor:
+        """The tangent drift. Returning to the manifold after each step supplies the rest."""
+        mixed, regularization = self.tangent_drifts(frame)
+        total, extra = mixed + regularization, self._extra(frame)
+        return _finite_drift(total if extra is None else total + extra)
+
+    def drift(self, frame: Frame, dtype: torch.dtype) -> Drift:
+        """At the first path."""
+        mixed, regularization = self.tangent_drifts(frame)
+        extra = self._extra(frame)
+        terms = {
+            "compensation": self.compensation(frame),
+            "mixed": mixed,
+            "regularization": regularization,
+            "extra": torch.zeros_like(mixed) if extra is None else extra,
+        }
+        firsts = {name: _finite_drift(term)[0].to(dtype) for name, term in terms.items()}
+        return Drift(**firsts, stderr=self.stderr)
+
+
+class IsotropicDynamics(Dynamics):
+    """``Σ = std² I``. Without scales nothing is mixed, and the regularization is
+    ``−(std² / 4) P ∇ ln pdet H``, where ``pdet`` is the product of the eigenvalues that are not
+    zero. Under scales, the noise is not the same in all directions."""
+
+    def __init__(self, rule: StepRule, extra_drift: PointFunction | None, std: float) -> None:
+        super().__init__(rule, extra_drift)
+        self._std, self._variance = std, std**2
+
+    def tangent_drifts(self, frame: Frame) -> tuple[Tensor, Tensor]:
+        paths, rank = frame.eigenvalues.shape
+        axes = torch.eye(rank, device="cpu").to(frame.x).expand(paths, -1, -1)
+        if frame.scales is None:
+            slope = frame.tangent(weighted_third(frame, axes, 1 / frame.eigenvalues)[:, None])[:, 0]
+            return torch.zeros_like(slope), -0.25 * self._variance * slope
+        fix = "Use fewer examples, or one learning rate."
+        require(4 * rank * frame.x.numel(), frame.x, "Isotropic noise under several rates", fix)
+        basis = frame.normal(axes)
+        mixed = frame.third(basis / frame.eigenvalues[..., None], frame.tangent(frame.push(basis)))
+        slope = lyapunov_third(frame, frame.coordinates(frame.push(basis)))
+        terms = self._variance * frame.tangent(torch.stack([-mixed, -0.5 * slope], 1))
+        return terms[:, 0], terms[:, 1]
+
+    def compensation(self, frame: Frame) -> Tensor:
+        x, size = frame.x, frame.x.shape[1]
+
+        def along(directions: Tensor) -> Tensor:
+            return self._variance * compensation(frame, frame.tangent(frame.push(directions)))
+
+        if size <= _EXACT_TANGENTS:
+            return along(torch.eye(size, device="cpu").to(x)[None])
+        generator, shape = generator_for(x.device, "compensation"), (1, _PROBES_IN_GROUP, size)
+        samples = torch.stack([along(signs(shape, x, generator)) for _ in range(_GROUPS)])
+        samples /= _PROBES_IN_GROUP
+        self.stderr = (samples.var(0).sum() / _GROUPS).sqrt().item()
+        return samples.mean(0)
+
+    def is_random(self, frame: Frame) -> bool:
+        return True
+
+    def tangent_noise(self, frame: Frame, draw: Tensor) -> Tensor:
+        return self._std * frame.tangent(frame.push(draw))[:, 0]
+
+
+class CovarianceDynamics(Dynamics):
+    """``σ(x)`` is the user's factor, of shape ``(D, m)``, which was written for ``dtype``."""
+
+    may_turn_random = True
+
+    def __init__(
+        self,
+        rule: StepRule,
+        extra_drift: PointFunction | None,
+        noise: CovarianceNoise,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(rule, extra_drift)
+        self._factor, self._dtype = at_each_row(partial(factor_at, noise), dtype), dtype
+        self._latest: tuple[Frame, Tensor] | None = None
+
+    def _rows(self, frame: Frame) -> Tensor:
+        """``(S σ)ᵀ``, of shape ``(paths, m, D)``."""
+        if self._latest is None or self._latest[0] is not frame:
+            self._latest = frame, frame.push(self._factor(frame.x).mT)
+        return self._latest[1]
+
+    def tangent_drifts(self, frame: Frame) -> tuple[Tensor, Tensor]:
+        return mixed_and_regularization(frame, self._rows(frame))
+
+    def compensation(self, frame: Frame) -> Tensor:
+        return compensation(frame, frame.tangent(self._rows(frame)))
+
+    def is_random(self, frame: Frame) -> bool:
+        rows = self._rows(frame)
+        # The user's factor has the rounding of the user's dtype.
+        return not is_negligible(frame.tangent(rows).to(self._dtype), rows)
+
+    def draw(self, frame: Frame, generator: torch.Generator) -> Tensor:
+        return normal((len(frame.x), 1, self._rows(frame).shape[1]), frame.x, generator)
+
+    def tangent_noise(self, frame: Frame, draw: Tensor) -> Tensor:
+        return frame.tangent(draw @ self._rows(frame))[:, 0]

@@ -1,26 +1,56 @@
-"""The limit of noisy training on the manifold, as the learning rate goes to zero."""
+"""The limit of noisy training on the manifold, as the learning rate ``η`` goes to zero.
+
+    dY = P Σ^½ dW + ½ ∂²Φ[Σ] dt,      Y(0) = Φ(x),      in the slow time t = Σ η²
+
+``Σ`` is the covariance of the gradient noise, ``P`` projects on the tangent space, and ``Φ`` maps a
+point of shape ``(D,)`` to the end of its gradient flow (Li, Wang and Arora, arXiv 2110.06914).
+"""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
-from ..manifold import SOLVE_RTOL
-from ..noise import Noise, active, check_noise
+from ..manifold import SOLVE_RTOL, Frame, Geometry, on_manifold_slack
+from ..noise import CovarianceNoise, IsotropicNoise, LabelNoise, Noise, active, check_noise
 from ..objective import Objective, ObjectiveSpec, own_noise, plain_spec_of, spec_of
+from ..support.failures import users_code
+from ..support.kernels import differentiable_kernels
 from ..support.memory import require
+from ..support.progress import progress
+from ..support.randomness import generator_for
+from ..support.rounding import epsilon
 from ..support.validation import MOST_PATHS, positive, tolerance, work_limit
-from .drift import Drift
-from .problem import PROBES, Problem, Training
-from .simulation import FLOW_STEPS, simulate
-from .step_rule import Group, places_in, read_groups, read_moments, stepping_optimizer
+from .adam import AdamDynamics, AdamStepper
+from .drift import CovarianceDynamics, Drift, Dynamics, IsotropicDynamics, at_each_row
+from .label_noise import LabelDynamics
+from .step_rule import (
+    PROBES,
+    Group,
+    StepRule,
+    Training,
+    places_in,
+    read_groups,
+    read_moments,
+    stepping_optimizer,
+)
+from .steppers import DIFFUSION_RTOL, FLOW_RTOL, DiffusionStepper, FlowStepper
 from .trajectory import Trajectory
+
+FLOW_STEPS = 2000  # on the way to the manifold
+_ROUGHEST_FLOW = 0.05  # beyond this rtol, a step's estimate of its own error means nothing
+_SOLVE_SHARE = 0.1  # of a step's accuracy, for the solves within it
 
 
 class LimitingDiffusion:
-    """``dY = P Σ^½ dW + ½ ∂²Φ[Σ] dt``: where training goes in the slow time ``t = Σ η²``.
+    """Predicts where noise takes a model that has fitted its data, without training it.
+
+    This is the limit of the run as its learning rate ``η`` goes to zero. Its clock is the slow
+    time ``t = Σ η²``, so ``t = 1`` stands for ``1 / η²`` steps.
 
     Args:
         objective: The loss on all the training data. It is put under ``noise`` here.
@@ -37,12 +67,9 @@ class LimitingDiffusion:
 
     >>> import labelnoise_torch as ln
     >>> motor = ln.problems.Motor(k=4)
-    >>> drift = LimitingDiffusion(motor.objective(), motor.noise).drift()
-    >>> print(f"{drift.total.norm():.6f}")
-    0.500000
+    >>> LimitingDiffusion(motor.objective(), motor.noise).drift()
+    drift of norm 0.5 ± 0
     """
-
-    _optimizer, _probes = None, PROBES  # for one that an earlier release pickled
 
     def __init__(
         self,
@@ -54,34 +81,31 @@ class LimitingDiffusion:
         optimizer: torch.optim.Optimizer | None = None,
         probes: int = PROBES,
     ) -> None:
-        plain_spec_of(objective)
-        self._public = objective.under(noise)
+        plain_spec_of(objective)  # which refuses anything else
+        self._objective = objective.under(noise)
         if extra_drift is not None and not callable(extra_drift):
             raise TypeError("extra_drift must be a function of x, such as lambda x: -0.1 * x.")
         self._noise, self._extra_drift = active(check_noise(noise)), extra_drift
         self._batch_size = positive("batch_size", batch_size)
         self._probes = work_limit("probes", probes)
-        if optimizer is not None:
-            self._optimizer = stepping_optimizer(optimizer)
+        self._optimizer = None if optimizer is None else stepping_optimizer(optimizer)
+        if self._optimizer is not None:  # refuse an unknown or a foreign one at once
             read_groups(self._optimizer)
-            places_in(self._optimizer, self._parameters())
+            places_in(self._optimizer, self._parameters(plain_spec_of(self._objective)))
 
-    @property
-    def _objective(self) -> ObjectiveSpec:
-        return spec_of(self._public)
-
-    def _parameters(self) -> Sequence[Tensor]:
+    def _parameters(self, objective: ObjectiveSpec) -> Sequence[Tensor]:
         """A plain function has a copy of its point, for which the optimizer's one tensor stands."""
-        own = plain_spec_of(self._public).state.parameters
-        if self._optimizer is None or not plain_spec_of(self._public).is_opaque:
+        own = objective.state.parameters
+        if self._optimizer is None or not objective.is_opaque:
             return own
         given = [p for group in self._optimizer.param_groups for p in group["params"]]
         return given if [p.shape for p in given] == [own[0].shape] else own
 
-    def _training(self, x: Tensor) -> Training:
-        if reason := own_noise(self._objective, x):
+    def _training(self, objective: ObjectiveSpec, x: Tensor) -> Training:
+        """The run as it stands now."""
+        if reason := own_noise(objective, x):
             warnings.warn(reason, stacklevel=3)
-        parameters, optimizer = self._parameters(), self._optimizer
+        parameters, optimizer = self._parameters(objective), self._optimizer
         groups, moments = [Group(rate=1.0)] * len(parameters), None
         if optimizer is not None:
             settings = read_groups(optimizer)
@@ -99,9 +123,12 @@ class LimitingDiffusion:
                 parameters.
             seed: Fixes the probes of Adam's drift.
         """
-        x, seed = self._objective.checked_point(x), self._objective.shared_seed(seed)
-        problem = Problem(self._objective, self._training(x), x, SOLVE_RTOL, seed)
-        return problem.dynamics.drift(problem.frame_at_the_point(), x.dtype)
+        objective = spec_of(self._objective)
+        x, seed = objective.checked_point(x), objective.shared_seed(seed)
+        training = self._training(objective, x)
+        geometry, dynamics = _prepare(objective, training, x, SOLVE_RTOL, seed)
+        frame = geometry.frame_on_manifold(geometry.start, on_manifold_slack(x), allows_edge=True)
+        return dynamics.drift(_first_frame(dynamics, frame, training), x.dtype)
 
     @torch.inference_mode(False)
     def simulate(
@@ -127,14 +154,15 @@ class LimitingDiffusion:
             max_steps: The most steps of the gradient flow to ``Φ(x)``. Running out raises
                 ``AssumptionError``.
         """
-        x, seed = self._objective.checked_point(x), self._objective.shared_seed(seed)
-        moments, paths = _checked_times(times), work_limit("paths", paths, MOST_PATHS)
+        objective = spec_of(self._objective)
+        x, seed = objective.checked_point(x), objective.shared_seed(seed)
+        slow_times, paths = _checked_times(times), work_limit("paths", paths, MOST_PATHS)
         rtol = None if rtol is None else tolerance("rtol", rtol)
         if observe is None:
-            what = f"{paths} path(s) at {len(moments)} times"
-            require(2 * paths * len(moments) * len(x), x, what, "Pass observe= to record less.")
+            what = f"{paths} path(s) at {len(slow_times)} times"
+            require(2 * paths * len(slow_times) * len(x), x, what, "Pass observe= to record less.")
         options = paths, rtol, seed, observe, work_limit("max_steps", max_steps)
-        trajectory, _ = simulate(self._objective, self._training(x), moments, x, *options)
+        trajectory, _ = simulate(objective, self._training(objective, x), slow_times, x, *options)
         if reasons := [reason for reason in trajectory.exit_reason if reason]:
             warnings.warn(
                 f"{len(reasons)} of {paths} path(s) exited, the first at slow time "
@@ -146,14 +174,133 @@ class LimitingDiffusion:
 
 
 def _checked_times(times: Sequence[float] | Tensor) -> list[float]:
-    moments = torch.as_tensor(times, dtype=torch.float64, device="cpu")
-    if moments.dim() != 1 or not len(moments) or not moments.isfinite().all() or moments.min() < 0:
+    values = torch.as_tensor(times, dtype=torch.float64, device="cpu")
+    if values.dim() != 1 or not len(values) or not values.isfinite().all() or values.min() < 0:
         raise ValueError(
             f"times must be a list of finite slow times of 0 or more, such as [0, 1], got {times}."
         )
-    if len(falls := (moments.diff() < 0).nonzero()):
+    falls = (values.diff() < 0).nonzero()
+    if len(falls):
         place = int(falls[0])
         raise ValueError(
-            f"times must ascend, but {moments[place + 1]:g} follows {moments[place]:g}. Sort them."
+            f"times must ascend, but {values[place + 1]:g} follows {values[place]:g}. Sort them."
         )
-    return moments.tolist()
+    return values.tolist()
+
+
+def _prepare(
+    objective: ObjectiveSpec, training: Training, x: Tensor, rtol: float, seed: int
+) -> tuple[Geometry, Dynamics]:
+    """For an ``objective`` under the run's noise. ``rtol`` is the accuracy of the solves."""
+    geometry = Geometry(objective, x, rtol)
+    geometry.derivatives.require_smooth()
+    # An optimizer skips a parameter without a gradient, and with it its decay.
+    groups = [
+        group if place in geometry.derivatives.used else replace(group, decay=0)
+        for place, group in enumerate(training.groups)
+    ]
+    rule, noise = StepRule(groups, objective.state.sizes, geometry.start), training.noise
+    extra = None if training.extra_drift is None else at_each_row(training.extra_drift, x.dtype)
+    dynamics: Dynamics
+    if rule.is_adaptive:
+        dynamics = AdamDynamics(rule, extra, geometry, training, rtol, seed)
+    elif isinstance(noise, LabelNoise):
+        dynamics = LabelDynamics(rule, extra, geometry, training.batch_size)
+    elif isinstance(noise, IsotropicNoise):
+        dynamics = IsotropicDynamics(rule, extra, noise.std)
+    elif isinstance(noise, CovarianceNoise):
+        dynamics = CovarianceDynamics(rule, extra, noise, x.dtype)
+    else:
+        dynamics = Dynamics(rule, extra)
+    geometry.scales = dynamics.first_scales(geometry)
+    return geometry, dynamics
+
+
+def _first_frame(dynamics: Dynamics, frame: Frame, training: Training) -> Frame:
+    """Warns if the optimizer will not follow the limit from here."""
+    frame = dynamics.first_frame(frame)
+    for caveat in dynamics.rule.caveats(frame.top_eigenvalue, frame.scales):
+        training.warn(caveat)
+    return frame
+
+
+def simulate(
+    objective: ObjectiveSpec,
+    training: Training,
+    times: list[float],
+    x: Tensor,
+    paths: int,
+    rtol: float | None,
+    seed: int,
+    observe: Callable[[Tensor], Any] | None = None,
+    max_steps: int = FLOW_STEPS,
+) -> tuple[Trajectory, FlowStepper]:
+    """Follow the limit: as one flow while it is deterministic, and then as a diffusion.
+
+    Returns the paths, and the flow as it stands at its end. The arguments are those of
+    ``LimitingDiffusion.simulate``, checked.
+    """
+    flow_rtol = min(rtol or FLOW_RTOL, _ROUGHEST_FLOW)
+    geometry, dynamics = _prepare(objective, training, x, _SOLVE_SHARE * flow_rtol, seed)
+
+    def record(points: Tensor) -> Tensor:
+        points = points.to(x.dtype)
+        return points if observe is None else torch.stack([_observed(observe, p) for p in points])
+
+    # Backward passes in float32 run outside the model's own context, and must not drop to TF32.
+    with differentiable_kernels(x.device, False), progress("slow time", float(times[-1])) as bar:
+        frame = geometry.frame_at_limit(flow_rtol, max_steps, max(on_manifold_slack(x), flow_rtol))
+        frame = _first_frame(dynamics, frame, training)
+        kind = AdamStepper if isinstance(dynamics, AdamDynamics) else FlowStepper
+        flow: FlowStepper = kind(dynamics, frame, times[-1], flow_rtol, bar)  # type: ignore[arg-type]
+        del frame  # its graphs are not needed once the path has moved on
+        columns, errors = list[Tensor](), [0.0] * len(times)
+        for place, time in enumerate(times):
+            point = flow.advance_to(time, epsilon(x))
+            if point is None:
+                break
+            row, errors[place] = record(point), flow.stderr_at(time)
+            columns.append(row.expand(paths, *row.shape[1:]))
+        exit_times, reasons = flow.exit_time * paths, flow.exit_reason * paths
+        if later := times[len(columns) :]:
+            groups, exit_times, reasons = [], [], []
+            for stepper in _diffusions(flow, paths, rtol or DIFFUSION_RTOL, seed, bar):
+                groups.append([record(stepper.advance_to(time)) for time in later])
+                exit_times += stepper.exit_time
+                reasons += stepper.exit_reason
+            columns += [torch.cat(pieces) for pieces in zip(*groups, strict=True)]
+    if flow.faded:
+        training.warn(
+            f"The optimizer switches units off, and the noise on {flow.faded:,} parameter(s) dies "
+            "out. A real run keeps a little noise there, so its weights into those units can end "
+            "far from the limit's. The other weights are much less affected."
+        )
+    trajectory = Trajectory(
+        x.new_tensor(times),
+        torch.stack(columns, 1),
+        x.new_tensor(exit_times),
+        tuple(reasons),
+        x.new_tensor(errors) if any(errors) else None,
+    )
+    return trajectory, flow
+
+
+def _diffusions(
+    flow: FlowStepper, paths: int, rtol: float, seed: int, bar: tqdm
+) -> Iterator[DiffusionStepper]:
+    """Groups of paths, each as large as memory allows, that start where the flow stands."""
+    frame, size = flow.frame, flow.frame.paths_at_once
+    firsts = range(0, paths, size)
+    bar.total = flow.time + ((bar.total or 0) - flow.time) * len(firsts)
+    for first in firsts:
+        group = frame.moved(frame.x.repeat(min(size, paths - first), 1))
+        generator = generator_for(frame.x.device, seed, first)
+        yield DiffusionStepper(flow.dynamics, group, flow.time, rtol, generator, bar)
+
+
+def _observed(observe: Callable[[Tensor], Any], point: Tensor) -> Tensor:
+    with users_code:
+        value = observe(point.clone())
+    if isinstance(value, Tensor):
+        return value.detach()
+    return point.new_tensor(value if hasattr(value, "__len__") else float(value))

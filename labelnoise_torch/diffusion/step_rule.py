@@ -1,5 +1,13 @@
-"""What the limit needs to know of an optimizer: each parameter's step is ``−η S (gradient)``."""
+"""What the limit needs to know of a run. A step of the optimizer is
 
+    x ← x − η S (gradient + noise)
+
+``η`` is the largest learning rate, with what momentum adds to it. The *scales* ``S``, of shape
+``(D,)``, are each parameter's rate over ``η``, and for Adam also divided by ``√v + ε``.
+"""
+
+import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ..manifold import AssumptionError
+from ..noise import Noise
 from ..optim import (
     group_limit,
     is_adaptive,
@@ -19,8 +28,9 @@ from ..optim import (
     run_in,
     second_moment,
 )
+from ..support.rounding import epsilon
 
-_SAME_RTOL = 1e-9
+PROBES = 16
 # 1 − β₂, against 1 − β₁ and on its own. At 0.5 of the first the prediction was 14% off, and it has
 # not been checked beyond 0.05.
 _AGAINST_MOMENTUM, _SHORTEST_MEMORY = 0.25, 0.1
@@ -36,7 +46,20 @@ class Group:
     forgetting: float = 0.0  # 1 − β₂, and 0 for SGD
     eps: float = 0.0
     momentum: float = 0.0
-    stable_below: float = float("inf")  # for an eigenvalue of √S H √S, times the rate
+    stable_below: float = math.inf  # for an eigenvalue of √S H √S, times the rate
+
+
+@dataclass(frozen=True)
+class Training:
+    """The run whose limit is wanted."""
+
+    noise: Noise | None
+    batch_size: float
+    groups: Sequence[Group]  # the settings of each trainable parameter
+    moments: Tensor | None = None  # Adam's v, flat, with NaN where it has none yet
+    extra_drift: Callable[[Tensor], Tensor] | None = None
+    probes: int = PROBES
+    warn: Callable[[str], None] = warnings.warn  # is told where the limit may not hold
 
 
 def stepping_optimizer(optimizer: Any) -> torch.optim.Optimizer:
@@ -46,7 +69,8 @@ def stepping_optimizer(optimizer: Any) -> torch.optim.Optimizer:
             f"optimizer must be a torch optimizer, got {optimizer!r}. Pass one such as "
             "torch.optim.AdamW(model.parameters())."
         )
-    if (run := run_in(optimizer)) is None:
+    run = run_in(optimizer)
+    if run is None:
         return optimizer
     if run.penalty is not None and run.penalty.strength:
         raise AssumptionError(
@@ -67,8 +91,9 @@ def read_groups(optimizer: torch.optim.Optimizer) -> list[Group]:
 
 
 def _read_group(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Group:
-    if option := next((name for name in ("amsgrad", "maximize") if group.get(name)), None):
-        raise AssumptionError(f"The limit does not cover {option}=True. Turn it off.")
+    for option in ("amsgrad", "maximize"):
+        if group.get(option):
+            raise AssumptionError(f"The limit does not cover {option}=True. Turn it off.")
     is_adam = isinstance(optimizer, torch.optim.Adam)
     momentum = momentum_of(group)
     memory = float(group["betas"][1] if is_adam else group.get("alpha", 1))
@@ -82,7 +107,7 @@ def _read_group(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Grou
         1 - memory,
         float(group.get("eps", 0)),
         momentum,
-        rate * group_limit(optimizer, group) if rate else float("inf"),
+        rate * group_limit(optimizer, group) if rate else math.inf,
     )
 
 
@@ -103,13 +128,15 @@ def read_moments(
     parameters: Sequence[Tensor],
     whole: Callable[[Tensor], Tensor] = lambda v: v,
 ) -> Tensor | None:
-    """The flat ``v``, with NaN for a parameter that has none yet, and ``None`` if none has."""
+    """The flat ``v``, with NaN for a parameter that has none yet, and ``None`` if none has.
+    ``whole`` gathers a sharded tensor."""
     groups = [optimizer.param_groups[place] for place in places_in(optimizer, parameters)]
     pairs = zip(parameters, groups, strict=True)
     found = [
         None if is_sgd(optimizer) else second_moment(optimizer.state.get(p), g) for p, g in pairs
     ]
-    if (like := next((v for v in found if v is not None), None)) is None:
+    like = next((v for v in found if v is not None), None)
+    if like is None:
         return None
     pieces = (
         torch.full((p.numel(),), torch.nan, device=like.device) if v is None else whole(v)
@@ -119,7 +146,7 @@ def read_moments(
 
 
 class StepRule:
-    """For a flat point. ``η``, which sets the slow time ``Σ η²``, is the largest ``rate``.
+    """The settings, spread over the entries of a flat point. ``rate`` is ``η``.
 
     ``groups`` has the settings of each parameter, and ``sizes`` the number of its entries.
     """
@@ -149,13 +176,13 @@ class StepRule:
     @cached_property
     def eps(self) -> Tensor:
         """An entry without any gradient never moves, but its scale has to be finite."""
-        return self.flat(lambda group: max(group.eps, torch.finfo(self._like.dtype).eps))
+        return self.flat(lambda group: max(group.eps, epsilon(self._like)))
 
     def scales(self, moments: Tensor | None = None) -> Tensor | None:
         """``S``, or ``None`` for the identity. An adaptive rule needs its ``v``."""
         if moments is not None:
             return self._ratios / (moments.sqrt() + self.eps)
-        is_plain = all(group.rate >= (1 - _SAME_RTOL) * self.rate for group in self.groups)
+        is_plain = all(math.isclose(group.rate, self.rate) for group in self.groups)
         return None if is_plain else self._ratios
 
     @property
@@ -164,21 +191,22 @@ class StepRule:
 
     @cached_property
     def _decays(self) -> tuple[Tensor, Tensor]:
-        coupled = self.flat(lambda group: group.decay * (not group.is_decoupled))
-        decoupled = self.flat(lambda group: group.decay * group.is_decoupled) * self._ratios
-        return coupled / self.rate, decoupled / self.rate
+        """``λ / η``, for the decay that is added to the gradient and for that which is not."""
+        coupled = self.flat(lambda group: 0.0 if group.is_decoupled else group.decay)
+        decoupled = self.flat(lambda group: group.decay if group.is_decoupled else 0.0)
+        return coupled / self.rate, decoupled * self._ratios / self.rate
 
     def decay(self, x: Tensor, scales: Tensor | None) -> Tensor:
-        """Its drift, before the projection."""
+        """The drift of weight decay, before the projection."""
         coupled, decoupled = self._decays
         return -x * (decoupled + (coupled if scales is None else coupled * scales))
 
-    def doubts(self, top_eigenvalue: Callable[[], float], scales: Tensor | None) -> list[str]:
+    def caveats(self, top_eigenvalue: Callable[[], float], scales: Tensor | None) -> list[str]:
         """Why the limit may not describe these settings. The eigenvalue is that of ``√S H √S``."""
         found = []
         for group in dict.fromkeys(self.groups):
             most = min(_AGAINST_MOMENTUM * (1 - group.momentum), _SHORTEST_MEMORY)
-            if group.forgetting > most * (1 + _SAME_RTOL):
+            if group.forgetting > most and not math.isclose(group.forgetting, most):
                 found.append(
                     f"The limit needs 1 − β₂ to be small, and well below 1 − β₁, but β₁ is "
                     f"{group.momentum:g} and β₂ is {1 - group.forgetting:g}. Expect an error of "
@@ -186,10 +214,12 @@ class StepRule:
                 )
         limit = max(group.stable_below for group in self.groups) / self.rate
         decays = self._decays[0] * self.rate * (1 if scales is None else scales)
-        if limit < float("inf") and (top := top_eigenvalue() + decays.min().item()) > limit:
+        top = top_eigenvalue() + decays.min().item() if limit < math.inf else 0.0
+        if top > limit:
+            other_fix = ", or pass an optimizer that has not stepped" if self.is_adaptive else ""
             found.append(
                 f"The optimizer is unstable here, so it will not follow the limit: the top "
                 f"eigenvalue that it meets is {top:.3g}, and it allows {limit:.3g}. Lower the "
-                f"learning rate{', or pass an optimizer that has not stepped' * self.is_adaptive}."
+                f"learning rate{other_fix}."
             )
         return list(dict.fromkeys(found))

@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from ..stored.trajectory import FORMAT, VERSION, migrated
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_FORMAT, _VERSION = "labelnoise_torch.Trajectory", 2
-_MOST_LINES = 20
+_MOST_LINES = 20  # in a plot
+# What torch.load, or a look at what it returns, raises for a file that is not ours.
+_DAMAGE = pickle.UnpicklingError, RuntimeError, OSError, EOFError, LookupError, TypeError
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,14 @@ class Trajectory:
         exit_reason: For each path, why, or ``None``.
         stderr: Where a term of the drift was sampled, the standard error of the point at each time,
             in norm. It adds up that of the drift, so it is mostly too large. Otherwise ``None``.
+
+    >>> import labelnoise_torch as ln
+    >>> line = ln.Objective.from_function(lambda x: x[1] ** 2, torch.tensor([1.0, 0.0]))
+    >>> trajectory = ln.LimitingDiffusion(line, None, extra_drift=lambda x: -x).simulate([0, 0.1])
+    >>> trajectory
+    1 path(s) to slow time 0.1, points of shape (1, 2, 2)
+    >>> trajectory.points[0, :, 0]
+    tensor([1.0000, 0.9048])
     """
 
     times: Tensor
@@ -38,10 +49,11 @@ class Trajectory:
 
     def __repr__(self) -> str:
         exited = sum(reason is not None for reason in self.exit_reason)
-        return (
-            f"Trajectory(times from {self.times[0]:.4g} to {self.times[-1]:.4g}, "
-            f"points of shape {tuple(self.points.shape)}, {exited} path(s) exited)"
-        )
+        text = f"{len(self.points)} path(s) to slow time {self.times[-1]:.4g}"
+        text += f", points of shape {tuple(self.points.shape)}"
+        if self.stderr is not None:
+            text += f" ± {self.stderr[-1]:.2g}"
+        return f"{text}, {exited} EXITED" if exited else text
 
     def save(self, path: str | os.PathLike) -> None:
         """Write a file that every later release can load. A failure leaves an older file whole.
@@ -49,13 +61,18 @@ class Trajectory:
         Args:
             path: The file to write.
         """
-        names = ["times", "points", "exit_time", *["stderr"] * (self.stderr is not None)]
-        tensors = {name: getattr(self, name).cpu() for name in names}
-        version = 1 if self.stderr is None else _VERSION  # so that older releases can read it
-        content = {"format": _FORMAT, "version": version, "exit_reason": list(self.exit_reason)}
+        content = {
+            "format": FORMAT,
+            "version": VERSION,
+            "times": self.times.cpu(),
+            "points": self.points.cpu(),
+            "exit_time": self.exit_time.cpu(),
+            "exit_reason": list(self.exit_reason),
+            "stderr": None if self.stderr is None else self.stderr.cpu(),
+        }
         partial = Path(f"{path}.partial")
         try:
-            torch.save(content | tensors, partial)
+            torch.save(content, partial)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -70,24 +87,22 @@ class Trajectory:
         with open(path, "rb") as file:
             try:
                 content = torch.load(file, map_location="cpu", weights_only=True)
-                if content["format"] != _FORMAT:
+                if content["format"] != FORMAT:
                     raise KeyError("format")
-                if content["version"] <= _VERSION:
-                    tensors = (content[name] for name in ("times", "points", "exit_time"))
-                    reasons = tuple(content["exit_reason"])
-                    return cls(*tensors, reasons, content.get("stderr"))  # type: ignore[call-arg]
-            except (
-                pickle.UnpicklingError,
-                RuntimeError,
-                OSError,
-                EOFError,
-                LookupError,
-                TypeError,
-            ) as error:
+                content = migrated(content)
+                if content["version"] <= VERSION:
+                    return cls(
+                        content["times"],
+                        content["points"],
+                        content["exit_time"],
+                        tuple(content["exit_reason"]),
+                        content["stderr"],
+                    )
+            except _DAMAGE as error:
                 raise ValueError(f"{path} is damaged, or is not a saved Trajectory.") from error
         raise ValueError(
             f"{path} has format {content['version']}, and this release reads up to format "
-            f"{_VERSION}. Upgrade labelnoise_torch."
+            f"{VERSION}. Upgrade labelnoise_torch."
         )
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":

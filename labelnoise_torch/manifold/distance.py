@@ -1,4 +1,10 @@
-"""The distance to the manifold: by really descending to it, or by one Gauss-Newton step."""
+"""The distance to the manifold, ``‖x − Φ(x)‖``, for a point of shape ``(D,)``.
+
+    "descent"    descend from x much as gradient flow does, and measure the way
+    "linear"     ‖G⁺ ∇L‖, one Gauss-Newton step, which agrees with it to first order
+
+The *excess* loss is the loss above its floor, which is known for a sum of known losses.
+"""
 
 import math
 from dataclasses import dataclass
@@ -9,15 +15,14 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..curvature import gauss_newton
-from ..linalg.conjugate_gradients import ConjugateGradients
-from ..linalg.descent import Descent
-from ..linalg.vectors import resolution
+from ..linalg.lbfgs import Descent
+from ..linalg.solvers import ConjugateGradients
 from ..objective import BatchLoss, ObjectiveSpec, PointLoss, has_second_derivative, merged
 from ..support.progress import progress
-from .errors import NO_MINIMISER, AssumptionError
+from ..support.rounding import epsilon, resolution
+from .assumptions import NO_MINIMISER, AssumptionError
 from .flow import gradient_flow, has_faded_out
 from .geometry import DENSE_HESSIAN
-from .precision import epsilon
 
 # A descent has not arrived while more than this share of the excess loss is left.
 _EXCESS_LEFT = 1e-3
@@ -38,6 +43,11 @@ class Distance:
         iterations: The passes over the data that were spent, or the steps of gradient flow.
         excess_left: The share of the excess loss (the loss above its floor) that was left at the
             end of the descent. ``None`` where the floor is unknown, and for ``method="linear"``.
+
+    >>> import labelnoise_torch as ln
+    >>> circle = ln.Objective.from_function(lambda x: (x @ x - 1) ** 2, torch.tensor([0.0, 1.5]))
+    >>> ln.Manifold(circle).distance()
+    0.5 (converged)
     """
 
     value: float
@@ -48,15 +58,13 @@ class Distance:
     def __float__(self) -> float:
         return self.value
 
-    def __str__(self) -> str:
-        notes = [] if self.converged else ["NOT converged"]
-        if self.excess_left is not None:
-            notes.append(f"{100 * self.excess_left:.2g}% of the excess loss left")
-        return f"{self.value:.6g} ({', '.join(notes)})" if notes else f"{self.value:.6g}"
+    def __repr__(self) -> str:
+        return f"{self.value:.4g} ({'converged' if self.converged else 'NOT converged'})"
 
 
 def _has_known_floor(loss: PointLoss) -> bool:
-    """Raises on every rank if that floor is never reached."""
+    """Whether the least loss that any outputs give is known. Raises on every rank if only infinite
+    outputs give it."""
 
     def flaws(batch: BatchLoss) -> Tensor:
         is_known = batch.has_floor
@@ -77,8 +85,9 @@ def _is_curved(batch: BatchLoss) -> bool:
     return not any(call.irregularity for call in batch.convex_calls)
 
 
-class _Journey:
-    """A descent on an objective, and the signs that it has arrived."""
+class _DistanceSearch:
+    """A descent on an objective, and the signs that it has arrived: the loss is level, or for some
+    moves in a row the excess is low and the way that is left is short."""
 
     def __init__(
         self, objective: ObjectiveSpec, start: Tensor, has_floor: bool, rtol: float
@@ -90,6 +99,8 @@ class _Journey:
         self._length, self._near_for, self._passes = 0.0, 0, 0
 
     def _evaluate(self, x: Tensor) -> tuple[float, Tensor]:
+        """The loss and its gradient. The same pass over the data gives the excess."""
+
         def on_batch(batch: BatchLoss) -> Tensor:
             excess = batch.excess() if self._has_floor else x.new_tensor(math.nan)
             return torch.cat([batch.gradient(), batch.value.detach()[None], excess[None]])
@@ -103,8 +114,8 @@ class _Journey:
         with progress("distance", budget) as bar:
             has_arrived = self._advance(budget, bar)
             if not has_arrived and self._passes < budget:
-                point = self._descent.point
-                if (wide := self._objective.widest(point)).dtype != point.dtype:
+                wide = self._objective.widest(self._descent.point)
+                if wide.dtype != self._descent.point.dtype:  # go on in float64
                     self._descent.restart(wide)
                     self._excess, self._passes = self._latest_excess, self._passes + 1
                     if not self._length:
@@ -117,12 +128,10 @@ class _Journey:
         return Distance(self._length, has_arrived, self._passes, left if self._has_floor else None)
 
     def _advance(self, budget: int, bar: tqdm) -> bool:
-        """Until it arrives, or the budget or the precision runs out."""
+        """Descend until the budget or the precision runs out. Returns whether it has arrived."""
         descent = self._descent
-        is_wide, level = (
-            descent.point.dtype == torch.float64,
-            resolution(descent.point) * self._size,
-        )
+        is_wide = descent.point.dtype == torch.float64
+        level = resolution(descent.point) * self._size
         for has_moved in islice(descent, budget - self._passes):
             self._passes += 1
             bar.update()
@@ -150,12 +159,13 @@ class _Journey:
 
 
 def descent_distance(objective: ObjectiveSpec, x: Tensor, rtol: float, budget: int) -> Distance:
+    """By a descent of at most ``budget`` passes over the data."""
     objective = merged(objective, x)
     with objective.at(x) as loss:
         has_floor = _has_known_floor(loss)
         descends = has_floor or len(x) > DENSE_HESSIAN or not _has_hessian(loss)
     if descends:
-        return _Journey(objective, x, has_floor, rtol).run(budget)
+        return _DistanceSearch(objective, x, has_floor, rtol).run(budget)
     # Without a floor it is hard to tell when a descent has arrived. The flow can, at a price.
     objective = objective.gathered()
     x = objective.widest(x)

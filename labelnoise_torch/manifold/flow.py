@@ -1,96 +1,57 @@
-"""Gradient flow, which is stiff, by an exponential integrator that needs only products with ``H``.
+"""Gradient flow, ``dx/dt = −S ∇L``, whose end is ``Φ(x)``. Points have the shape ``(D,)``.
 
-The scheme is exprb43 of Hochbruck, Ostermann and Schweitzer. It is exact for a quadratic loss, so
-near the manifold its steps grow geometrically.
+The flow is stiff, and is followed in up to three stages:
+
+1. ``gradient_flow`` takes exponential steps, which need only products with the Hessian.
+2. ``implicit_flow`` takes over once the residual ``ρ`` is small, and the flow is ``−S Aᵀ ρ``. A
+   fitted network may still be far from the manifold, in a valley that bends and is a billion times
+   flatter than its walls. Implicit steps in the logarithm of time follow that.
+3. One Gauss-Newton step agrees with the rest of the flow to first order.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 
-import torch
 from torch import Tensor
 
-from ..linalg.lanczos import Lanczos
-from ..linalg.relaxation import phi
-from ..linalg.step_control import step_factor
+from ..linalg.exponential import ExponentialStepper
+from ..linalg.stepping import Stepper, adaptive_steps, backward_differences
 from ..linalg.vectors import Product
 from ..objective import ObjectiveSpec, hessian
 from ..support.progress import progress
-from .errors import AssumptionError
+from ..support.rounding import epsilon
+from .assumptions import AssumptionError
+from .frame import ResidualFrame
 
-_BASIS_NUMBERS, _LARGEST_BASIS = 2**24, 150
 ESCAPE = 1e6  # a path this many times further out than its start has diverged
-_ORDER = 4
+
 _FIRST_STEP = 0.1  # against the time in which the stiffest direction of the gradient decays
-# The most that a step may grow: freely, and after the Krylov basis has been too short for it.
-_GROWTH, _GROWTH_AT_CAPACITY = 5.0, 1.4
-_CUT_AT_CAPACITY = 0.7  # gentle, as the basis is reused and so a retry is free
-_RETRIES = 60
 _STIFF = 1e4  # times the decay time of the stiffest direction: the Krylov basis is then too short
-_POINT_ROUNDINGS = 4
+_POINT_ROUNDINGS = 4  # a move of no more than this is no move
 # A stiff direction comes to rest before a flat one has moved, which one long step cannot tell.
 _QUIET_STEPS = 3
 # A tenth of the way before its end, a parabola has a tenth of its first slope, and a quartic a
 # thousandth. An exponential tail has far less.
 _MARGIN, _FADED = 0.1, 1e-4
 
-
-class _Exponentials:
-    """``h φₖ(−hH) v``, for one vector ``v``."""
-
-    def __init__(self, product: Product, v: Tensor) -> None:
-        capacity = max(20, min(_LARGEST_BASIS, _BASIS_NUMBERS // len(v)))
-        self._krylov, self._length = Lanczos(product, v, capacity), v.norm().item()
-        self._zero = torch.zeros_like(v)
-
-    def _coordinates(self, order: int, step: float) -> Tensor:
-        values, vectors = self._krylov.ritz()
-        return vectors @ (phi(order, -step * values) * vectors[0]) * (step * self._length)
-
-    def reach(self, order: int, step: float, tolerance: float) -> bool:
-        """Grow the basis until a step of this size is accurate, if it can be."""
-        krylov = self._krylov
-        while not krylov.is_invariant:
-            if krylov.size:
-                last = abs(self._coordinates(order + 1, step)[-1].item())
-                if step * krylov.residual * last <= tolerance:
-                    break
-            if krylov.size == krylov.capacity:
-                return False
-            krylov.grow(max(4, krylov.size // 4))
-        return True
-
-    def __call__(self, order: int, step: float) -> Tensor:
-        return (
-            self._krylov.lift(self._coordinates(order, step)) if self._krylov.size else self._zero
-        )
-
-
-class Rescaled:
-    """The loss in the variables ``x / √S``, whose gradient flow is ``−S ∇L``."""
-
-    def __init__(self, objective: ObjectiveSpec, scales: Tensor | None) -> None:
-        self._objective, self.root = objective, 1.0 if scales is None else scales.sqrt()
-
-    def gradient(self, point: Tensor) -> Tensor:
-        return self.root * self._objective.gradient(self.root * point)
-
-    @contextmanager
-    def at(self, point: Tensor) -> Iterator[tuple[Tensor, Product]]:
-        """The gradient, and the product with the Hessian."""
-        with self._objective.at(self.root * point) as loss:
-            product = hessian(loss)
-            yield self.root * loss.gradient(), lambda v: self.root * product(self.root * v)
+_IMPLICIT_ORDER = 4
+_FIRST_IMPLICIT_STEP = 0.5  # in the logarithm of time
+_NEWTON_STEPS = 4  # in an implicit step; if it needs more, a shorter step is cheaper
+_SOLVE_SHARE = 0.1  # of the tolerance, for the error of a solve
+_RETRY_RESIDUAL = 0.3  # Gauss-Newton is tried again once the residual has shrunk by this
+_HANDOVER = 0.1  # the share of the residual that a Gauss-Newton step may leave
+# At an edge, the curvature along the way that is left is this far below the firm eigenvalues.
+_EDGE_CURVATURE = 0.01
 
 
 @dataclass(frozen=True)
 class FlowEnd:
     point: Tensor
-    is_finished: bool
+    is_finished: bool  # or else it has run out of steps
     steps: int
-    description: str
+    description: str  # of the last step's start, for a message
 
 
 def gradient_flow(
@@ -102,92 +63,56 @@ def gradient_flow(
     is_close_enough: Callable[[Tensor, bool], bool] | None = None,
     scales: Tensor | None = None,
 ) -> FlowEnd:
-    """Follow ``−S ∇L`` for ``duration``, which may be infinite, or until ``is_close_enough``,
-    which is given the point and whether the flow has turned stiff.
+    """Follow the flow for ``duration``, which may be infinite, or until ``is_close_enough``, which
+    is given the point and whether the flow has turned stiff.
 
     ``rtol`` bounds the error of each step against the distance moved. All the data has to be on
     this rank, as a step that meets an infinite loss is retried.
     """
-    rescaled = Rescaled(objective, scales)
-    root, start = rescaled.root, start / rescaled.root
-    x, time, step, scale = start, 0.0, math.nan, 1 + start.norm().item()
-    rounding, description = _POINT_ROUNDINGS * torch.finfo(x.dtype).eps * scale, ""
-    changes = [math.inf]
+    # In the variables x / √S it is the plain gradient flow.
+    root = 1.0 if scales is None else scales.sqrt()
+    start = start / root
+    stepper = ExponentialStepper(lambda y: root * objective.gradient(root * y), start)
+    steps, scale = adaptive_steps(stepper, duration), 1 + start.norm().item()
+    least_move, is_endless = _POINT_ROUNDINGS * epsilon(start) * scale, math.isinf(duration)
+    description, last_move, quiet_steps = "", math.inf, 0
     with progress("gradient flow", unit=" steps") as bar:
-        for steps in range(max_steps):
-            with rescaled.at(x) as (gradient, product):
+        for count in range(max_steps):
+            y, time = stepper.point, stepper.time
+            with objective.at(root * y) as loss:
+                product = _rescaled(hessian(loss), root)
+                gradient = root * loss.gradient()
                 slope = gradient.norm().item()
-                description = f"at time {time:.3g}, ‖x‖ is {x.norm():.3g} and ‖∇L‖ is {slope:.3g}"
+                description = f"at time {time:.3g}, ‖x‖ is {y.norm():.3g} and ‖∇L‖ is {slope:.3g}"
                 if time >= duration or slope == 0:
-                    return FlowEnd(root * x, True, steps, description)
-                if not steps:
+                    return FlowEnd(root * y, True, count, description)
+                if not count:
                     stiffness = max(product(gradient / slope).norm().item(), slope / scale)
-                    step = _FIRST_STEP / stiffness
-                if slope <= rounding * stiffness and math.isinf(duration):
-                    return FlowEnd(root * x, True, steps, description)
-                moved = (x - start).norm().item()
-                tolerance = rtol * max(moved, slope / stiffness) + rounding
-                following, taken, step = _advance(
-                    rescaled, x, gradient, product, min(step, duration - time), tolerance
-                )
-            change, x = (following - x).norm().item(), following
-            if not x.norm() < ESCAPE * scale or time + taken == time:
+                    stepper.step = _FIRST_STEP / stiffness
+                if is_endless and slope <= least_move * stiffness:
+                    return FlowEnd(root * y, True, count, description)
+                tolerance = rtol * max((y - start).norm().item(), slope / stiffness) + least_move
+                stepper.linearise(gradient, product, tolerance)
+                step = next(steps, 0.0)
+            if not stepper.point.norm() < ESCAPE * scale or stepper.time == time:
                 raise AssumptionError(
                     f"Gradient flow diverges: {description}, and growing. "
                     "Check that the loss is bounded below, and start nearer to a minimiser."
                 )
-            time = duration if taken >= duration - time else time + taken
             bar.update()
-            # A step as long as all before it has changed nothing.
-            is_quiet = change <= tolerance and 2 * taken >= time
-            is_slowing = change <= max(changes[-1], rounding)
-            changes = [*changes, change] if is_quiet and is_slowing else [change]
-            has_settled = math.isinf(duration) and len(changes) > _QUIET_STEPS
-            is_stiff = time * stiffness > _STIFF
-            if has_settled or (is_close_enough and is_close_enough(root * x, is_stiff)):
-                return FlowEnd(root * x, True, steps + 1, description)
-    return FlowEnd(root * x, time >= duration, max_steps, description)
+            # Quiet: a step as long as all before it has changed nothing, and the moves shrink.
+            move = (stepper.point - y).norm().item()
+            is_quiet = move <= min(tolerance, max(last_move, least_move)) and step >= time
+            last_move, quiet_steps = move, quiet_steps + 1 if is_quiet else 0
+            x, is_stiff = root * stepper.point, stepper.time * stiffness > _STIFF
+            has_settled = is_endless and quiet_steps >= _QUIET_STEPS
+            if has_settled or (is_close_enough and is_close_enough(x, is_stiff)):
+                return FlowEnd(x, True, count + 1, description)
+    return FlowEnd(root * stepper.point, stepper.time >= duration, max_steps, description)
 
 
-def _advance(
-    objective: Rescaled,
-    x: Tensor,
-    gradient: Tensor,
-    product: Product,
-    step: float,
-    tolerance: float,
-) -> tuple[Tensor, float, float]:
-    """One accepted step: the new point, the size taken, and the size to try next."""
-
-    def defect(point: Tensor) -> _Exponentials:
-        """What the linearised flow misses at ``point``."""
-        if not point.isfinite().all():
-            raise FloatingPointError
-        there = objective.gradient(point)
-        return _Exponentials(product, gradient + product(point - x) - there)
-
-    linear, growth = _Exponentials(product, -gradient), _GROWTH
-    for _ in range(_RETRIES):
-        error = math.inf
-        if not linear.reach(1, step, tolerance):
-            step, growth = _CUT_AT_CAPACITY * step, _GROWTH_AT_CAPACITY
-            continue
-        try:
-            straight = x + linear(1, step)
-            half = defect(x + linear(1, step / 2))
-            if half.reach(3, step, tolerance / 16):
-                full = defect(straight + half(1, step))
-                if full.reach(3, step, tolerance / 2):
-                    fourth = 12 * full(4, step) - 48 * half(4, step)
-                    error = fourth.norm().item() / tolerance
-        except FloatingPointError:
-            pass  # a shorter step may stay where the loss is finite
-        factor = step_factor(error, _ORDER, growth)
-        if error <= 1:
-            point = straight + 16 * half(3, step) - 2 * full(3, step) + fourth
-            return point, step, step * factor
-        step, growth = step * factor, 1.0
-    return x, 0.0, step
+def _rescaled(product: Product, root: Tensor | float) -> Product:
+    return lambda v: root * product(root * v)
 
 
 def has_faded_out(objective: ObjectiveSpec, start: Tensor, end: Tensor) -> bool:
@@ -199,4 +124,101 @@ def has_faded_out(objective: ObjectiveSpec, start: Tensor, end: Tensor) -> bool:
     if not objective.gradient(end - margin).norm() < _FADED * objective.gradient(start).norm():
         return False
     there, beyond, first = (objective.loss(x) for x in (end, end + margin, start))
-    return bool(beyond - there <= torch.finfo(end.dtype).eps * (first.abs() + there.abs()))
+    return bool(beyond - there <= epsilon(end) * (first.abs() + there.abs()))
+
+
+def gauss_newton_error(frame: ResidualFrame, tolerance: float) -> tuple[float, float]:
+    """How far one Gauss-Newton step would end from ``Φ(x)``, and the length of that step.
+
+    The error is its terms of second order, across the manifold and along it.
+    """
+    atol = frame.unscaled(_SOLVE_SHARE * tolerance)
+    step = frame.least_norm(frame.residual(frame.x), atol=atol)
+    length, there = step.norm().item(), frame.moved(frame.x - step)
+    if not (there.is_regular() and frame.fits(there.residual(there.x), _HANDOVER)):
+        return length, length
+    across = there.correction(there.x, _SOLVE_SHARE * tolerance).norm().item()
+    along = (step - there.least_norm(there.image(step), atol=atol)).norm().item()
+    return math.hypot(across, along), length
+
+
+class _ImplicitStepper(Stepper[tuple[ResidualFrame, Tensor]]):
+    """``dx/ds = −eˢ S Aᵀ ρ``, where ``s`` is the logarithm of time, by the backward differentiation
+    formulas. Each is solved by Gauss-Newton. ``frame`` lies within ``tolerance`` of the path."""
+
+    growth, longest = 1.25, 2.0  # a formula of order 4 is unstable if its steps grow faster
+
+    def __init__(self, frame: ResidualFrame, time: float, tolerance: float) -> None:
+        super().__init__(time, _FIRST_IMPLICIT_STEP)
+        self.frame, self._tolerance = frame, tolerance
+        self._history, self.order = [(time, frame.x)], 1
+
+    def attempt(self, step: float) -> tuple[float, tuple[ResidualFrame, Tensor] | None]:
+        end, tolerance = self.time + step, self._tolerance
+        base, rate, guess, gain = backward_differences(self._history, end)
+        point = guess
+        for _ in range(_NEWTON_STEPS):
+            near = self.frame.moved(point, keeps_rank=False)
+            target = near.residual(near.x) + near.image(base - point)
+            if not (near.is_regular() and target.isfinite().all()):
+                break
+            atol = near.unscaled(_SOLVE_SHARE * tolerance)
+            point = base - near.least_norm(target, rate * math.exp(-end), atol=atol)
+            if (point - near.x).norm() <= tolerance:
+                return gain * (point - guess).norm().item() / tolerance, (near, point)
+        return math.inf, None
+
+    def accept(self, state: tuple[ResidualFrame, Tensor], step: float) -> None:
+        self.frame, point = state
+        self._history = [(self.time, point), *self._history[:_IMPLICIT_ORDER]]
+        self.order = len(self._history)
+
+
+def implicit_flow(
+    frame: ResidualFrame, tolerance: float, max_steps: int, edge_misfit: float | None
+) -> tuple[ResidualFrame, bool]:
+    """Follow the flow until one Gauss-Newton step would end within ``tolerance`` of ``Φ``, or until
+    it has come to rest. Returns the frame there, and whether that is at an edge of the manifold.
+
+    No such step reaches an edge. So if ``edge_misfit`` is given, the flow stops next to one once
+    no more than that share of the outputs' size is left to fit.
+    """
+
+    def is_at_edge(frame: ResidualFrame, error: float, length: float) -> bool:
+        if edge_misfit is None or not error > max(_HANDOVER * length, _SOLVE_SHARE * tolerance):
+            return False
+        firm = frame.firm_rank(edge_misfit)
+        if firm is None or frame.spectrum is None:
+            return False
+        curvature = (frame.residual(frame.x).norm() / length) ** 2
+        return bool(curvature < _EDGE_CURVATURE * frame.spectrum[firm - 1])
+
+    error, length = gauss_newton_error(frame, tolerance)
+    is_edge = is_at_edge(frame, error, length)
+    if is_edge or error <= tolerance:
+        return frame, is_edge
+    # The end moves with the path only as far as the normal space turns on the way.
+    allowed = tolerance * max(length / error, 1)
+    misfit, top = frame.residual(frame.x).norm().item(), frame.top_eigenvalue()
+    # Until the first time the flow has not moved by more than is allowed. After the last, only
+    # rounding moves it.
+    first, last = math.log(allowed / (misfit * math.sqrt(top))), -math.log(epsilon(frame.x) * top)
+    stepper, count = _ImplicitStepper(frame, first, allowed), 0
+    with progress("gradient flow", unit=" steps") as bar:
+        for _ in islice(adaptive_steps(stepper), max_steps):
+            bar.update()
+            frame, count = stepper.frame, count + 1
+            if stepper.time > last:
+                return frame, False
+            left = frame.residual(frame.x).norm().item()
+            if left < _RETRY_RESIDUAL * misfit:
+                misfit = left
+                error, length = gauss_newton_error(frame, tolerance)
+                is_edge = is_at_edge(frame, error, length)
+                if is_edge or error <= tolerance:
+                    return frame, is_edge
+    raise AssumptionError(
+        f"Gradient flow has not settled after {count} steps: at time "
+        f"{math.exp(stepper.time):.3g}, the loss is about {misfit**2 / 2:.3g} above its floor. "
+        "The minimum may have no spectral gap. Train for longer first, or raise max_steps."
+    )

@@ -1,4 +1,11 @@
-"""Get onto the manifold, and choose the kind of frame that suits its size."""
+"""Get onto the manifold, and build the kind of frame that suits the size of the problem.
+
+    known losses, M · D up to DENSE_JACOBIAN     DenseFrame
+    known losses, larger                         MatrixFreeFrame
+    any other loss, D up to DENSE_HESSIAN        HessianFrame
+
+``M`` counts the outputs on all examples. Points have the shape ``(D,)``.
+"""
 
 import math
 import warnings
@@ -8,29 +15,32 @@ from functools import cached_property
 
 from torch import Tensor
 
+from .. import accelerators
 from ..linalg.lanczos import largest_eigenpairs
 from ..objective import ObjectiveSpec, hessian, merged
 from ..support.memory import require
 from ..support.randomness import generator_for
-from .approach import approach, leap
-from .dense import HessianFrame
-from .dense_jacobian import JacobianFrame
+from ..support.rounding import SAME_VALUE, epsilon, rounding
+from .assumptions import (
+    EDGE_GAP,
+    HALF_THE_DIGITS,
+    NO_MINIMISER,
+    AssumptionError,
+    NoGapError,
+    saddle_error,
+)
+from .dense import DenseFrame, HessianFrame
 from .derivatives import Derivatives
-from .errors import NO_MINIMISER, AssumptionError, NoGapError, saddle
-from .flow import gradient_flow, has_faded_out
+from .flow import gauss_newton_error, gradient_flow, has_faded_out, implicit_flow
 from .frame import Frame, ResidualFrame
-from .network import NetworkFrame, has_room_for_gram
-from .precision import EDGE_GAP, HALF_THE_DIGITS, NEWTON_ROUNDINGS, epsilon
-from .replay import Replays
-from .solver import Solver
+from .matrix_free import GramSolver, MatrixFreeFrame, has_room_for_gram
+from .replayed import replayed_frames
 
 DENSE_JACOBIAN = 2**21  # numbers, up to which A is formed
 DENSE_HESSIAN = 5000  # parameters
 # Of the solves behind a single answer: below the rounding of a float32 result.
 SOLVE_RTOL = 1e-8
-# A point that a user gives as on the manifold may be off it by this share of 1 + ‖x‖, as one is
-# that was found in float32.
-_SLACK = 1e-5
+PROJECTION_RTOL = 1e-7
 # Up to this share of the outputs' size, the gradient is Aᵀρ to the same share.
 _NEAR = 0.01
 # The end of Gauss-Newton is accepted with this share of the residual left, and a start at an edge
@@ -39,7 +49,6 @@ _FITTED = 1e-3
 # Gauss-Newton's error is of second order, so it is tried once the flow's steps are within this many
 # times the root of the accuracy.
 _WORTH_A_TRY = 10
-PROJECTION_RTOL = 1e-7
 _TRIAL_STEPS = 100  # from nearby, a regular manifold is reached in a few
 _REACH = 0.1  # a path is taken to move by this share of the size of its start
 # A rough spectrum tells a saddle: a negative eigenvalue that is this share of the top one.
@@ -47,15 +56,17 @@ _SADDLE, _ROUGH_RTOL, _ROUGH_BUDGET = 1e-4, 1e-2, 60
 
 
 def on_manifold_slack(x: Tensor) -> float:
-    """How far off the manifold a given point may be, against ``1 + ‖x‖``."""
-    return max(_SLACK, NEWTON_ROUNDINGS * epsilon(x))
+    """How far off the manifold a point that a user gives may be, against ``1 + ‖x‖``. It may have
+    been found in float32."""
+    return max(SAME_VALUE, rounding(x))
 
 
 class Geometry:
-    """The manifold of one objective. ``rtol`` is the accuracy of its iterative solves.
+    """The manifold of one objective, near the point ``x``.
 
     It works in float64 where the model allows it, and ``start`` is ``x`` in that precision.
-    ``scales`` are those of its frames and of its gradient flow.
+    ``rtol`` is the accuracy of its iterative solves. ``scales``, the ``S`` of its frames and of its
+    gradient flow, may be set before the first of those is asked for.
     """
 
     def __init__(self, objective: ObjectiveSpec, x: Tensor, rtol: float = SOLVE_RTOL) -> None:
@@ -68,20 +79,20 @@ class Geometry:
 
     @cached_property
     def _frames(self) -> Callable[[Tensor], ResidualFrame]:
-        """They share what they learn on the way."""
-        derivatives = self.derivatives
+        """From points of shape ``(1, D)`` to frames, which share what they learn on the way."""
+        derivatives, scales = self.derivatives, self.scales
         if derivatives.outputs * derivatives.size > DENSE_JACOBIAN:
-            solver = Solver(
-                self._rtol, has_room_for_gram(derivatives.outputs, self.start), self._asked
-            )
-            return lambda x: NetworkFrame(derivatives, x[None], self.scales, solver)
-        replays = Replays(derivatives, self.scales)
-        return lambda x: JacobianFrame(derivatives, x[None], self.scales, replays)
+            has_room = has_room_for_gram(derivatives.outputs, self.start)
+            solver = GramSolver(self._rtol, has_room, self._asked)
+            return lambda points: MatrixFreeFrame(derivatives, points, scales, solver)
+        if derivatives.is_small and accelerators.are_enabled():
+            return replayed_frames(derivatives, scales)
+        return lambda points: DenseFrame(derivatives, points, scales)
 
     def _frame(self, x: Tensor) -> Frame:
         self.derivatives.require_differentiable()
         if self.derivatives.outputs:
-            return self._frames(x)
+            return self._frames(x[None])
         fix = "Use a plain sum of known losses, such as mse_loss, with no penalty."
         fix = self.derivatives.irregularity or fix
         require(4 * len(x) ** 2, x, "The dense Hessian, which a loss of unknown form needs,", fix)
@@ -96,8 +107,8 @@ class Geometry:
         """``Φ(start)``, to ``rtol`` of the distance moved."""
         x, frame = self._flow_to_a_frame(rtol, max_steps, 0.0)
         if frame is not None:
-            frame, _ = approach(frame, self._tolerance(x, rtol, 0.0), max_steps, None)
-            points, is_done = frame.retract(frame.x, NEWTON_ROUNDINGS * epsilon(x))
+            frame, _ = implicit_flow(frame, self._tolerance(x, rtol, 0.0), max_steps, None)
+            points, is_done = frame.retract(frame.x, rounding(x))
             if is_done and frame.fits(frame.residual(points), _FITTED):
                 return points[0]
             x = frame.x[0]
@@ -106,39 +117,42 @@ class Geometry:
 
     def frame_at_limit(self, rtol: float, max_steps: int, slack: float) -> Frame:
         """The frame at ``Φ(start)``, from which a path is to move on. So ``rtol`` is against that
-        path, and not against the way to the manifold, which may be very short."""
+        path, and not against the way to the manifold, which may be very short. A start within
+        ``slack`` of the manifold, against ``1 + ‖x‖``, needs no flow."""
         x, reach = self.start, _REACH * (1 + self.start.norm().item())
         with suppress(NoGapError):
             if settled := self.settle(x, slack):
                 return settled
-        if (frame := self._near_frame(x, rtol)) is None:
+        frame = self._near_frame(x, rtol)
+        if frame is None:
             x, frame = self._flow_to_a_frame(rtol, max_steps, reach)
         if frame is None:
             self._require_minimiser(x)
             return self.frame_on_manifold(x, slack, allows_edge=True)
         tolerance, misfit = self._tolerance(x, rtol, reach), min(rtol, _FITTED)
-        frame, is_edge = approach(frame, tolerance, max_steps, misfit)
+        frame, is_edge = implicit_flow(frame, tolerance, max_steps, misfit)
         if is_edge:
             return self._at_the_edge(frame, misfit)
         points, is_done = frame.retract(frame.x, epsilon(x, HALF_THE_DIGITS))
         return self.frame_on_manifold((points if is_done else frame.x)[0], slack, allows_edge=True)
 
     def _tolerance(self, x: Tensor, rtol: float, reach: float) -> float:
-        rounding = NEWTON_ROUNDINGS * epsilon(x) * (1 + x.norm().item())
-        return rtol * max((x - self.start).norm().item(), reach) + rounding
+        """The error allowed at ``x``: ``rtol`` of the way there, or of ``reach`` if longer."""
+        least = rounding(x) * (1 + x.norm().item())
+        return rtol * max((x - self.start).norm().item(), reach) + least
 
     def _near_frame(self, x: Tensor, rtol: float) -> ResidualFrame | None:
-        """If the outputs are so near their ideal that the loss is half the squared residual."""
+        """A frame, if the outputs are so near their ideal that the loss is ``½ ‖ρ‖²``."""
         derivatives = self.derivatives
         if not (derivatives.outputs and derivatives.is_differentiable):
             return None
         misfit = derivatives.residuals(x[None]).norm().item() / derivatives.residual.scale
-        return self._frames(x) if misfit <= min(rtol**0.5, _NEAR) else None
+        return self._frames(x[None]) if misfit <= min(rtol**0.5, _NEAR) else None
 
     def _flow_to_a_frame(
         self, rtol: float, max_steps: int, reach: float
     ) -> tuple[Tensor, ResidualFrame | None]:
-        """Until the flow ends, or until a frame can finish it more quickly."""
+        """Follow gradient flow to its end, or to a frame that can finish it more quickly."""
         frame: ResidualFrame | None = None
         previous = self.start
 
@@ -148,14 +162,16 @@ class Geometry:
             step, previous = (point - previous).norm().item(), point
             is_slow = step * rtol**0.5 <= _WORTH_A_TRY * tolerance
             near = self._near_frame(point, rtol) if is_stiff or is_slow else None
-            if near is not None and (is_stiff or leap(near, tolerance).error <= tolerance):
+            if near and (is_stiff or gauss_newton_error(near, tolerance)[0] <= tolerance):
                 frame = near
             return frame is not None
 
-        options = math.inf, rtol, max_steps, is_close_enough, self.scales
-        end = gradient_flow(self.objective, self.start, *options)
+        end = gradient_flow(
+            self.objective, self.start, math.inf, rtol, max_steps, is_close_enough, self.scales
+        )
         if not end.is_finished:
-            kinks = " ReLU networks have no smooth flow." if self.derivatives.suspects else ""
+            has_kinks = bool(self.derivatives.kinked_operations)
+            kinks = " ReLU networks have no smooth flow." if has_kinks else ""
             raise AssumptionError(
                 f"Gradient flow has not settled after {max_steps} steps: {end.description}. The "
                 f"loss may have no finite minimiser, or no spectral gap.{kinks} Train for longer "
@@ -173,7 +189,7 @@ class Geometry:
             top = largest_eigenpairs(product, *options).values.item()
             lowest = -largest_eigenpairs(lambda v: -product(v), *options).values.item()
         if lowest < -max(_SADDLE, epsilon(x, HALF_THE_DIGITS)) * abs(top):
-            raise saddle(lowest)
+            raise saddle_error(lowest)
 
     def settle(self, x: Tensor, slack: float) -> Frame | None:
         """The frame on the manifold next to ``x``, or ``None`` if that is further than ``slack``,
@@ -181,14 +197,17 @@ class Geometry:
         return self._frame(x).settled(slack * (1 + x.norm().item()))
 
     def frame_on_manifold(self, x: Tensor, slack: float, allows_edge: bool = False) -> Frame:
+        """As ``settle``, but it raises, and says why, if ``x`` is not on the manifold."""
         failure: AssumptionError | None = None
         try:
-            if (frame := self.settle(x, slack)) is not None:
+            if frame := self.settle(x, slack):
                 return frame
         except NoGapError as error:
             failure = error
-        if allows_edge and self.derivatives.outputs and (edge := self._frames(x)).firm_rank(0):
-            return self._at_the_edge(edge, 0)
+        if allows_edge and self.derivatives.outputs:
+            edge = self._frames(x[None])
+            if edge.firm_rank(0):
+                return self._at_the_edge(edge, 0)
         raise failure or self._why_unsettled(x, slack)
 
     def _at_the_edge(self, frame: ResidualFrame, misfit: float) -> ResidualFrame:
@@ -206,11 +225,11 @@ class Geometry:
         )
         # The firm directions can still be fitted.
         shift = max(spectrum[firm].item(), spectrum[firm - 1].item() / EDGE_GAP**0.5)
-        x = frame.x - frame.least_norm(frame.residual(frame.x)[0], self._rtol * misfit, shift)
+        x = frame.x - frame.least_norm(frame.residual(frame.x), shift, atol=self._rtol * misfit)
         x = x if frame.fits(frame.residual(x), 1.0) else frame.x
         self.derivatives.residual.offset = self.derivatives.residuals(x)[0]
         del self._frames  # what they have recorded has the old targets
-        return self._frames(x[0]).unranked()
+        return self._frames(x).with_full_rank()
 
     def _why_unsettled(self, x: Tensor, slack: float) -> AssumptionError:
         """Near the manifold, a small gradient cannot tell a point that is a little off it from a

@@ -1,31 +1,24 @@
 """The manifold of minimisers of an objective."""
 
 import math
+import re
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ..curvature import top_eigenvalues
-from ..objective import (
-    Objective,
-    ObjectiveSpec,
-    merged,
-    own_noise,
-    plain_spec_of,
-    spec_of,
-)
+from ..objective import Objective, merged, objective_of, own_noise, plain_spec_of, spec_of
+from ..support.rounding import SAME_VALUE
 from ..support.validation import non_negative, one_of, tolerance, work_limit
+from .assumptions import AssumptionError
 from .distance import DISTANCES, Distance
-from .errors import AssumptionError
 from .flow import gradient_flow
-from .frame import Frame
+from .frame import compensation, mixed_and_regularization
 from .geometry import PROJECTION_RTOL, Geometry, on_manifold_slack
-from .second_derivative import compensation, mixed_and_regularization
 
-_ASYMMETRY = 1e-5  # what rounding leaves in a product σ σᵀ that was formed in float32
 _ZERO_VARIANCE = 1e-14  # against the largest: the rounding of eigenvalues in float64
-_STABILITY_RTOL = 1e-6
+_STABILITY_RTOL = 1e-6  # of the top eigenvalue, behind max_stable_lr
 
 
 @dataclass(frozen=True)
@@ -39,6 +32,12 @@ class Diagnosis:
         max_stable_lr: ``2 / λmax``, for SGD without momentum.
 
     ``rank`` and ``spectral_gap`` are ``None`` off the manifold, and for very large problems.
+
+    >>> circle = Objective.from_function(lambda x: (x @ x - 1) ** 2, torch.tensor([0.0, 1.0]))
+    >>> Manifold(circle).diagnose()
+    the assumptions hold: rank 1, spectral gap 8, stable below lr 0.25
+    >>> Manifold(circle).diagnose(torch.tensor([0.0, 2.0]))
+    the assumptions do NOT hold: The point is off the manifold (see .problems)
     """
 
     problems: tuple[str, ...]
@@ -49,6 +48,16 @@ class Diagnosis:
     def __bool__(self) -> bool:
         return not self.problems
 
+    def __repr__(self) -> str:
+        if self.problems:
+            first = re.split(r"[:.] ", self.problems[0])[0]
+            others = f", and {len(self.problems) - 1} more" if len(self.problems) > 1 else ""
+            return f"the assumptions do NOT hold: {first}{others} (see .problems)"
+        found = f"stable below lr {self.max_stable_lr:.4g}"
+        if self.rank is not None:
+            found = f"rank {self.rank}, spectral gap {self.spectral_gap:.4g}, {found}"
+        return f"the assumptions hold: {found}"
+
 
 class Manifold:
     """The minimisers of an objective, and the map ``Φ`` from a point to where gradient flow ends.
@@ -58,18 +67,20 @@ class Manifold:
     Args:
         objective: The loss. For a run with label noise, pass ``objective.under(noise)``.
 
-    >>> circle = Objective.from_function(lambda x: (x @ x - 1) ** 2, torch.tensor([3.0, 4.0]))
-    >>> Manifold(circle).project()
+    >>> circle = Objective.from_function(lambda x: (x @ x - 1) ** 2, torch.tensor([0.63, 0.84]))
+    >>> manifold = Manifold(circle)
+    >>> x = manifold.project(rtol=1e-3)
+    >>> x
     tensor([0.6000, 0.8000])
+    >>> manifold.tangent(torch.tensor([1.0, 0.0]), x)
+    tensor([ 0.6400, -0.4800])
+    >>> manifold.second_derivative(torch.eye(2), x)
+    tensor([-0.6000, -0.8000])
     """
 
-    @property
-    def _objective(self) -> ObjectiveSpec:
-        return spec_of(self._public)
-
     def __init__(self, objective: Objective) -> None:
-        plain_spec_of(objective)
-        self._public = objective
+        plain_spec_of(objective)  # which refuses anything else
+        self._objective = objective
 
     def flow(
         self, duration: float, x: Tensor | None = None, *, rtol: float = 1e-7, max_steps: int = 2000
@@ -82,9 +93,10 @@ class Manifold:
             rtol: The error allowed in each step, against the distance moved.
             max_steps: The most steps of the integrator. Running out raises ``AssumptionError``.
         """
-        x, duration = self._objective.checked_point(x), non_negative("duration", duration)
+        objective = spec_of(self._objective)
+        x, duration = objective.checked_point(x), non_negative("duration", duration)
         rtol, max_steps = tolerance("rtol", rtol), work_limit("max_steps", max_steps)
-        objective = self._objective.gathered()
+        objective = objective.gathered()
         wide = objective.widest(x)
         end = gradient_flow(merged(objective, wide), wide, duration, rtol, max_steps)
         if not end.is_finished:
@@ -105,9 +117,10 @@ class Manifold:
             rtol: The error allowed in each step, against the distance moved.
             max_steps: The most steps of the integrator. Running out raises ``AssumptionError``.
         """
-        x = self._objective.checked_point(x)
+        objective = spec_of(self._objective)
+        x = objective.checked_point(x)
         rtol, max_steps = tolerance("rtol", rtol), work_limit("max_steps", max_steps)
-        return Geometry(self._objective, x).limit(rtol, max_steps).to(x.dtype)
+        return Geometry(objective, x).limit(rtol, max_steps).to(x.dtype)
 
     def distance(
         self,
@@ -128,19 +141,11 @@ class Manifold:
                 ``"linear"`` gives the length of one Gauss-Newton step, which is right only very
                 near the manifold. In mid-run it can be many times too large.
         """
-        x, measure = (
-            self._objective.checked_point(x),
-            DISTANCES[one_of("method", method, DISTANCES)],
-        )
+        objective = spec_of(self._objective)
+        x, measure = objective.checked_point(x), DISTANCES[one_of("method", method, DISTANCES)]
         rtol, budget = tolerance("rtol", rtol), work_limit("max_iterations", max_iterations)
-        with self._objective.ranks.together():
-            return measure(self._objective, x, rtol, budget)
-
-    def _frame(self, x: Tensor, must_be_smooth: bool) -> Frame:
-        geometry = Geometry(self._objective, x)
-        if must_be_smooth:
-            geometry.derivatives.require_smooth()
-        return geometry.frame_on_manifold(geometry.start, on_manifold_slack(x))
+        with objective.ranks.together():
+            return measure(objective, x, rtol, budget)
 
     @torch.inference_mode(False)
     def tangent(self, v: Tensor, x: Tensor | None = None) -> Tensor:
@@ -150,8 +155,10 @@ class Manifold:
             v: The flat vector.
             x: A point on the manifold, as from ``project``; by default the model's parameters.
         """
-        x, v = self._objective.checked_point(x), self._objective.checked_vector("v", v)
-        frame = self._frame(x, must_be_smooth=False)
+        objective = spec_of(self._objective)
+        x, v = objective.checked_point(x), objective.checked_vector("v", v)
+        geometry = Geometry(objective, x)
+        frame = geometry.frame_on_manifold(geometry.start, on_manifold_slack(x))
         return frame.tangent(v.to(frame.x)[None, None])[0, 0].to(x.dtype)
 
     @torch.inference_mode(False)
@@ -162,24 +169,16 @@ class Manifold:
             covariance: ``Σ``, a symmetric ``(D, D)`` matrix.
             x: A point on the manifold, as from ``project``; by default the model's parameters.
         """
-        x = self._objective.checked_point(x)
-        if not isinstance(covariance, Tensor) or covariance.shape != (len(x), len(x)):
-            found = tuple(covariance.shape) if isinstance(covariance, Tensor) else type(covariance)
-            raise ValueError(
-                f"covariance must have the shape {(len(x), len(x))}, got {found}. For a factor σ, "
-                "pass σ @ σ.T, or use LimitingDiffusion with CovarianceNoise."
-            )
-        asymmetry = (covariance - covariance.T).abs().max().item()
-        if not asymmetry <= _ASYMMETRY * covariance.abs().max().item():
-            raise ValueError(
-                f"covariance must be finite and symmetric, but differs from its transpose by "
-                f"{asymmetry:.3g}. Pass (covariance + covariance.T) / 2."
-            )
-        frame = self._frame(x, must_be_smooth=True)
+        objective = spec_of(self._objective)
+        x = objective.checked_point(x)
+        _check_covariance(covariance, len(x))
+        geometry = Geometry(objective, x)
+        geometry.derivatives.require_smooth()
+        frame = geometry.frame_on_manifold(geometry.start, on_manifold_slack(x))
         weights, axes = torch.linalg.eigh(covariance.detach().to(frame.x))
         kept = weights.abs() > _ZERO_VARIANCE * weights.abs().max()
         total = torch.zeros_like(frame.x)
-        for sign in (1, -1):
+        for sign in (1, -1):  # Σ is a difference of two sums of outer products
             chosen = kept & (sign * weights > 0)
             if chosen.any():
                 rows = (axes[:, chosen] * weights[chosen].abs().sqrt()).T[None]
@@ -194,11 +193,13 @@ class Manifold:
         Args:
             x: The point; by default the model's parameters.
         """
-        x, problems, rank, gap = self._objective.checked_point(x), [], None, None
-        wide = self._objective.widest(x)
-        top = top_eigenvalues(self._public, wide, rtol=_STABILITY_RTOL, seed=0).values.item()
+        objective = spec_of(self._objective)
+        x, problems, rank, gap = objective.checked_point(x), [], None, None
+        wide = objective.widest(x)
+        top = top_eigenvalues(objective_of(objective), wide, rtol=_STABILITY_RTOL, seed=0)
+        largest = top.values.item()
         try:
-            geometry = Geometry(self._objective, wide)
+            geometry = Geometry(objective, wide)
             if noise := own_noise(geometry.objective, wide):
                 problems.append(noise)
             try:
@@ -210,4 +211,19 @@ class Manifold:
                 rank, gap = frame.eigenvalues.shape[1], frame.eigenvalues[0, -1].item()
         except (AssumptionError, MemoryError) as error:
             problems.append(str(error))
-        return Diagnosis(tuple(problems), rank, gap, 2 / top if top > 0 else math.inf)
+        return Diagnosis(tuple(problems), rank, gap, 2 / largest if largest > 0 else math.inf)
+
+
+def _check_covariance(covariance: Tensor, size: int) -> None:
+    if not isinstance(covariance, Tensor) or covariance.shape != (size, size):
+        found = tuple(covariance.shape) if isinstance(covariance, Tensor) else type(covariance)
+        raise ValueError(
+            f"covariance must have the shape {(size, size)}, got {found}. For a factor σ, "
+            "pass σ @ σ.T, or use LimitingDiffusion with CovarianceNoise."
+        )
+    asymmetry = (covariance - covariance.T).abs().max().item()
+    if not asymmetry <= SAME_VALUE * covariance.abs().max().item():
+        raise ValueError(
+            f"covariance must be finite and symmetric, but differs from its transpose by "
+            f"{asymmetry:.3g}. Pass (covariance + covariance.T) / 2."
+        )

@@ -1,5 +1,7 @@
 """Small networks on their manifolds, and the limit of Adam written out with dense matrices."""
 
+from functools import cache
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -32,13 +34,23 @@ def reference_problem():
     return model, data, ln.Objective(model, data, criterion=half_squared_error)
 
 
-def classifier(flip=0.2):
+def _unfitted_classifier():
     torch.manual_seed(0)
     model, data = network(3, 6, 3), (torch.randn(4, 3), torch.arange(4) % 3)
     for parameter in model.parameters():
         parameter.data *= 2.5
-    objective = ln.Objective(model, data, criterion=F.cross_entropy).under(ln.LabelNoise(flip=flip))
-    objective.load(ln.Manifold(objective).project(rtol=1e-2))
+    objective = ln.Objective(model, data, criterion=F.cross_entropy)
+    return model, data, objective.under(ln.LabelNoise(flip=0.2))
+
+
+@cache
+def _minimiser():
+    return ln.Manifold(_unfitted_classifier()[2]).project(rtol=1e-2)
+
+
+def classifier():
+    x, (model, data, objective) = _minimiser(), _unfitted_classifier()
+    objective.load(x)
     return model, data, objective
 
 

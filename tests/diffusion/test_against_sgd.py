@@ -9,6 +9,7 @@ from torch import vmap
 import labelnoise_torch as ln
 
 pytestmark = pytest.mark.usefixtures("float64")
+LONG = pytest.mark.long
 
 
 def ensemble(start, runs, loss, noise, rate, time, momentum=0.0, decay=0.0):
@@ -24,7 +25,10 @@ def ensemble(start, runs, loss, noise, rate, time, momentum=0.0, decay=0.0):
     return x.detach()
 
 
-@pytest.mark.parametrize(("momentum", "decay"), [(0, 0), (0.7, 0), (0, 1.0)])
+@pytest.mark.parametrize(
+    ("momentum", "decay"),
+    [(0.7, 1.0), *(pytest.param(*each, marks=LONG) for each in [(0, 0), (0.7, 0), (0, 1.0)])],
+)
 def test_label_noise(momentum, decay):
     problem, noise, runs = ln.problems.OLM(3, 5, 1, seed=1), ln.LabelNoise(std=1.5), 150
     diffusion = ln.LimitingDiffusion(
@@ -49,7 +53,7 @@ def test_label_noise(momentum, decay):
     assert fine < 0.5 * coarse and fine < 0.08
 
 
-@pytest.mark.parametrize("kind", ["isotropic", "correlated"])
+@pytest.mark.parametrize("kind", ["isotropic", pytest.param("correlated", marks=LONG)])
 def test_gradient_noise(kind):
     circle, start = ln.problems.Circle(), torch.tensor([0.0, 1.0])
     runs, noise = 3000, ln.IsotropicNoise(1)

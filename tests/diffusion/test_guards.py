@@ -1,7 +1,7 @@
 """The limit is right, or says what stands in its way."""
 
 import math
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 import pytest
 import torch
@@ -9,8 +9,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import labelnoise_torch as ln
-from labelnoise_torch.manifold import approach, geometry, network
-from labelnoise_torch.objective import spec_of
 
 from ..reference import fit, fitted_regressor, mlp
 
@@ -48,8 +46,9 @@ def test_the_drift_does_not_depend_on_the_shape_of_the_outputs(shaped):
 
 
 def test_data_that_the_batch_does_not_hold_is_counted_by_its_outputs():
-    model, objective = fitted(nn.Tanh())
-    x, y = spec_of(objective).batches[0]
+    model, x = mlp(3, 8, 3), torch.randn(4, 3)
+    y = model(x).detach()
+    objective = ln.Objective(model, (x, y), criterion=F.mse_loss)
     closed = ln.Objective(model, (torch.zeros(2),), loss_fn=lambda m, _: F.mse_loss(m(x), y))
     first, second = (ln.LimitingDiffusion(each, UNIT).drift().total for each in (objective, closed))
     torch.testing.assert_close(first, second)
@@ -136,9 +135,9 @@ def test_a_random_layer_of_the_user_is_reported():
 
 
 @pytest.mark.parametrize("route", ["dense", "Gram matrix", "iteration"])
-def test_the_spectral_gap_is_checked_at_every_size(route, monkeypatch):
-    monkeypatch.setattr(geometry, "DENSE_JACOBIAN", 2**21 * (route == "dense"))
-    monkeypatch.setattr(network, "_LARGEST_GRAM", 8000 * (route != "iteration"))
+def test_the_spectral_gap_is_checked_at_every_size(route, as_if_large):
+    if route != "dense":
+        as_if_large(has_gram=route == "Gram matrix")
     model, apart = mlp(3, 30, 1), torch.randn(6, 3)
     line = torch.randn(1, 3) + 3 * torch.linspace(0, 1, 20)[:, None] * torch.randn(1, 3)
     for x, is_regular in ((apart, True), (apart[[0, 1, 2, 2, 0]], True), (line, False)):
@@ -158,20 +157,23 @@ class Factored(nn.Module):
         return (sensors * (self.factor @ self.factor.T)).sum((1, 2))
 
 
-@pytest.mark.parametrize("dense", [2**21, 0])
-def test_matrix_sensing_simulates_from_a_matrix_of_low_rank(dense, monkeypatch):
-    monkeypatch.setattr(geometry, "DENSE_JACOBIAN", dense)
+def test_matrix_sensing_simulates_from_a_matrix_of_low_rank(as_if_large):
     u, sensors = F.normalize(torch.randn(4, 1), dim=0), torch.randn(9, 4, 4)
     data = sensors, (sensors * (u @ u.T)).sum((1, 2))
     objective = ln.Objective(Factored(4), data, criterion=F.mse_loss)
     start = ln.Manifold(objective).project(rtol=1e-4)
-    # The Gram matrix cannot resolve the eigenvalues that vanish, so it sees no edge.
-    with pytest.warns(UserWarning, match="edge.* 4 eigenvalues") if dense else nullcontext():
+
+    def check():
         path = ln.LimitingDiffusion(objective, UNIT).simulate([0, 1], start, rtol=1e-3)
-    end = path.points[0, 1].view(4, 4)
-    assert path.exit_time.isinf() and (end @ end.T - u @ u.T).norm() < 1e-4
-    problems = ln.Manifold(objective).diagnose(start).problems
-    assert all("rank" in problem and "project()" not in problem for problem in problems)
+        end = path.points[0, 1].view(4, 4)
+        assert path.exit_time.isinf() and (end @ end.T - u @ u.T).norm() < 1e-4
+        problems = ln.Manifold(objective).diagnose(start).problems
+        assert all("rank" in problem and "project()" not in problem for problem in problems)
+
+    with pytest.warns(UserWarning, match="edge.* 4 eigenvalues"):
+        check()
+    as_if_large()  # the Gram matrix cannot resolve the eigenvalues that vanish, so it sees no edge
+    check()
 
 
 @pytest.mark.parametrize("distance", [1e-4, 1e-2])
@@ -183,18 +185,16 @@ def test_the_advice_to_project_is_given_where_it_works(distance):
     assert "project()" in problem and manifold.diagnose(manifold.project(x))
 
 
-def test_a_fitted_network_with_saturated_units_starts_in_a_few_steps(monkeypatch):
+def test_a_fitted_network_with_saturated_units_starts_in_a_few_steps():
     model, data = mlp(200, 8, 10), (torch.randn(8, 200) + 1, torch.tensor([9, 0, 0, 3, 0, 2, 7, 2]))
     model[0].weight.data *= 6
     fit(model, lambda: F.cross_entropy(model(data[0]), data[1], label_smoothing=0.2), 150)
-    objective, steps = ln.Objective(model, data, criterion=F.cross_entropy), []
-    step = approach.implicit_step
-    monkeypatch.setattr(approach, "implicit_step", lambda *a: steps.append(1) or step(*a))
+    objective = ln.Objective(model, data, criterion=F.cross_entropy)
     limit = ln.LimitingDiffusion(objective, noise := ln.LabelNoise(flip=0.18), batch_size=16)
     with pytest.warns(UserWarning, match="edge of the manifold"):
         path = limit.simulate([0, 0.1], max_steps=60)
     first, last = (ln.hessian_trace(objective.under(noise), x).value for x in path.points[0])
-    assert steps and path.exit_time.isinf() and last < first
+    assert path.exit_time.isinf() and last < first
     with pytest.raises(ValueError, match="raise max_steps"):
         limit.simulate([0], max_steps=1)
 

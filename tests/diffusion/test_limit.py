@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 from torch import nn
 
 import labelnoise_torch as ln
-from labelnoise_torch.manifold import geometry, network
 
 from ..reference import fit, fitted_regressor, flat, gradient, mlp, smoothing
 
@@ -61,7 +60,7 @@ def test_olm_follows_its_closed_form_to_sparse_recovery():
     assert (weights @ problem.inputs.T - problem.targets).abs().max() < 1e-7
 
 
-@pytest.mark.parametrize("k", [3, 5])
+@pytest.mark.parametrize("k", [3, pytest.param(5, marks=pytest.mark.long)])
 def test_motor_turns(k):
     motor, times = ln.problems.Motor(k), torch.linspace(0, 4, 6)
     points = ln.LimitingDiffusion(motor.objective(), motor.noise).simulate(times, paths=2).points
@@ -70,14 +69,34 @@ def test_motor_turns(k):
     )
 
 
+@pytest.mark.long
 def test_circle_settles_at_its_stationary_mean():
-    circle, state = ln.problems.Circle(), torch.get_rng_state()
-    diffusion = ln.LimitingDiffusion(circle.objective(), ln.IsotropicNoise(1))
+    diffusion = ln.LimitingDiffusion(ln.problems.Circle().objective(), ln.IsotropicNoise(1))
     points = diffusion.simulate([0, 6], torch.tensor([-0.6, 0.8]), paths=2000, seed=0).points[:, 1]
     assert (points.norm(dim=1) - 1).abs().max() < 1e-7
     assert abs(points[:, 0].mean() - (3**0.5 - 2)) < 3 * points[:, 0].std() / 2000**0.5
+
+
+def test_random_paths_stay_on_the_manifold_and_follow_their_seed():
+    circle, state = ln.problems.Circle(), torch.get_rng_state()
+    diffusion = ln.LimitingDiffusion(circle.objective(), ln.IsotropicNoise(1))
     first, second = (diffusion.simulate([0.1], paths=3, seed=5).points for _ in range(2))
     assert torch.equal(first, second) and torch.equal(state, torch.get_rng_state())
+    assert (first.norm(dim=2) - 1).abs().max() < 1e-7
+
+
+def test_a_step_of_a_diffusion_has_a_weak_error_of_second_order():
+    """Brownian motion on the circle has the angle ``√t z``. These times take one step, and so
+    share their draws ``z``, which the shortest shows."""
+    circle = ln.Objective.from_function(lambda x: (x @ x - 1) ** 2, torch.eye(2)[0])
+    diffusion = ln.LimitingDiffusion(circle, ln.IsotropicNoise(1))
+
+    def ends(time):
+        return diffusion.simulate([time], paths=50, rtol=0.1, seed=0).points[:, 0]
+
+    draws = ends(1e-12)[:, 1] / 1e-6
+    coarse, fine = ((ends(t)[:, 0] - (t**0.5 * draws).cos()).mean().abs() for t in (2e-3, 1e-3))
+    assert math.log2(coarse / fine) == pytest.approx(2, abs=0.2)
 
 
 def test_brownian_motion_on_a_sphere_has_its_known_mean():
@@ -136,8 +155,7 @@ def test_label_drift_is_that_of_the_enumerated_covariance(name):
     assert drift.total.norm() > 1e-4
 
 
-@pytest.mark.parametrize("has_gram", [True, False])
-def test_the_network_scale_agrees_with_dense_algebra(monkeypatch, has_gram):
+def test_the_matrix_free_routes_agree_with_dense_algebra(as_if_large):
     model = nn.Sequential(nn.Linear(3, 6), nn.LayerNorm(6), nn.Tanh(), nn.Linear(6, 3))
     x, y = torch.randn(4, 3), torch.arange(4) % 3
     fit(model, lambda: F.cross_entropy(model(x), y, label_smoothing=smoothing(0.2, 3)))
@@ -150,20 +168,21 @@ def test_the_network_scale_agrees_with_dense_algebra(monkeypatch, has_gram):
     )
     others = [
         ln.LimitingDiffusion(ln.Objective(model, batches, criterion=smooth), noise)
-        for noise in (ln.IsotropicNoise(0.1), ln.CovarianceNoise(lambda _: factor))[: 2 * has_gram]
+        for noise in (ln.IsotropicNoise(0.1), ln.CovarianceNoise(lambda _: factor))
     ]
 
     def results():
-        drifts = [each.drift().total for each in (label, *others)]
-        start = flat(model.parameters()) + 0.02
-        paths = [each.simulate([0.01], seed=0).points for each in others[:1]]
-        return [*drifts, label.simulate([0.1, 0.3], start).points, *paths]
+        """Those of label noise come first, and need no Gram matrix."""
+        yield label.drift().total
+        yield label.simulate([0.1, 0.3], flat(model.parameters()) + 0.02).points
+        yield from (each.drift().total for each in others)
+        yield others[0].simulate([0.01], seed=0).points
 
-    dense = results()
-    monkeypatch.setattr(geometry, "DENSE_JACOBIAN", 0)
-    monkeypatch.setattr(network, "_LARGEST_GRAM", 8000 * has_gram)
-    for found, expected in zip(results(), dense, strict=True):
-        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    dense = list(results())
+    for has_gram in (True, False):
+        as_if_large(has_gram)
+        for expected, found in zip(dense if has_gram else dense[:2], results(), strict=False):
+            torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_flow_exits_where_its_wall_vanishes():
@@ -195,6 +214,8 @@ def test_trajectories_are_saved_loaded_and_plotted(tmp_path):
     trajectory.save(path)
     loaded = ln.Trajectory.load(path)
     assert torch.equal(loaded.points, trajectory.points) and loaded.exit_reason == (None,) * 3
+    assert loaded.stderr is None and torch.load(path)["version"] == 2
+    assert str(loaded) == "3 path(s) to slow time 0.1, points of shape (3, 2, 2)"
     assert len(loaded.plot(Figure().subplots()).lines) == 2
     torch.save({**torch.load(path), "version": 99}, path)
     with pytest.raises(ValueError, match="Upgrade"):
@@ -210,6 +231,7 @@ def test_a_trajectory_of_format_1_still_opens():
         [0.5, 0]
     )
     assert loaded.exit_time.item() == pytest.approx(2, abs=1e-3) and "rank" in loaded.exit_reason[0]
+    assert loaded.stderr is None and str(loaded).endswith(", 1 EXITED")
 
 
 def test_bad_input():

@@ -10,7 +10,6 @@ from scipy.integrate import solve_ivp
 from torch.optim import SGD, Adam, AdamW, RMSprop
 
 import labelnoise_torch as ln
-from labelnoise_torch.manifold import geometry
 
 from ..reference import fit, mlp
 from . import networks
@@ -20,10 +19,10 @@ pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("er
 UNIT, FLIP = ln.LabelNoise(std=1), ln.LabelNoise(flip=0.2)
 
 
-@pytest.fixture(params=["dense", "network"])
-def any_frame(request, monkeypatch):
-    if request.param == "network":
-        monkeypatch.setattr(geometry, "DENSE_JACOBIAN", 0)
+@pytest.fixture(params=["dense", "matrix-free"])
+def any_frame(request, as_if_large):
+    if request.param == "matrix-free":
+        as_if_large()
 
 
 def two_groups(model, **second):
@@ -145,7 +144,10 @@ def test_a_unit_that_is_switched_off_does_not_stop_the_path():
 
 @pytest.mark.parametrize(
     ("kind", "decay", "rate", "within"),
-    [("squared", 0.002, 0.01, 0.07), ("classes", 0, 0.005, 0.1)],
+    [
+        ("squared", 0.002, 0.01, 0.07),
+        pytest.param("classes", 0, 0.005, 0.1, marks=pytest.mark.long),
+    ],
 )
 def test_the_mean_of_real_runs(kind, decay, rate, within):
     model, (inputs, targets), objective = reference_problem() if kind == "squared" else classifier()
@@ -188,13 +190,14 @@ def test_the_sampled_drift_is_as_far_off_as_it_says(tmp_path):
     assert (
         path.stderr[0] == 0 and 0.3 < (path.points - reference.points).norm() / path.stderr[1] < 3
     )
+    assert str(path).endswith(f" ± {path.stderr[1]:.2g}")
+    assert str(drifts[0]) == f"drift of norm {drifts[0].total.norm():.4g} ± {drifts[0].stderr:.2g}"
     path.save(tmp_path / "path.pt")
     assert torch.equal(ln.Trajectory.load(tmp_path / "path.pt").stderr, path.stderr)
 
 
-@pytest.mark.usefixtures("any_frame")
 @pytest.mark.parametrize("name", ["label", "smoothed", "isotropic", "correlated", "unknown loss"])
-def test_several_rates_are_plain_sgd_in_other_variables(name):
+def test_several_rates_are_plain_sgd_in_other_variables(name, as_if_large):
     model, data, _ = classifier()
     root, factor = torch.tensor([0.5, 1.0]).repeat_interleave(18), torch.randn(36, 2)
     factor = factor if name == "correlated" else torch.eye(36)
@@ -218,10 +221,21 @@ def test_several_rates_are_plain_sgd_in_other_variables(name):
     limit = ln.LimitingDiffusion(loss_under(1), own, optimizer=optimizer)
     plain = ln.LimitingDiffusion(loss_under(root), other, extra_drift=lambda x: -0.5 * root**2 * x)
     start = loss_under(1).point() + 0.02
-    x = limit.simulate([0], start, rtol=1e-5).points[0, 0]
-    close(x, root * plain.simulate([0], start / root, rtol=1e-5).points[0, 0], 1e-4)
-    for term in ("compensation", "mixed", "regularization", "extra"):
-        close(getattr(limit.drift(x), term), root * getattr(plain.drift(x / root), term), 1e-6)
+    x = root * plain.simulate([0], start / root, rtol=1e-5).points[0, 0]
+    expected = plain.drift(x / root)
+
+    def check(with_start):
+        if with_start:
+            close(limit.simulate([0], start, rtol=1e-5).points[0, 0], x, 1e-4)
+        found = limit.drift(x)
+        for term in ("compensation", "mixed", "regularization", "extra"):
+            close(getattr(found, term), root * getattr(expected, term), 1e-6)
+
+    # The way to the manifold depends on the loss and the frame, and not on the noise.
+    check(with_start=name in ("label", "isotropic", "unknown loss"))
+    if name != "unknown loss":  # which has only the dense Hessian
+        as_if_large()
+        check(with_start=name == "label")
 
 
 def test_a_path_leaves_at_the_speed_of_the_drift_where_a_bias_has_most_of_the_noise():

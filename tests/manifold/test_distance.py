@@ -9,7 +9,6 @@ from sklearn.datasets import load_breast_cancer, load_wine
 from torch import nn
 
 import labelnoise_torch as ln
-from labelnoise_torch.objective import spec_of
 
 from ..reference import fit, fitted_regressor, flat, mlp, smoothing
 from ..training import FLIP
@@ -39,7 +38,9 @@ def by_gradient_descent(model, x, y):
 
 
 @pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[] if n in (0, 3) else pytest.mark.long) for n in range(10)]
+)
 def test_in_mid_run_it_is_that_of_gradient_flow(activation, seed):
     torch.manual_seed(seed)
     sizes = (20, 64, 3) if seed % 2 else (20, 32, 32, 3)
@@ -66,40 +67,44 @@ def test_on_unscaled_features_it_is_right_or_not_converged(load, targets, method
     assert not found.converged or found.value == pytest.approx(truth, rel=0.02)
 
 
-@pytest.mark.parametrize(
-    ("case", "method"),
-    [
-        ("regression", "descent"),
-        ("regression", "linear"),
-        ("classifier", "descent"),
-        ("classifier", "linear"),
-        ("root", "descent"),
-        ("unknown", "descent"),
-    ],
-)
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
-def test_near_the_manifold_it_is_that_to_the_projection(float64, case, method, dtype):
+def assert_distance_is(truth, manifold, model, x, methods):
+    for dtype in (torch.float64, torch.float32):
+        model.to(dtype)
+        for method in methods:
+            found = manifold.distance(x.to(dtype), method=method)
+            assert found.converged and found.value == pytest.approx(truth, rel=0.01)
+            assert str(found) == repr(found) == f"{found.value:.4g} (converged)"
+            short = manifold.distance(x.to(dtype), max_iterations=2, method=method)
+            assert not short.converged and short.iterations == 2 and "NOT converged" in str(short)
+    model.double()
+
+
+@pytest.mark.parametrize("case", ["regression", "classifier"])
+def test_near_the_manifold_it_is_that_to_the_projection(float64, case):
     model, data = fitted_regressor(sizes=(3, 8, 2))
-    criteria = {
-        "root": lambda z, y: F.mse_loss(z, y).sqrt(),
-        "unknown": lambda z, y: (z - y).cosh().mean(),
-    }
-    objective = ln.Objective(model, data, criterion=criteria.get(case, F.mse_loss))
-    smooth = ln.Objective(model, data, criterion=F.mse_loss)
+    objective = ln.Objective(model, data, criterion=F.mse_loss)
     if case == "classifier":
-        objective = smooth = layer_norm_classifier()
-    manifold, x = ln.Manifold(objective), ln.Manifold(smooth).project()
-    if case != "root":
-        there = manifold.distance(x, method=method)
+        model, objective = layer_norm_classifier()
+    manifold, methods = ln.Manifold(objective), ["descent", "linear"]
+    on = manifold.project()
+    for method in methods:
+        there = manifold.distance(on, method=method)
         assert there.converged and there.value < 1e-7
-    x = x + 2e-3 * F.normalize(torch.randn_like(x), dim=0)
-    truth = (x - ln.Manifold(smooth).project(x)).norm().item()
-    for parameter in spec_of(objective).state.parameters:
-        parameter.data = parameter.data.to(dtype)
-    found = manifold.distance(x.to(dtype), method=method)
-    assert found.converged and found.value == pytest.approx(truth, rel=0.01)
-    short = manifold.distance(x.to(dtype), max_iterations=2, method=method)
-    assert not short.converged and short.iterations == 2 and "NOT converged" in str(short)
+    x = on + 2e-3 * F.normalize(torch.randn_like(on), dim=0)
+    truth = (x - manifold.project(x, rtol=1e-5)).norm().item()
+    assert_distance_is(truth, manifold, model, x, methods)
+    if case == "regression":  # other losses with the same minimisers
+        root, unknown = (
+            ln.Manifold(ln.Objective(model, data, criterion=criterion))
+            for criterion in (
+                lambda z, y: F.mse_loss(z, y).sqrt(),
+                lambda z, y: (z - y).cosh().mean(),
+            )
+        )
+        there = unknown.distance(on)
+        assert there.converged and there.value < 1e-7
+        for other in (root, unknown):
+            assert_distance_is(truth, other, model, x, ["descent"])
 
 
 def test_it_is_zero_at_a_minimiser_that_fits_nothing(float64):

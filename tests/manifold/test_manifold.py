@@ -30,12 +30,15 @@ def layer_norm_classifier():
     model = nn.Sequential(nn.Linear(3, 5), nn.LayerNorm(5), nn.Tanh(), nn.Linear(5, 3))
     x, y = torch.randn(3, 3), torch.arange(3)
     fit(model, lambda: F.cross_entropy(model(x), y, label_smoothing=smoothing(0.2, 3)))
-    return ln.Objective(model, (x, y), criterion=F.cross_entropy).under(ln.LabelNoise(flip=0.2))
+    objective = ln.Objective(model, (x, y), criterion=F.cross_entropy)
+    return model, objective.under(ln.LabelNoise(flip=0.2))
 
 
-@pytest.mark.parametrize("case", [0, 1, 2, "classifier"])
+@pytest.mark.parametrize(
+    "case", [0, "classifier", *(pytest.param(n, marks=pytest.mark.long) for n in (1, 2))]
+)
 def test_derivatives_agree_with_finite_differences_of_the_projection(case):
-    objective = layer_norm_classifier() if case == "classifier" else random_manifold(case)
+    objective = layer_norm_classifier()[1] if case == "classifier" else random_manifold(case)
     manifold = ln.Manifold(objective)
     x = manifold.project()
     u, v = F.normalize(torch.randn(2, len(x)), dim=1)
@@ -79,6 +82,15 @@ def test_diagnosis_of_a_regular_point():
     ).diagnose()
     assert found and found.rank == 2
     assert (found.spectral_gap, found.max_stable_lr) == pytest.approx((2, 2 / 16))
+    assert str(found) == "the assumptions hold: rank 2, spectral gap 2, stable below lr 0.125"
+
+
+def test_a_diagnosis_prints_its_first_problem():
+    found = from_function(lambda x: x[0].abs() + x[1] ** 2, 0.1, 0.1).diagnose()
+    assert len(found.problems) == 2 and repr(found) == (
+        "the assumptions do NOT hold: The limit needs a smooth loss, and this one has kinks, "
+        "and 1 more (see .problems)"
+    )
 
 
 def test_answers_follow_the_dtype():

@@ -1,0 +1,246 @@
+"""The limit of Adam and RMSprop under label noise ``Σ = c H``, where ``S = 1 / (√v + ε)``.
+
+``v``, the running mean of the squared gradients, relaxes to the diagonal of ``Σ``. It also moves
+with the jitter ``δ`` of the iterate about the manifold, and with the gradient noise ``g`` itself,
+which adds the terms ``w`` and ``s``. With the *shift* ``ρ = (1 − β₂) / η``:
+
+    dv = (ρ/η) (diag Σ − v) dt
+    dY = P (−(c/4) S T[S] + ρ ((c/4) w + s/2) / (√v (√v + ε))) dt
+    w  = E[δ ∘ ∂(diag Σ)[δ]],   δ ~ N(0, J),   J = S Aᵀ (A S Aᵀ + ρ)⁻¹ A S
+    s  = E[g ∘ g ∘ (S − J) g]
+
+``v``, ``w`` and ``s`` have the shape ``(D,)``, and ``∘`` is the product entry by entry.
+"""
+
+import math
+from typing import cast
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ..linalg.exponential import relaxation_weights
+from ..linalg.stepping import BOGACKI_SHAMPINE
+from ..manifold import AssumptionError, Frame, Geometry, Linearisation, ResidualFrame
+from ..noise import LabelNoise
+from ..support.memory import require
+from ..support.randomness import generator_for, signs
+from .drift import Dynamics, PointFunction
+from .label_noise import LabelSkew, noise_constant
+from .step_rule import StepRule, Training
+from .steppers import FlowStepper
+
+_GROUPS = 4  # of probes, whose scatter gives the error
+# With up to this many outputs for each probe, the means are sums, and have no error.
+_OUTPUTS_PER_PROBE, _EXACT_NUMBERS = 8, 2**26
+_OUTCOMES_PER_PROBE = 2
+_RATE_PROBES = 8  # the rates are only compared with one another, by factors of 100
+
+_EXCEPTIONAL = 100  # times the usual rate: no slower parameter is left at rest
+# Together, those that are left may be this share of the tolerance from rest. One that is left
+# already counts for the second share, so that it does not go back and forth.
+_FROM_REST, _ONCE_LEFT = 0.3, 0.3
+# Steps at the edge of stability keep a parameter a few of its tolerances from rest, so the fast
+# ones get a tolerance that is this many times tighter.
+_EMPHASIS = 20
+_SHORTEST_PATH = 0.01  # against the size of the point, for that tolerance at the start
+_CREEP = 0.01  # the rate of one that is left, times the whole time. Zero would hide its drift
+_FADED = 1e-4  # of the noise at the start
+_MOST_SHORT_STEPS = 2000  # that are shorter than one step of the optimizer itself
+
+_TOO_FAST = "the drift changed within single steps of the optimizer, so its rate is too large"
+
+
+class AdamDynamics(Dynamics):
+    """Its drift is for a frame from ``with_moments``, and ``moments`` is the ``v`` of the latest.
+
+    The probes come from ``seed`` and stay the same along a path, which keeps the drift smooth.
+    ``rtol`` is the accuracy of its solves.
+    """
+
+    def __init__(
+        self,
+        rule: StepRule,
+        extra_drift: PointFunction | None,
+        geometry: Geometry,
+        training: Training,
+        rtol: float,
+        seed: int,
+    ) -> None:
+        super().__init__(rule, extra_drift)
+        if not isinstance(training.noise, LabelNoise):
+            raise AssumptionError(
+                f"The limit of Adam and RMSprop is known only under LabelNoise, got "
+                f"{training.noise}. Use label noise, or SGD."
+            )
+        constant, steps_per_epoch = noise_constant(geometry, training.batch_size)
+        if constant is None:
+            raise AssumptionError(
+                "The limit of Adam and RMSprop needs label noise whose covariance is a multiple of "
+                "the Hessian. Use one loss without class weights, smoothing or soft targets."
+            )
+        self._constant, self._skew = constant, LabelSkew(geometry, steps_per_epoch)
+        self._given_moments, self._rtol, self._seed = training.moments, rtol, seed
+        self._probes_in_group = math.ceil(training.probes / _GROUPS)
+        self._shifts = sorted({group.forgetting / rule.rate for group in rule.groups})
+
+    def variances(self, jacobian: Linearisation) -> Tensor:
+        """``diag Σ``."""
+        return self._constant * jacobian.diagonal()
+
+    def _first_moments(self, jacobian: Linearisation) -> Tensor:
+        """The optimizer's ``v``, and where it has none the value at which that would settle."""
+        settled = self.variances(jacobian)
+        if self._given_moments is None:
+            return settled
+        given = self._given_moments.to(settled)
+        # After training without noise v may be zero, but the first noisy step adds this much.
+        least = settled * self.rule.flat(lambda group: group.forgetting)
+        return torch.where(given.isnan(), settled, given.maximum(least))
+
+    def first_scales(self, geometry: Geometry) -> Tensor | None:
+        jacobian = Linearisation(geometry.derivatives, geometry.start)
+        return self.rule.scales(self._first_moments(jacobian))
+
+    def first_frame(self, frame: Frame) -> Frame:
+        return self.with_moments(frame, self._first_moments(frame.linearisation))
+
+    def with_moments(self, frame: Frame, moments: Tensor, slowing: Tensor | float = 1.0) -> Frame:
+        """The frame at the same point with this ``v``. Parameters move at ``slowing`` times their
+        speed in it."""
+        self.moments, self._scales = moments, cast(Tensor, self.rule.scales(moments))
+        return cast(ResidualFrame, frame).scaled(self._scales * slowing)
+
+    def rates(self, frame: Frame) -> Tensor:
+        """Roughly how fast each parameter, on its own, returns to where its drift is zero."""
+        generator = generator_for(frame.x.device, "rates")
+        stiffness = frame.linearisation.sensitivities(self._scales, _RATE_PROBES, generator)
+        decay = self.rule.decay(torch.ones_like(stiffness), self._scales)
+        return self._constant / 2 * self._scales * stiffness - decay
+
+    def _can_sum(self, frame: Frame) -> bool:
+        size = max(frame.derivatives.outputs, len(self._skew) // 2)
+        fits = size * frame.x.numel() <= _EXACT_NUMBERS
+        return size <= (_OUTPUTS_PER_PROBE if fits else 1) * _GROUPS * self._probes_in_group
+
+    def _summed(self, frame: ResidualFrame, shift: float) -> tuple[Tensor, Tensor]:
+        """One group of vectors whose outer products add up to ``J``, and ``s``. Their shapes are
+        ``(groups, j, D)`` and ``(groups, D)``."""
+        values = frame.eigenvalues
+        jitters = frame.normal(torch.diag_embed((values / (values + shift)).sqrt()))
+        if not len(self._skew):
+            return jitters, torch.zeros_like(frame.x)
+        coordinates = self._skew.all() @ frame.output_axes.mT * values.sqrt()
+        gradients = frame.normal(coordinates) / cast(Tensor, frame.scales)
+        responses = frame.normal(coordinates * shift / (values + shift))
+        return jitters, (gradients.square() * responses).sum(1)
+
+    def _sampled(self, frame: ResidualFrame, shift: float) -> tuple[Tensor, Tensor]:
+        """The same for each of several groups, and right on average."""
+        x, root, each = frame.x[0], cast(Tensor, frame.scales).sqrt(), self._probes_in_group
+        require(2 * _GROUPS * each * len(x), x, "The probes of Adam's drift", "Lower probes=.")
+        generator = generator_for(x.device, self._seed, "adaptive")
+        jitters, skews = x.new_empty(_GROUPS, each, len(x)), x.new_zeros(_GROUPS, len(x))
+        for number, jitter in enumerate(jitters.flatten(0, 1)):
+            # The covariance of this target is A S Aᵀ + shift, so that of the move is J.
+            target = frame.image(root[None] * signs(x.shape, x, generator))
+            target += math.sqrt(shift) * signs(target[0].shape, x, generator)
+            atol, key = self._rtol * math.sqrt(target.numel()), ("jitter", shift, number)
+            jitter.copy_(frame.least_norm(target, shift, atol=atol, key=key)[0])
+        count = _OUTCOMES_PER_PROBE * each
+        outcomes = self._skew.sample(_GROUPS * count, generator) if len(self._skew) else ()
+        for number, outcome in enumerate(outcomes):
+            atol = self._rtol * outcome.norm().item() / math.sqrt(shift)
+            response = frame.least_norm(
+                outcome[None], shift, atol=atol, key=("skew", shift, number)
+            )
+            skews[number // count] += frame.linearisation.transpose(outcome).square_() * response[0]
+        return jitters.div_(math.sqrt(each)), skews.mul_(shift / count)
+
+    def tangent_drifts(self, frame: Frame) -> tuple[Tensor, Tensor]:
+        frame, rule, c = cast(ResidualFrame, frame), self.rule, self._constant
+        means, root = self._summed if self._can_sum(frame) else self._sampled, self.moments.sqrt()
+        gain = torch.where(root > 0, 1 / (root * (root + rule.eps)), 0)
+        shifts, moves = rule.flat(lambda group: group.forgetting / rule.rate), []
+        for shift in self._shifts:  # each serves the parameters that have it
+            jitters, skews = means(frame, shift)
+            gradient, sums = frame.linearisation.diagonal_slopes(self._scales, jitters)
+            moves.append((c**2 / 4 * sums + skews / 2) * gain * shifts * (shifts == shift))
+        total = sum(moves, -c / 4 * frame.push(gradient))
+        estimates = frame.tangent(total[None], key="adam")[0]
+        if len(estimates) > 1:
+            self.stderr = (estimates.var(0).sum() / len(estimates)).sqrt().item()
+        return torch.zeros_like(frame.x), estimates.mean(0, keepdim=True)
+
+
+class AdamStepper(FlowStepper):
+    """The flow of Adam, which is stiff in two ways.
+
+    The equation for ``v`` is stiff. It is linear, and its target ``diag Σ`` depends on the point
+    alone, so it is integrated exactly through the targets at the stages so far.
+
+    And Adam switches whole units off within a finite time. Their ``v`` then goes to zero, and the
+    rate at which their weights are held at rest grows without bound. Once they have come to rest,
+    to within the tolerance, they are left there.
+    """
+
+    dynamics: AdamDynamics
+    moments: Tensor
+
+    def __init__(
+        self, dynamics: AdamDynamics, frame: Frame, end: float, rtol: float, bar: tqdm
+    ) -> None:
+        super().__init__(dynamics, frame, end, rtol, bar, BOGACKI_SHAMPINE)
+        self.moments, self._slowing = dynamics.moments, torch.ones_like(frame.x[0])
+        self._first_targets = dynamics.variances(frame.linearisation)
+        self._targets, self._short_steps = [self._first_targets], 0
+        if end:
+            self._leave_at_rest()
+            self.step = self._first_step()
+
+    def _at_stage(self, frame: Frame, stage: int, step: float) -> Frame:
+        rule, nodes = self.dynamics.rule, self._tableau.nodes[: stage + 1]
+        self._targets[stage:] = [self.dynamics.variances(frame.linearisation)]
+        weights = {
+            forgetting: relaxation_weights(
+                step * forgetting / rule.rate**2, nodes, self._tableau.stage_errors
+            )
+            for forgetting in {group.forgetting for group in rule.groups}
+        }
+        values, moments = [self.moments, *self._targets], torch.zeros_like(self.moments)
+        for place, value in enumerate(values):
+            moments += value * rule.flat(lambda g, place=place: weights[g.forgetting][place])  # type: ignore[misc]
+        # A parabola through positive targets can dip below zero, which the true v never does.
+        moments = moments.maximum(torch.stack(values).amin(0) / 2)
+        return self.dynamics.with_moments(frame, moments, self._slowing)
+
+    def accept(self, state: tuple[Frame, list[Tensor]], step: float) -> None:
+        self.moments, self._targets = self.dynamics.moments, self._targets[-1:]
+        super().accept(state, step)
+        if self.time < self._end:
+            self._leave_at_rest()
+        has_faded = (self.moments < _FADED * self._first_targets) | (self._slowing < 1)
+        self.faded = int(has_faded.sum())
+        if step < self.dynamics.rule.rate**2:
+            self._short_steps += 1
+        if self._short_steps > _MOST_SHORT_STEPS:
+            self._exit(0, _TOO_FAST)
+
+    def _leave_at_rest(self) -> None:
+        """Slow down the exceptionally fast parameters that are nearest to their rest."""
+        rates, was_left = self.dynamics.rates(self.frame), self._slowing < 1
+        # A mean of roots, weighted by the noise, in which the dying have no say.
+        weights = self._targets[0] * (rates > 0)
+        usual = (rates**0.25 @ weights / weights.sum()).nan_to_num() ** 4
+        is_fast = rates > (_EXCEPTIONAL * usual).clamp_min(_EXCEPTIONAL / self._end)
+        to_rest = self.velocity[0] / (self._slowing * rates) * torch.where(was_left, _ONCE_LEFT, 1)
+        self._emphasis = torch.where(is_fast & ~was_left, _EMPHASIS, 1)
+        places = is_fast.nonzero()[:, 0]
+        squares, order = to_rest[places].square().sort()
+        allowed = _FROM_REST * self._tolerance(_SHORTEST_PATH * self._scale)
+        left = places[order[squares.cumsum(0) <= allowed**2]]
+        if len(left) or was_left.any():
+            self._slowing = torch.ones_like(rates)
+            self._slowing[left] = _CREEP / self._end / rates[left]
+            self.frame = self.dynamics.with_moments(self.frame, self.moments, self._slowing)
+            self.velocity = self.dynamics.velocity(self.frame)
