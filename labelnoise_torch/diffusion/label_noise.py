@@ -234,8 +234,9 @@ def examples_in(loss: PointLoss, batch: BatchLoss) -> int:
         return labels
     if len(call.outputs) == rows:
         return rows
-    with Attempt(ValueError, IndexError, FloatingPointError):  # its first dimension may be another
-        if _taken_twice(loss, batch).convex_calls[0].outputs.numel() == 2 * call.outputs.numel():
+    with Attempt(ValueError, FloatingPointError):  # its first dimension may be something else
+        doubled = _taken_twice(loss, batch).convex_calls
+        if doubled and doubled[0].outputs.numel() == 2 * call.outputs.numel():
             return rows
     return len(call.outputs)
 

@@ -23,6 +23,7 @@ from ..losses import Root
 from ..objective import (
     EMPTY,
     BatchLoss,
+    Check,
     Cost,
     ObjectiveSpec,
     PointLoss,
@@ -39,6 +40,7 @@ _WORKING_NUMBERS = 2**25  # in the activations of all the passes that run at onc
 _SMALL_NUMBERS = 2**17  # below, an operation costs more to start than to run
 _LINES_FOR_KINKS = 3  # one line through a small model may miss its kink
 
+_SMOOTH = Check[bool]("is smooth")
 _NO_CHECKPOINTING = "The geometry of the manifold needs activation checkpointing turned off."
 
 
@@ -181,7 +183,7 @@ class Derivatives:
     def require_smooth(self) -> None:
         """A model that could have a kink is checked again at every call."""
         checks, kinked = self.objective.checks, self.kinked_operations
-        if checks.is_smooth:
+        if checks.known(_SMOOTH):
             return
         if has_kink(self.objective, self._start, _LINES_FOR_KINKS if kinked else 1):
             cause = f", probably from {' or '.join(kinked)}" if kinked else ""
@@ -191,7 +193,7 @@ class Derivatives:
                 f"{cause}. ReLU networks are outside the theory. Use tanh, GELU or softplus, and "
                 "average pooling. The trace and the distance still make sense."
             )
-        checks.is_smooth = not kinked
+        checks.keep(_SMOOTH, not kinked)
 
     def each_batch(self, x: Tensor, skipped: int = 0) -> Iterator[tuple[PointLoss, BatchLoss]]:
         """The batches at ``x``, one at a time. The model is not held while one is handed out."""

@@ -45,6 +45,14 @@ def test_the_drift_does_not_depend_on_the_shape_of_the_outputs(shaped):
     torch.testing.assert_close(first, second)
 
 
+def test_a_loss_that_fails_on_another_batch_size_is_counted_by_its_outputs():
+    first, second = (
+        ln.LimitingDiffusion(fitted(nn.Tanh(), criterion)[1], UNIT).drift().total
+        for criterion in (F.mse_loss, lambda z, y: F.mse_loss(z.view(2, 6), y.view(2, 6)))
+    )
+    torch.testing.assert_close(first, 2 * second)
+
+
 def test_data_that_the_batch_does_not_hold_is_counted_by_its_outputs():
     model, x = mlp(3, 8, 3), torch.randn(4, 3)
     y = model(x).detach()

@@ -93,6 +93,15 @@ def test_a_diagnosis_prints_its_first_problem():
     )
 
 
+def test_each_call_follows_the_modes_that_the_model_is_in():
+    model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Tanh(), nn.Linear(3, 1)).eval()
+    x = torch.randn(3, 2)
+    manifold = ln.Manifold(ln.Objective(model, (x, model(x).detach()), criterion=F.mse_loss))
+    assert manifold.distance().value == 0
+    model.train()
+    assert manifold.distance().value > 0.01
+
+
 def test_answers_follow_the_dtype():
     constant = torch.eye(2, dtype=torch.float32)
     x = torch.tensor([3.0, 4.0], dtype=torch.float32)
