@@ -22,7 +22,6 @@ from .batches import (
     joined,
     known_length,
     leading_shape,
-    map_tensors,
     prepared,
     take,
 )
@@ -110,7 +109,6 @@ __all__ = [
     "leading_shape",
     "loss_in",
     "loss_of_a_batch",
-    "map_tensors",
     "may_follow_training",
     "merged",
     "modules_of",

@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence, Sized
 from typing import Any
 
 import torch
@@ -46,11 +46,6 @@ class _Movable(metaclass=_MovableType):
 
 class BatchIndex(int):
     """The place of a batch in its epoch. Batches that are joined take that of the first."""
-
-
-def map_tensors(batch: Any, function: Callable[[Tensor], Any]) -> Any:
-    """A copy of any nest of tuples, mappings and dataclasses, with its tensors transformed."""
-    return mapped(batch, Tensor, function)
 
 
 def prepared(batch: Any, like: Tensor) -> Any:
