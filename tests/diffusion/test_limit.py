@@ -60,6 +60,19 @@ def test_olm_follows_its_closed_form_to_sparse_recovery():
     assert (weights @ problem.inputs.T - problem.targets).abs().max() < 1e-7
 
 
+def test_implicit_steps_find_the_start_at_the_end_of_a_flat_valley():
+    """Nearly fitted, but with weights so small that gradient flow has far to go along them."""
+    problem = ln.problems.OLM(4, 5, 2, seed=0)
+    x = problem.canonical(problem.truth + 0.004) + 0.002
+    limit, truth = ln.LimitingDiffusion(problem.objective(), None), problem.project(x)
+    coarse, fine = (
+        (limit.simulate([0], x, rtol=rtol).points[0, 0] - truth).norm() for rtol in (1e-3, 1e-4)
+    )
+    assert coarse < 1e-3 and fine < 1e-4
+    with pytest.raises(ln.AssumptionError, match="above its floor"):
+        limit.simulate([0], x, rtol=1e-4, max_steps=2)
+
+
 @pytest.mark.parametrize("k", [3, pytest.param(5, marks=pytest.mark.long)])
 def test_motor_turns(k):
     motor, times = ln.problems.Motor(k), torch.linspace(0, 4, 6)

@@ -118,6 +118,7 @@ class Heun(Stepper):
 
 def test_the_loop_keeps_to_the_tolerance_and_lands_on_the_end():
     coarse, fine = Heun(1e-4), Heun(1e-6)
+    coarse.step = 0.01  # whose error is only 1.5 times the tolerance
     for stepper in (coarse, fine):
         assert sum(adaptive_steps(stepper, 1.3)) == pytest.approx(1.3)
         assert sum(adaptive_steps(stepper, 3)) == pytest.approx(1.7) and stepper.time == 3
