@@ -152,7 +152,7 @@ def test_transformers_is_not_imported_with_attach():
     "options",
     [
         {"label_smoothing_factor": 0.1, "gradient_checkpointing": True},
-        {"bf16": True},
+        pytest.param({"bf16": True}, marks=pytest.mark.long),
         pytest.param({}, marks=pytest.mark.long),
     ],
 )

@@ -104,7 +104,9 @@ class Weighted(Classifier):
 @pytest.mark.parametrize(
     ("own", "is_given"),
     [
-        *itertools.product([(3, 1), (6, 5, 4, 3, 2, 1), (1, 1, 4, 1)], [False, True]),
+        *itertools.product([(3, 1), (1, 1, 4, 1)], [False, True]),
+        ((6, 5, 4, 3, 2, 1), False),
+        pytest.param((6, 5, 4, 3, 2, 1), True, marks=pytest.mark.long),
         *(pytest.param((*range(1, 13),), each, marks=pytest.mark.long) for each in (False, True)),
     ],
 )
