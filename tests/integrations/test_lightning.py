@@ -250,7 +250,7 @@ def test_the_standalone_package_of_lightning():
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
     (module := Standalone()).net = nn.Linear(4, 3)
-    runner = pytorch_lightning.Trainer(**QUIET, max_steps=6, callbacks=[ln.HessianTraceMonitor()])
+    runner = pytorch_lightning.Trainer(**QUIET, max_steps=6, callbacks=ln.HessianTraceMonitor())
     runner.fit(module, loader())
     assert_trace(runner, exact_trace(module.net, blobs(), smoothing=0))
 
