@@ -1,6 +1,32 @@
-"""Use, see and predict what noise does to SGD after it reaches zero loss.
+"""Make a model flatter, measure how flat it is, and predict where noise will take it.
 
-The names in ``__all__`` and the ``problems`` module are the public interface. All else is private.
+Quick start. Train with label noise, by wrapping any optimizer:
+
+>>> import torch, labelnoise_torch as ln
+>>> model, criterion = torch.nn.Linear(4, 3), torch.nn.CrossEntropyLoss()
+>>> x, y = torch.eye(4), torch.tensor([0, 1, 2, 0])
+>>> sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+>>> optimizer = ln.NoisyOptimizer(sgd, ln.LabelNoise(flip=0.1))
+>>> with optimizer.noisy():
+...     criterion(model(x), y).backward()
+>>> optimizer.step()
+
+Measure the trace of the Hessian, which is small where the loss is flat:
+
+>>> trace = ln.hessian_trace(ln.Objective(model, (x, y), criterion=criterion))
+>>> 0 < trace.value < 2  # it prints as value ± stderr
+True
+
+Then ask for ``help`` on any of these:
+
+    to train      NoisyOptimizer, with LabelNoise or TracePenalty; CustomLoss for your own loss
+    to measure    Objective, then hessian_trace, top_eigenvalues, spectral_density,
+                  hessian_diagonal or Manifold
+    to watch      HessianTraceMonitor, ManifoldDistanceMonitor, SpectrumMonitor, LimitMonitor:
+                  Lightning callbacks, which attach gives to Hugging Face and Tracker to any loop
+    to predict    LimitingDiffusion
+
+The names in ``__all__`` are the public interface. Every submodule but ``problems`` is private.
 """
 
 import sys
@@ -74,37 +100,22 @@ __all__ = [
 ]
 
 # Imported on first use: `labelnoise --help` needs no torch, and a plain loop needs no Lightning.
-_HOMES = {
-    "AssumptionError": "manifold",
-    "CovarianceNoise": "noise",
-    "CustomLoss": "losses",
-    "Diagnosis": "manifold",
-    "Diagonal": "curvature",
-    "Distance": "manifold",
-    "Drift": "diffusion",
-    "Eigenpairs": "linalg.lanczos",
-    "Estimate": "curvature",
-    "HessianTraceMonitor": "integrations.lightning",
-    "IsotropicNoise": "noise",
-    "LabelNoise": "noise",
-    "LimitMonitor": "integrations.lightning",
-    "LimitingDiffusion": "diffusion",
-    "Manifold": "manifold",
-    "ManifoldDistanceMonitor": "integrations.lightning",
-    "NoisyOptimizer": "optim",
-    "Objective": "objective",
-    "PeerFailedError": "objective",
-    "SpectralDensity": "curvature",
-    "SpectrumMonitor": "integrations.lightning",
-    "TracePenalty": "optim",
-    "Tracker": "integrations.tracker",
-    "Trajectory": "diffusion",
-    "attach": "integrations.hugging_face",
-    "hessian_diagonal": "curvature",
-    "hessian_trace": "curvature",
-    "spectral_density": "curvature",
-    "top_eigenvalues": "curvature",
+_NAMES_IN = {
+    "curvature": "Diagonal Estimate SpectralDensity hessian_diagonal hessian_trace "
+    "spectral_density top_eigenvalues",
+    "diffusion": "Drift LimitingDiffusion Trajectory",
+    "integrations.hugging_face": "attach",
+    "integrations.lightning": "HessianTraceMonitor LimitMonitor ManifoldDistanceMonitor "
+    "SpectrumMonitor",
+    "integrations.tracker": "Tracker",
+    "linalg.lanczos": "Eigenpairs",
+    "losses": "CustomLoss",
+    "manifold": "AssumptionError Diagnosis Distance Manifold",
+    "noise": "CovarianceNoise IsotropicNoise LabelNoise",
+    "objective": "Objective PeerFailedError",
+    "optim": "NoisyOptimizer TracePenalty",
 }
+_HOMES = {name: home for home, names in _NAMES_IN.items() for name in names.split()}
 
 
 def __getattr__(name: str) -> Any:

@@ -28,8 +28,8 @@ LAYERS = [
     "per_example",
     "objective",
     "linalg",
-    "noise",
     "losses",
+    "noise",
     "stored",
     "support",
 ]

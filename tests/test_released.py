@@ -30,6 +30,8 @@ DIGESTS = {
     "checkpoint_v1.ckpt": "207b777a343ea693",
     "hyperparameters_v1.ckpt": "e3ac78088253c9fd",
     "interface_v1.json": "11ca531d0639d1d6",
+    "limit_adam_v2.pt": "b55bd0a1068731be",
+    "limit_v1.pt": "fa0ade437e1d5d07",
     "objects_v1.pt": "b134320e7c5f160a",
     "objects_v2.pt": "2cdd733e29449ab4",
     "objects_v2b.pt": "3d2b88e914a3e7d4",
@@ -205,7 +207,17 @@ def test_the_state_of_a_tracker_loads():
     state = torch.load(FIXTURES / "tracker_v1.pt", weights_only=True)
     tracker = tracked(*parts(), ln.HessianTraceMonitor(), ln.LimitMonitor())
     tracker.load_state_dict(state)
-    assert repr(tracker.state_dict()) == repr(state)
+    upgraded = tracker.state_dict()
+    assert (
+        upgraded["step"] == state["step"]
+        and upgraded["monitors"].keys() == state["monitors"].keys()
+    )
+    for name, old in state["monitors"].items():
+        new = upgraded["monitors"][name]
+        for key in old.keys() - {"version", "stretches"}:
+            assert repr(new[key]) == repr(old[key])
+        for now, then in zip(new.get("stretches", []), old.get("stretches", []), strict=True):
+            assert {key: now[key] for key in then} == then
 
 
 @pytest.mark.usefixtures("float64")

@@ -18,7 +18,7 @@ from .interception import (
     perturb_stand_in,
     rank_losses,
 )
-from .laws import Law, Levels, Signs, widened
+from .laws import Law, Signs, widened
 from .reuse import REUSED, UNCHECKED, TargetUses
 from .roots import DiagonalRoot, Root, SoftmaxRoot, WideSoftmaxRoot
 from .targets import check_values, law_of
@@ -32,7 +32,6 @@ __all__ = [
     "DiagonalRoot",
     "LabelPolicy",
     "Law",
-    "Levels",
     "LossCall",
     "LossInterceptor",
     "Root",

@@ -22,10 +22,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from ..noise import LabelNoise
 from ..support.internals import version
 from ..support.randomness import signs
 from ..support.validation import validating
-from .laws import Law, Levels, may_rule_out, possible_classes, widened
+from .laws import Law, may_rule_out, possible_classes, widened
 from .roots import Root
 from .targets import check_values
 
@@ -61,7 +62,7 @@ class LossCall(ABC):
         self.target: Tensor = args[1]
         self.function = function
         self.options: dict[str, Any] = kwargs
-        self.noise: Levels | None = None
+        self.noise: LabelNoise | None = None
         self.memory: dict[Hashable, Any] = {}  # what checks have shown on earlier batches
 
     # What was called, and on what.
@@ -190,10 +191,10 @@ class LossCall(ABC):
     # Its labels under noise.
 
     @abstractmethod
-    def law(self, noise: Levels) -> Law:
+    def law(self, noise: LabelNoise) -> Law:
         """What this noise makes of the target."""
 
-    def check(self, noise: Levels) -> None:
+    def check(self, noise: LabelNoise) -> None:
         """Raise if the values of the target do not suit the noise."""
         check_values(self.law(noise))
 
@@ -201,7 +202,7 @@ class LossCall(ABC):
         """The loss on a target from the ``law``."""
         return self.with_target(target)
 
-    def can_average(self, noise: Levels) -> bool:
+    def can_average(self, noise: LabelNoise) -> bool:
         """Whether ``expected`` would be right under this noise."""
         return True
 
@@ -219,7 +220,7 @@ class LossCall(ABC):
     def root(self, scale: Tensor, outputs: Tensor) -> Root:
         """The root of the Hessian of ``Σ scale · terms``, at these values of the outputs."""
 
-    def take_noise(self, noise: Levels, drawn: Tensor) -> None:
+    def take_noise(self, noise: LabelNoise, drawn: Tensor) -> None:
         """Training has used the target ``drawn``, and the ``probes`` are to follow its noise."""
         self.noise = noise
 

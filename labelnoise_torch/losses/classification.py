@@ -19,10 +19,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..noise import LabelNoise
 from ..support.randomness import signs
 from ..support.rounding import rounding
 from .call import LossCall
-from .laws import Bits, Classes, Law, Levels, Rows, is_certain, widened, widest
+from .laws import Bits, Classes, Law, Rows, is_certain, widened, widest
 from .roots import DiagonalRoot, Root, SoftmaxRoot
 from .targets import ONE_HOT, sums_to_one
 
@@ -159,13 +160,13 @@ class CrossEntropy(LossCall):
             return self._counted.sum()
         return (self._expected_rows() * weight.detach()).sum()
 
-    def law(self, noise: Levels) -> Law:
+    def law(self, noise: LabelNoise) -> Law:
         target, flip = self.target, noise.flip or 0.0
         if self._is_soft:
             return Rows(target, flip, min(1, target.dim() - 1), self._possible)
         return Classes(target, flip, self._classes, self._ignore_index, self._possible)
 
-    def check(self, noise: Levels) -> None:
+    def check(self, noise: LabelNoise) -> None:
         """torch itself tells rows from indices, by their shape."""
 
     def _noisy(self, options: dict) -> dict:
@@ -408,7 +409,7 @@ class KlDivergence(CrossEntropy):
             return super().lack_of_root
         return "The classes of a kl_div have weights of their own. Write it as a CustomLoss."
 
-    def check(self, noise: Levels) -> None:
+    def check(self, noise: LabelNoise) -> None:
         if not sums_to_one(self._probabilities, self._axis):
             raise ValueError(
                 "flip= moves probability between classes, but the target of this kl_div does not "
@@ -416,7 +417,7 @@ class KlDivergence(CrossEntropy):
                 "that are noisy with optimizer.perturb(target)."
             )
 
-    def law(self, noise: Levels) -> Law:
+    def law(self, noise: LabelNoise) -> Law:
         if not self.target.is_floating_point():
             raise ValueError(ONE_HOT)
         target = torch.atleast_1d(self.target.expand(self.term_shape))
@@ -475,10 +476,10 @@ class BinaryCrossEntropy(LossCall):
         target, weight = torch.atleast_1d(self._expected_target), self._option("weight")
         return weight * self._option("pos_weight") * target, weight * (1 - target)
 
-    def law(self, noise: Levels) -> Law:
+    def law(self, noise: LabelNoise) -> Law:
         return self._bits(self.target, noise.flip or 0.0)
 
-    def check(self, noise: Levels) -> None:
+    def check(self, noise: LabelNoise) -> None:
         """A target outside [0, 1] marks a term that the caller masks."""
 
     def expected(self) -> Tensor:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
+from ..noise import LabelNoise
 from ..support.failures import Attempt, users_code
 from ..support.randomness import generator_for, normal, signs
 from ..support.rounding import is_rounding
@@ -29,7 +30,6 @@ from .laws import (
     Bits,
     Classes,
     Law,
-    Levels,
     Rows,
     is_certain,
     possible_classes,
@@ -159,7 +159,7 @@ class CustomCall(AutodiffCall):
         find = partial(padding_of, self.terms, widened(self.input.detach()), self.target, classes)
         return self.remembered(("padding", self._code, classes), find)
 
-    def law(self, noise: Levels) -> Law:
+    def law(self, noise: LabelNoise) -> Law:
         output, target, flip = self.input.shape, self.target, noise.flip or 0.0
         if self._loss.labels != "classes":
             held = within([(PADDING, PADDING), *self._padding()], target)
@@ -217,7 +217,7 @@ class CustomCall(AutodiffCall):
         masks = self.remembered(("masks", self._code), lambda: not possible().all())
         return possible() if masks else None
 
-    def check(self, noise: Levels) -> None:
+    def check(self, noise: LabelNoise) -> None:
         law = self.law(noise)
         if isinstance(law, Bits):
             law = Bits(self.target.masked_fill(within(self._padding(), self.target), 0), law.level)
@@ -231,7 +231,7 @@ class CustomCall(AutodiffCall):
         is_real = self.level_name == "std"
         return self.terms(widened(self.input) if is_real else self.input, target).mean()
 
-    def can_average(self, noise: Levels) -> bool:
+    def can_average(self, noise: LabelNoise) -> bool:
         law = self.law(noise)
         shapes = self.input.shape[1:], self.target.shape[1:], len(self.input) > 1
         key = "outcomes", self._code, *shapes, len(law.chances)
@@ -338,7 +338,7 @@ class CustomCall(AutodiffCall):
                     return blocks
         return None
 
-    def take_noise(self, noise: Levels, drawn: Tensor) -> None:
+    def take_noise(self, noise: LabelNoise, drawn: Tensor) -> None:
         """The curvature on the drawn labels has the right mean, and costs one evaluation."""
         self.retarget(drawn)
 

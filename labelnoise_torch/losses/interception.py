@@ -40,12 +40,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from ..noise import LabelNoise
 from ..support.internals import is_checkpointed
 from ..support.intrusions import weight_of_l1_loss
 from .call import LossCall
 from .classification import BinaryCrossEntropy, CrossEntropy, KlDivergence, LinearCrossEntropy
 from .custom import CustomCall, custom_loss
-from .laws import Levels
 from .regression import GaussianNll, Huber, SquaredError
 from .reuse import TargetUses
 
@@ -96,7 +96,7 @@ class LossHistory(Protocol):
     primary_levels: frozenset[str]  # of "std" and "flip", those that go to a primary loss
 
 
-def gets_noise(call: LossCall, noise: Levels, history: LossHistory) -> bool:
+def gets_noise(call: LossCall, noise: LabelNoise, history: LossHistory) -> bool:
     """The three rules above, for a call that is trained on."""
     if history.calls_perturb or not getattr(noise, call.level_name):
         return False
@@ -120,7 +120,7 @@ class LabelPolicy:
     # How the user gets a noisy loss out of activation checkpointing.
     checkpointing_advice = "Compute the loss outside the checkpointed part."
 
-    def __init__(self, noise: Levels | None = None, history: LossHistory | None = None) -> None:
+    def __init__(self, noise: LabelNoise | None = None, history: LossHistory | None = None) -> None:
         self.noise, self.history = noise, history
         self.uses: TargetUses | None = None
 
@@ -132,13 +132,13 @@ class LabelPolicy:
         self.refuse_checkpointing()
         return self.noisy_loss(call, noise)
 
-    def noise_for(self, call: LossCall) -> Levels | None:
+    def noise_for(self, call: LossCall) -> LabelNoise | None:
         """The noise that a call gets, which is trained on, or ``None``."""
         if self.noise is None or self.history is None:
             return None
         return self.noise if gets_noise(call, self.noise, self.history) else None
 
-    def noisy_loss(self, call: LossCall, noise: Any) -> Tensor:
+    def noisy_loss(self, call: LossCall, noise: LabelNoise) -> Tensor:
         """The result of a call that gets this ``noise``."""
         raise NotImplementedError
 

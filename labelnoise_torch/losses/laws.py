@@ -15,11 +15,11 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Hashable
 from functools import cached_property
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from ..noise import LabelNoise
 from ..support.randomness import generator_for, normal, signs
 
 # For so few labels, a Python loop is quicker than starting eight tensor operations.
@@ -37,17 +37,6 @@ _WIDE = torch.float32, torch.float64
 # Gauss-Hermite nodes do. Beyond seven deviations lies less than 1e-11 of the law.
 GAUSSIAN_STEP = 0.25
 _GAUSSIAN_NODES = (torch.arange(-28, 28, dtype=torch.float64, device="cpu") + 0.5) * GAUSSIAN_STEP
-
-
-class Levels(Protocol):
-    """The fields of ``LabelNoise``, which lies on the floor above."""
-
-    @property
-    def std(self) -> float | None: ...
-    @property
-    def flip(self) -> float | None: ...
-    @property
-    def distribution(self) -> str: ...
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -476,5 +465,5 @@ class Gaussian(Signs):
         return self.at(self._uniform())
 
 
-def real_law(target: Tensor, noise: Levels, held: Tensor | None = None) -> Signs:
+def real_law(target: Tensor, noise: LabelNoise, held: Tensor | None = None) -> Signs:
     return (Gaussian if noise.distribution == "gaussian" else Signs)(target, noise.std or 0.0, held)

@@ -16,9 +16,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..noise import LabelNoise
 from .autodiff import AutodiffCall
 from .call import LossCall
-from .laws import Gaussian, Law, Levels, real_law, widened
+from .laws import Gaussian, Law, real_law, widened
 from .roots import Blocks, DiagonalRoot, Root
 
 
@@ -27,7 +28,7 @@ class _Regression(LossCall):
 
     level_name = "std"
 
-    def law(self, noise: Levels) -> Law:
+    def law(self, noise: LabelNoise) -> Law:
         return real_law(self.target, noise)
 
     def on_noisy(self, target: Tensor) -> Tensor:

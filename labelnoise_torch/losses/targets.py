@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..noise import LabelNoise
 from ..support.failures import Attempt
 from ..support.randomness import generator_for
 from .checks import slope
@@ -23,7 +24,6 @@ from .laws import (
     Bits,
     Classes,
     Law,
-    Levels,
     Rows,
     is_certain,
     possible_classes,
@@ -44,7 +44,7 @@ _COMPARING = COMPARISONS | {"isin", "isclose"}
 _MOST_MARKS = 8  # in one comparison; more are data
 
 
-def law_of(target: Tensor, classes: int | None, logits: Tensor | None, noise: Levels) -> Law:
+def law_of(target: Tensor, classes: int | None, logits: Tensor | None, noise: LabelNoise) -> Law:
     """The law that ``optimizer.perturb(target, classes, logits=logits)`` draws from."""
     is_index = not target.is_floating_point() and target.dtype != torch.bool
     if classes is None and noise.std is not None and (noise.flip is None or not is_index):

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from ..objective import BatchIndex, as_batches, batch_size, is_one_share, known_length
 from ..support.failures import users_code
-from ..support.nested import leaves, mapped, tensors_in
+from ..support.nested import kind_of, leaves, mapped, tensors_in
 from ..support.randomness import borrowed_global_state, rewound_generators
 from .run import Run
 
@@ -305,12 +305,6 @@ def with_own_objects(batch: Any) -> Any:
         return mapped(batch, _CUSTOM_OBJECT, copy.deepcopy)
 
 
-def _kind(test: Callable[[Any], bool]) -> type:
-    """A class whose instances are the values that pass ``test``: the walkers select by class."""
-    meta = type("Meta", (type,), {"__instancecheck__": lambda _, value: test(value)})
-    return meta("Kind", (), {})
-
-
 def _is_custom_object(value: Any) -> bool:
     is_walked = isinstance(value, Tensor | Mapping | list | tuple) or is_dataclass(value)
     return not is_walked and (hasattr(value, "__dict__") or isinstance(value, np.ndarray))
@@ -321,7 +315,7 @@ def _is_column(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(v, str | int | float) for v in value)
 
 
-_CUSTOM_OBJECT, _COLUMN = _kind(_is_custom_object), _kind(_is_column)
+_CUSTOM_OBJECT, _COLUMN = kind_of(_is_custom_object), kind_of(_is_column)
 
 
 def _has_sorted_labels(batch: Any) -> bool:

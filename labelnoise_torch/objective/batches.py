@@ -25,7 +25,7 @@ from torch.utils.data import (
 )
 
 from ..support.failures import users_code
-from ..support.nested import leaves, mapped
+from ..support.nested import kind_of, leaves, mapped
 from ..support.randomness import borrowed_global_state, generator_for
 from ..support.validation import base_named
 
@@ -33,15 +33,8 @@ EMPTY = "data is empty, or all its labels are ignored. Pass at least one labelle
 # Two shuffles of a few examples can agree by chance.
 _EPOCHS_WATCHED, _DRAWS_WATCHED = 12, 3
 _COUNTS_OF_RANKS = ("num_replicas", "num_processes")  # as torch and Accelerate name it
-
-
-class _MovableType(type):
-    def __instancecheck__(cls, value: Any) -> bool:
-        return callable(getattr(value, "to", None)) and not isinstance(value, Mapping)
-
-
-class _Movable(metaclass=_MovableType):
-    """A tensor, or a batch object with a ``to`` method of its own."""
+# A tensor, or a batch object with a ``to`` method of its own.
+_MOVABLE = kind_of(lambda v: callable(getattr(v, "to", None)) and not isinstance(v, Mapping))
 
 
 class BatchIndex(int):
@@ -51,7 +44,7 @@ class BatchIndex(int):
 def prepared(batch: Any, like: Tensor) -> Any:
     """A private copy of the batch, which a loss may change in place, on the device of ``like``."""
     with users_code:
-        return mapped(batch, _Movable, lambda value: _private_copy(value, like))
+        return mapped(batch, _MOVABLE, lambda value: _private_copy(value, like))
 
 
 def _private_copy(value: Any, like: Tensor) -> Any:
@@ -102,7 +95,7 @@ def take(batch: Any, examples: Tensor) -> Any:
         return piece.requires_grad_(value.is_leaf and value.requires_grad)
 
     with users_code:
-        return mapped(batch, _Movable, cut)
+        return mapped(batch, _MOVABLE, cut)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -23,7 +23,6 @@ from ..losses import (
     KNOWN_LOSSES,
     LabelPolicy,
     Law,
-    Levels,
     LossCall,
     LossInterceptor,
     Signs,
@@ -289,7 +288,7 @@ class AveragedLabels(Labels):
         """The labels that ``perturb`` returns: the clean ones, in the dtype of a draw."""
         return widened(law.target) if isinstance(law, Signs) else law.target
 
-    def noise_for(self, call: LossCall) -> Levels | None:
+    def noise_for(self, call: LossCall) -> LabelNoise | None:
         """This also notes which draw the call has."""
         if super().noise_for(call) is not None:
             self.laws.append(call.law(self.noise))
@@ -310,7 +309,7 @@ class AveragedLabels(Labels):
     def _has_level(self, call: LossCall) -> bool:
         return bool(getattr(self.noise, call.level_name))
 
-    def noisy_loss(self, call: LossCall, noise: Levels) -> Tensor:
+    def noisy_loss(self, call: LossCall, noise: LabelNoise) -> Tensor:
         call.noise = noise
         if not call.can_average(noise):
             call.noise, self.is_complete = None, False
@@ -361,7 +360,7 @@ class GivenLabels(Labels):
     def perturb(self, target: Tensor, classes: int | None, logits: Tensor | None) -> Tensor:
         return self._next() if law_of(target, classes, logits, self.noise).level else target
 
-    def noisy_loss(self, call: LossCall, noise: Levels) -> Tensor:
+    def noisy_loss(self, call: LossCall, noise: LabelNoise) -> Tensor:
         target = self._next()
         _batch_like(call, target)
         return super().clean_loss(call) if call.has_no_terms else call.on_noisy(target)

@@ -30,6 +30,7 @@ STORED_CLASSES = {
     "diffusion.geometry": "Diagnosis",
     "diffusion.krylov": "Distance",
     "diffusion.landscape": "AssumptionError",
+    "diffusion.step_rule": "Group",
     "diffusion.trajectory": "Trajectory",
     "integrations.callbacks": _MONITORS,
     "linalg.lanczos": "Eigenpairs",

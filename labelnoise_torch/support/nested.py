@@ -37,6 +37,12 @@ def mapped(value: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
     return apply_to_collection(value, kind, function, allow_frozen=True)
 
 
+def kind_of(test: Callable[[Any], bool]) -> type:
+    """For ``leaves`` and ``mapped``: a class whose instances are the values that pass ``test``."""
+    meta = type("Meta", (type,), {"__instancecheck__": lambda _, value: test(value)})
+    return meta("Kind", (), {})
+
+
 def value_sources(name: str, args: tuple, options: dict) -> list[Tensor]:
     """The arguments of a torch function whose values, and not only shapes, go into its result."""
     if name.endswith("_like") or name.startswith("new_"):

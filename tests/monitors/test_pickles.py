@@ -16,7 +16,7 @@ from ..watching import TRACE, true_trace, watched
 from .pickling import stored_in_a_run
 from .small import Classifier, exact, rough
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 COPIES = pytest.mark.parametrize(
     "copied",
     [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))],
