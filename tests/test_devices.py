@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import labelnoise_torch as ln
 from labelnoise_torch.objective.ranks import Ranks
 from labelnoise_torch.optim import streams
-from labelnoise_torch.support.kernels import differentiable_kernels
+from labelnoise_torch.support.devices import differentiable_kernels
 from labelnoise_torch.support.randomness import borrowed_global_state
 
 from .language import language_trainer, logged

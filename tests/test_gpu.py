@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import labelnoise_torch as ln
-from labelnoise_torch.curvature.trace import shortcuts
-from labelnoise_torch.manifold import geometry
+from labelnoise_torch.accelerators import shortcuts
 
 from .curvature.zoo import FAST, POOLED, ZOO, build, cross_entropy
 from .optim.penalty.test_settings import SHARE, Product, batches
@@ -36,9 +35,10 @@ def test_curvature(name, monkeypatch):
     assert torch.equal(state, torch.cuda.get_rng_state())
 
 
-@pytest.mark.parametrize("dense", [2**21, 0])
-def test_limit(monkeypatch, dense):
-    monkeypatch.setattr(geometry, "DENSE_JACOBIAN", dense)
+@pytest.mark.parametrize("is_large", [False, True])
+def test_limit(as_if_large, is_large):
+    if is_large:
+        as_if_large()
     model, data = fitted_regressor()
 
     def limit(model, noise):
@@ -102,10 +102,11 @@ def test_size_of_the_penalty(precision):
     assert steps and module.net[0].weight.item() == pytest.approx((1 - SHARE) ** steps, rel=0.02)
 
 
-@pytest.mark.parametrize("dense", [2**21, 0])
+@pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("probes", [1, 16])
-def test_limit_of_adam(monkeypatch, dense, probes):
-    monkeypatch.setattr(geometry, "DENSE_JACOBIAN", dense)
+def test_limit_of_adam(as_if_large, is_large, probes):
+    if is_large:
+        as_if_large()
     model, data = mlp(5, 24, 3), (torch.randn(18, 5), torch.arange(18) % 3)
     fit_to_zero(model, lambda: F.cross_entropy(model(data[0]), data[1], label_smoothing=0.3))
 

@@ -14,10 +14,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..objective import BatchLoss, PointLoss, Ranks, batch_size, take
+from ..objective import BatchLoss, PointLoss, Ranks, batch_size
 from ..per_example import WATCHED_PROBES, Layout, Separation, Signs, separate
 from ..support import randomness
-from ..support.failures import Attempt, users_code
 from ..support.graph import backward, filled
 from ..support.internals import output_shape
 from ..support.rounding import SAME_VALUE
@@ -180,11 +179,8 @@ def hard_sites(
     def picked(tensor: Tensor) -> Tensor:
         return layout.arrange(tensor.detach())[members].flatten(0, 1)
 
-    with Attempt(ValueError) as attempt:  # not every batch can be cut, nor every piece measured
-        with users_code:
-            data = take(batch.batch, members)
-        copied = loss.evaluate(data, batch.index)
-    if attempt.error or len(copied.outputs) != len(batch.outputs):
+    copied = loss.on_examples(batch, members)
+    if copied is None or len(copied.outputs) != len(batch.outputs):
         return None
     for found, expected in zip(copied.outputs, map(picked, batch.outputs), strict=True):
         if found.shape != expected.shape:

@@ -12,7 +12,7 @@ share. But the total needs only the first:
 
 import math
 import weakref
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from ..objective import CheckCache
+from ..objective import Check, CheckCache
 from ..per_example import CHANGED_FIELD_ERRORS, dots
 from ..support.failures import Attempt
 from ..support.graph import Graph, backward, kind, kinds
@@ -31,6 +31,8 @@ from ..support.randomness import generator_for, signs
 from ..support.rounding import SAME_DERIVATIVE
 from .second_order import Chain, ClosedForm, closed_form, find_chains
 
+_CHAIN = Check[bool]("a chain agrees with autograd")
+_FORM = Check[bool]("a closed form agrees with autograd")
 # Below this many numbers in the largest layer's output, a hook costs more than it saves.
 _SMALLEST = 2048
 # Operations that are left to autograd, and whose term of a half pass is known all the same.
@@ -109,26 +111,22 @@ class Shortcuts:
         self._forms: dict[Node, ClosedForm] = {}
         self._watched: list[Node] = []
         with Attempt(*CHANGED_FIELD_ERRORS):
-            self._find(graph, kept, checks.rules)
+            self._find(graph, kept, checks)
 
-    def _find(self, graph: Graph, kept: Collection[Node], passed: dict[Hashable, bool]) -> None:
+    def _find(self, graph: Graph, kept: Collection[Node], checks: CheckCache) -> None:
         """Each variant is checked once, and a closed form where it is smallest."""
         sizes = {node: math.prod(output_shape(node)) for node in graph.inputs if graph.inputs[node]}
         if max(sizes.values(), default=0) < _SMALLEST:
             return
         self._watched = [n for n in graph.inputs if kind(n) in _UNARY or kind(n) in _PRODUCTS]
         for chain in find_chains(graph, kept):
-            if chain.form.variant not in passed:
-                passed[chain.form.variant] = _check_chain(chain)
-            if passed[chain.form.variant]:
+            if checks.verdict(_CHAIN, partial(_check_chain, chain), chain.form.variant):
                 self._chains.append(chain)
         forms = {}
         for node in sorted(sizes, key=sizes.__getitem__):
             if graph.inputs[node][0] is not None and (form := closed_form(node)):
-                variant = "second order", kind(node), form.variant
-                if variant not in passed:
-                    passed[variant] = _check_form(node, form)
-                if passed[variant]:
+                variant = kind(node), form.variant
+                if checks.verdict(_FORM, partial(_check_form, node, form), variant):
                     forms[node] = form
         self._forms = forms
 

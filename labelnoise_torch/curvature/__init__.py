@@ -6,24 +6,3 @@ from .root_diagonal import FEWEST_GROUPS, UnavailableError, root_diagonal
 from .spectrum import SpectralDensity, spectral_density, top_eigenpairs, top_eigenvalues
 from .trace import Estimate, Request, hessian_trace, trace_within
 from .trace_parts import NORMS, PARTS, TRUSTED_COUNT
-
-__all__ = [
-    "FEWEST_GROUPS",
-    "NORMS",
-    "PARTS",
-    "TRUSTED_COUNT",
-    "Diagonal",
-    "Estimate",
-    "Request",
-    "SpectralDensity",
-    "UnavailableError",
-    "WhitenedJacobian",
-    "gauss_newton",
-    "hessian_diagonal",
-    "hessian_trace",
-    "root_diagonal",
-    "spectral_density",
-    "top_eigenpairs",
-    "top_eigenvalues",
-    "trace_within",
-]

@@ -9,18 +9,3 @@ from .label_noise import examples_in
 from .limit import FLOW_STEPS, LimitingDiffusion, Training, simulate
 from .step_rule import Group, StepRule, places_in, read_groups, read_moments
 from .trajectory import Trajectory
-
-__all__ = [
-    "FLOW_STEPS",
-    "Drift",
-    "Group",
-    "LimitingDiffusion",
-    "StepRule",
-    "Training",
-    "Trajectory",
-    "examples_in",
-    "places_in",
-    "read_groups",
-    "read_moments",
-    "simulate",
-]

@@ -25,8 +25,7 @@ from ..manifold import (
     ResidualFrame,
     lyapunov_third,
 )
-from ..objective import BatchLoss, PointLoss, batch_size, take
-from ..support.failures import Attempt
+from ..objective import BatchLoss, PointLoss, batch_size
 from ..support.memory import require
 from ..support.rounding import epsilon
 from .drift import Dynamics, PointFunction
@@ -213,10 +212,12 @@ def _sparse_columns(blocks: Tensor, start: int) -> tuple[Tensor, Tensor]:
     return blocks.mT[kept], places.expand_as(blocks.mT)[kept]
 
 
-def _taken_twice(loss: PointLoss, batch: BatchLoss) -> BatchLoss:
-    """The loss on every example twice over, if the batch has them along its first dimension."""
+def _call_on_doubled(loss: PointLoss, batch: BatchLoss) -> LossCall | None:
+    """The first loss call on every example twice over, or ``None`` if the batch does not have its
+    examples along its first dimension."""
     examples = torch.arange(batch_size(batch.batch), device="cpu").repeat(2)
-    return loss.evaluate(take(batch.batch, examples), batch.index)
+    doubled = loss.on_examples(batch, examples)
+    return doubled.convex_calls[0] if doubled and doubled.convex_calls else None
 
 
 def examples_in(loss: PointLoss, batch: BatchLoss) -> int:
@@ -234,10 +235,9 @@ def examples_in(loss: PointLoss, batch: BatchLoss) -> int:
         return labels
     if len(call.outputs) == rows:
         return rows
-    with Attempt(ValueError, FloatingPointError):  # its first dimension may be something else
-        doubled = _taken_twice(loss, batch).convex_calls
-        if doubled and doubled[0].outputs.numel() == 2 * call.outputs.numel():
-            return rows
+    doubled = _call_on_doubled(loss, batch)
+    if doubled is not None and doubled.outputs.numel() == 2 * call.outputs.numel():
+        return rows
     return len(call.outputs)
 
 
@@ -246,8 +246,13 @@ def _refuse_a_sum(loss: PointLoss, batch: BatchLoss, examples: int, wanted: floa
     call = batch.convex_calls[0]
     if call.reduction == "mean":
         return
-    scale = _taken_twice(loss, batch).convex_calls[0].scale
-    if scale.max() > _BETWEEN_MEAN_AND_SUM * call.scale.max():
+    doubled = _call_on_doubled(loss, batch)
+    if doubled is None:
+        raise AssumptionError(
+            f"The loss may sum over its batch of {examples}, which could not be checked, as it "
+            f"fails on other batches. Give the Objective batches of batch_size={wanted:g}."
+        )
+    if doubled.scale.max() > _BETWEEN_MEAN_AND_SUM * call.scale.max():
         raise AssumptionError(
             f"The loss sums over its batch, so its scale is that of batches of {examples}, but "
             f"batch_size={wanted:g}. Give the Objective batches of the size that training uses, "

@@ -18,8 +18,8 @@ from tqdm import tqdm
 from ..manifold import SOLVE_RTOL, Frame, Geometry, on_manifold_slack
 from ..noise import CovarianceNoise, IsotropicNoise, LabelNoise, Noise, active, check_noise
 from ..objective import Objective, ObjectiveSpec, own_noise, plain_spec_of, spec_of
+from ..support.devices import differentiable_kernels
 from ..support.failures import users_code
-from ..support.kernels import differentiable_kernels
 from ..support.memory import require
 from ..support.progress import progress
 from ..support.randomness import generator_for

@@ -32,7 +32,7 @@ from ..monitors import (
 from ..noise import Noise, check_noise, on_labels
 from ..objective import Ranks, Sink
 from ..optim import NoisyOptimizer, TracePenalty, check_penalty, noisy, run_in
-from ..support.patching import patch
+from ..support.intrusions import patch
 from ..support.randomness import resolve_seed
 from ..support.validation import base_named
 

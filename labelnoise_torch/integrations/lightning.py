@@ -28,7 +28,7 @@ from ..objective import (
     transfer_hook,
 )
 from ..optim import noisy_context
-from ..support.patching import patch, surround
+from ..support.intrusions import patch, surround
 from ..support.validation import base_named
 
 _PACKAGE = __name__.partition(".")[0]

@@ -22,33 +22,3 @@ from .laws import Law, Signs, widened
 from .reuse import REUSED, UNCHECKED, TargetUses
 from .roots import DiagonalRoot, Root, SoftmaxRoot, WideSoftmaxRoot
 from .targets import check_values, law_of
-
-__all__ = [
-    "KNOWN_LOSSES",
-    "REUSED",
-    "STAYS_CLEAN",
-    "UNCHECKED",
-    "CustomLoss",
-    "DiagonalRoot",
-    "LabelPolicy",
-    "Law",
-    "LossCall",
-    "LossInterceptor",
-    "Root",
-    "Signs",
-    "Smoothness",
-    "SoftmaxRoot",
-    "TargetUses",
-    "WideSoftmaxRoot",
-    "all_options",
-    "as_call",
-    "check_values",
-    "gets_noise",
-    "is_additive",
-    "is_affine",
-    "law_of",
-    "perturb_stand_in",
-    "rank_losses",
-    "smoothness",
-    "widened",
-]

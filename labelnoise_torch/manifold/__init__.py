@@ -20,25 +20,3 @@ from .frame import (
 from .geometry import SOLVE_RTOL, Geometry, on_manifold_slack
 from .linearisation import Linearisation
 from .manifold import Diagnosis, Manifold
-
-__all__ = [
-    "DISTANCES",
-    "ESCAPE",
-    "HALF_THE_DIGITS",
-    "SOLVE_RTOL",
-    "AssumptionError",
-    "Derivatives",
-    "Diagnosis",
-    "Distance",
-    "Frame",
-    "Geometry",
-    "Linearisation",
-    "Manifold",
-    "ResidualFrame",
-    "compensation",
-    "is_negligible",
-    "lyapunov_third",
-    "mixed_and_regularization",
-    "on_manifold_slack",
-    "weighted_third",
-]

@@ -21,9 +21,9 @@ from ..curvature import WhitenedJacobian
 from ..linalg.vectors import Product
 from ..losses import Root
 from ..objective import BatchLoss
-from ..per_example import ExampleJacobian, ExampleNorms, ExamplePasses, ExampleSquares, Factor
+from ..per_example import ExampleJacobian, ExampleNorms, ExamplePasses, ExampleSquares, GramFactor
+from ..support.devices import differentiable_kernels
 from ..support.graph import backward, flattened
-from ..support.kernels import differentiable_kernels
 from ..support.progress import progress
 from ..support.randomness import generator_for, normal, signs
 from ..support.rounding import epsilon
@@ -166,7 +166,7 @@ class Linearisation:
         pieces = None if scales is None else split(scales.to(self.dtype))
         matrix = self.x.new_zeros(derivatives.outputs, derivatives.outputs, dtype=dtype)
         while len(orders) < len(derivatives.residual.by_batch):
-            held, numbers = list[tuple[slice, dict[int, Factor]]](), 0
+            held, numbers = list[tuple[slice, dict[int, GramFactor]]](), 0
             for block in self._blocks(skipped=len(orders)):
                 passes = self._passes(ExampleJacobian, block)
                 if not passes.is_separable or passes.numbers_in_rows() > _HELD_NUMBERS:

@@ -15,22 +15,3 @@ from .monitor import Monitor, checked_monitors, load_states, states_of
 from .run import LoaderInfo, Run, RunLength, bare_model, bare_optimizer, describe_loader
 from .runner import MonitorRunner
 from .sample import checked_data
-
-__all__ = [
-    "HessianTraceMonitor",
-    "LimitMonitor",
-    "LoaderInfo",
-    "ManifoldDistanceMonitor",
-    "Monitor",
-    "MonitorRunner",
-    "Run",
-    "RunLength",
-    "SpectrumMonitor",
-    "bare_model",
-    "bare_optimizer",
-    "checked_data",
-    "checked_monitors",
-    "describe_loader",
-    "load_states",
-    "states_of",
-]

@@ -8,6 +8,9 @@ A check that fails leads to a fallback, which is slower and always right, or to 
     the loss is linear in its labels      averaging.py    run the loss on many sets of labels
     autograd's second derivative is right hessian.py      finite differences
     other batches give the same loss      rebatching.py   keep the batches as they are
+
+Other floors keep their verdicts here too: on the per-example rules, on whether examples interact,
+on the accelerators' closed forms, and on kinks.
 """
 
 from collections.abc import Callable, Hashable
@@ -52,12 +55,6 @@ class CheckCache:
     draws: int = 0  # of the labels, if the derivatives rest on a sample of them
     piece_size: int | None = None  # the examples that last fitted, if whole batches did not
 
-    # The verdicts of checks on other floors.
-    is_smooth: bool = False  # a search found no kink, and no operation is known to have one
-    # For each use of a per-example rule, whether it agreed with autograd.
-    rules: dict[Hashable, bool] = field(default_factory=dict)
-    # For each batch, the form of its graph and which examples were independent in it.
-    separations: dict[int, tuple[Hashable, Any]] = field(default_factory=dict)
     # For each loss call, what it has found out about itself.
     memories: dict[Hashable, dict[Hashable, Any]] = field(default_factory=dict)
 

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..support.kernels import differentiable_kernels
+from ..support.devices import differentiable_kernels
 from ..support.regions import Marked, regions_of
 from .batches import with_gradient
 from .isolation import Isolation, Reach, stand_in

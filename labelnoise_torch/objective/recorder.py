@@ -32,9 +32,9 @@ from ..losses import (
     widened,
 )
 from ..noise import LabelNoise
+from ..support.devices import SETTING_FOR
 from ..support.elementary import HIGHER_ORDER, SECOND_ORDER
 from ..support.internals import is_checkpointed, view_base
-from ..support.kernels import SETTING_FOR
 from ..support.nested import tensors_in, value_sources
 from .batch_loss import memory_estimate
 from .checks import CheckCache

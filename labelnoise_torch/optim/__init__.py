@@ -27,30 +27,3 @@ from .settings import (
 from .streams import is_distributed
 from .trainer import noisy_context
 from .wrapper import NoisyOptimizer
-
-__all__ = [
-    "NoisyOptimizer",
-    "NoisyRun",
-    "Preconditioner",
-    "TracePenalty",
-    "check_penalty",
-    "describe",
-    "group_limit",
-    "is_adaptive",
-    "is_distributed",
-    "is_preconditioned",
-    "is_sgd",
-    "is_sharded",
-    "is_storable",
-    "momentum_of",
-    "momentum_rate",
-    "nested",
-    "noisy",
-    "noisy_context",
-    "options_of",
-    "preconditioner_of",
-    "rebuild",
-    "run_in",
-    "second_moment",
-    "stability_limit",
-]

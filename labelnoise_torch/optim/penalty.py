@@ -26,6 +26,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..losses import KNOWN_LOSSES, LossCall, all_options, widened
 from ..per_example import rowwise_layers
+from ..support.devices import SETTING_FOR, plain_attention
 from ..support.elementary import WRITTEN_OUT
 from ..support.graph import Graph, backward
 from ..support.internals import (
@@ -36,7 +37,6 @@ from ..support.internals import (
     is_wanted,
     postpone_first_reduction,
 )
-from ..support.kernels import SETTING_FOR, plain_attention
 from ..support.randomness import mix
 from ..support.validation import base_named, count, non_negative
 from .gradients import is_fsdp1_shard, is_sharded, refuse_steps_in_backward

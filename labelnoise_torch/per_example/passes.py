@@ -28,7 +28,7 @@ from ..support.graph import backward, filled
 from ..support.internals import output_shape
 from ..support.randomness import signs
 from .factors import Layout, Use, Weight, chunks, squared_norms
-from .reductions import Factor, TiedUses, norms, squares, tied_norms, tied_squares
+from .reductions import GramFactor, TiedUses, norms, squares, tied_norms, tied_squares
 from .separation import Deltas, separate
 
 T = TypeVar("T")
@@ -285,7 +285,7 @@ class ExampleJacobian(ExamplePasses[Deltas]):
         rest = self._weights_and_rest()[1]
         return sum(self._sizes) * sum(self._leaves[place].numel() for place in rest)
 
-    def factors(self, scales: Sequence[Tensor] | None, dtype: torch.dtype) -> dict[int, Factor]:
+    def factors(self, scales: Sequence[Tensor] | None, dtype: torch.dtype) -> dict[int, GramFactor]:
         """Those of ``A diag(scales) Aᵀ``: one for each weight matrix, by its place, and one at −1
         for all other parameters. ``scales`` has a piece for each parameter."""
         weights, rest = self._weights_and_rest()
@@ -301,12 +301,12 @@ class ExampleJacobian(ExamplePasses[Deltas]):
         found = {}
         for place, weight in weights.items():
             own = None if scales is None else self._as_used(weight, place, scales[place]).to(dtype)
-            found[place] = Factor(torch.stack(columns.pop(place), 1), weight, own)
+            found[place] = GramFactor(torch.stack(columns.pop(place), 1), weight, own)
         if rest:
             others = torch.stack(rows, 1)
             if scales is not None:
                 others *= torch.cat([scales[place].flatten() for place in rest]).sqrt().to(dtype)
-            found[-1] = Factor(others)
+            found[-1] = GramFactor(others)
         return found
 
     def _reduce(self, deltas: Deltas, pooled: dict[int, Tensor]) -> Deltas:

@@ -182,7 +182,7 @@ def _merged_by_token(tokens: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
 # Gram blocks
 
 
-class Factor:
+class GramFactor:
     """Some columns of a batch's Jacobian, kept to be multiplied with those of another batch.
 
     The Jacobian has a row for each output of each example, so ``deltas`` has the shape
@@ -202,7 +202,7 @@ class Factor:
         self._inputs = inputs if self._is_table else inputs.to(deltas.dtype)
         self.numbers = inputs.numel() + deltas.numel()
 
-    def add_to(self, block: Tensor, other: "Factor") -> int:
+    def add_to(self, block: Tensor, other: "GramFactor") -> int:
         """Add the inner products of its rows with the other's to ``block``, and return the flops.
 
         Where the other is itself, only the lower triangle has to be right.
@@ -216,7 +216,7 @@ class Factor:
             return self._add_by_pairs(block, other)
         return self._add_by_gradients(block, other)
 
-    def _overlaps(self, other: "Factor", scales: Tensor | None) -> Tensor:
+    def _overlaps(self, other: "GramFactor", scales: Tensor | None) -> Tensor:
         """``aₜ·aₛ``, of shape ``(examples, positions, examples, positions)``."""
         left, right = self._inputs.flatten(0, 2), other._inputs.flatten(0, 2)
         if self._is_table:
@@ -225,7 +225,7 @@ class Factor:
             overlaps = (left if scales is None else left * scales) @ right.T
         return overlaps.view(len(self._inputs), -1, *other._inputs.shape[::2])
 
-    def _add_by_pairs(self, block: Tensor, other: "Factor") -> int:
+    def _add_by_pairs(self, block: Tensor, other: "GramFactor") -> int:
         left, right, input_scales = self._deltas[:, :, 0], other._deltas[:, :, 0], None
         if self._scales is not None:
             # Fitted in the logarithm, as the scales of Adam span many decades.
@@ -253,7 +253,7 @@ class Factor:
             gradients *= self._scales[:, rows].sqrt()
         return gradients.reshape(self._deltas.shape[:2].numel(), -1)
 
-    def _add_by_gradients(self, block: Tensor, other: "Factor") -> int:
+    def _add_by_gradients(self, block: Tensor, other: "GramFactor") -> int:
         groups, positions, fan_out = self._deltas.shape[2:]
         step, flops = max(1, _GRADIENT_NUMBERS // (len(block) * groups * self._inputs.shape[3])), 0
         for start in range(0, fan_out, step):

@@ -12,12 +12,13 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ..objective import BatchLoss, CheckCache, batch_size, leading_shape
+from ..objective import BatchLoss, Check, CheckCache, batch_size, leading_shape
 from ..support.failures import Attempt
 from ..support.graph import Graph, backward, kind, members
 from ..support.internals import Node
@@ -26,6 +27,8 @@ from ..support.rounding import SAME_DERIVATIVE
 from .factors import Layout, Matrix, Table, Use, squared_norms
 from .sites import CHANGED_FIELD_ERRORS, Site, check_rules, find_sites, sole_parameter
 
+# For each batch: the form of its graph, and which examples were independent in it.
+_SEPARATION = Check[tuple[Hashable, Any]]("the examples do not interact")
 # A site that proves to hold no examples uncovers the next, which then needs the check too.
 _ATTEMPTS = 3
 # The factors by which examples are scaled span five decades, which magnifies any leak between them.
@@ -105,8 +108,9 @@ def separate(
 
     def find() -> tuple[Separation, Deltas]:
         seed, form = generator.initial_seed(), _form(batch)
-        earlier = checks.separations if remember else {}
-        earlier_form, outcome = earlier.pop(batch.index, (None, None))
+        memory = checks if remember else CheckCache()
+        earlier_form, outcome = memory.known(_SEPARATION, batch.index) or (None, None)
+        memory.forget(_SEPARATION, batch.index)
         found = None
         if outcome is not None and earlier_form == form:
             found = _short_check(batch, cotangents, outcome, seed)
@@ -119,7 +123,7 @@ def separate(
             # A gate that is still at zero would have hidden whatever lies behind it.
             is_lasting = bool(flows and torch.stack(flows).all())
         if is_lasting:
-            earlier[batch.index] = form, outcome
+            memory.keep(_SEPARATION, (form, outcome), batch.index)
         if separation.pooled and batch_size(batch.batch) == 1:
             return _undivided(batch), {}
         return separation, deltas

@@ -15,13 +15,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ..objective import CheckCache
+from ..objective import Check, CheckCache
 from ..support.graph import BATCH_NORMS, SELECTING, Graph, backward, kind, kinds, members
 from ..support.internals import Node, UnreadableError, output_shape, saved
 from ..support.randomness import generator_for, signs
 from ..support.rounding import SAME_DERIVATIVE
 from .factors import Broadcast, Kernel, Layout, Matrix, Table, Use
 
+_RULE = Check[bool]("a per-example rule agrees with autograd")
 # What a rule raises if torch has dropped a field, or has given it another type or shape. The
 # fallback reads no fields, and the tests fail if a known layer takes it.
 CHANGED_FIELD_ERRORS = (
@@ -213,9 +214,7 @@ def check_rules(uses: Iterable[Use], checks: CheckCache, like: Tensor) -> bool:
         by_node[use.node].append(use)
     for own in sorted(by_node.values(), key=_size):
         variant = kind(own[0].node), *((use.slot, use.variant) for use in own)
-        if variant not in checks.rules:
-            checks.rules[variant] = _agree_with_autograd(own, like)
-        if not checks.rules[variant]:
+        if not checks.verdict(_RULE, partial(_agree_with_autograd, own, like), variant):
             return False
     return True
 

@@ -15,9 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .devices import without_cudnn
 from .graph import kind
 from .internals import fused_weight_norm
-from .kernels import without_cudnn
 
 
 def _standardised(input: Tensor, dims: Sequence[int], eps: float) -> Tensor:

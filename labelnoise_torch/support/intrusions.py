@@ -1,4 +1,4 @@
-"""The only code that patches torch or reads stack frames, and why nothing else would do.
+"""All code that patches another library or reads stack frames, and why nothing else would do.
 
 A patch lasts for one ``with`` block, and changes only the calls of the thread that is in it. The
 functions that read frames return what they found there, and never a frame.
@@ -8,9 +8,9 @@ import inspect
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import wraps
+from functools import partial, wraps
 from types import FrameType
 from typing import Any
 
@@ -70,6 +70,28 @@ def without_barriers() -> AbstractContextManager[None]:
     """Ranks replay a step at different times, so a barrier in it would hang. It takes no tensor,
     so no mode sees it."""
     return _diverting(torch.distributed, "barrier", lambda *_, **__: None)
+
+
+def patch(owner: Any, name: str, value: Any, undo: ExitStack) -> None:
+    """Replace an attribute of one Trainer's object, where its framework has no hook. Closing
+    ``undo`` leaves ``owner`` as it was, also where the name came from its class."""
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(vars(owner).pop, name, None)
+    setattr(owner, name, value)
+
+
+class _Around(partial):
+    """A copy or a pickle of its owner gets the plain method."""
+
+    def __reduce__(self) -> Any:
+        return partial, self.args
+
+
+def surround(owner: Any, name: str, around: Callable[..., Any], undo: ExitStack) -> None:
+    """Have calls of a method go to ``around(method, ...)``."""
+    patch(owner, name, _Around(around, getattr(owner, name)), undo)
 
 
 def _callers() -> Iterator[FrameType]:
