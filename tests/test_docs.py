@@ -31,6 +31,12 @@ def test_links_of_a_page(page):
         assert (page.parent / link).exists(), link
 
 
+def test_the_architecture_names_files_that_exist():
+    names = re.findall(r"`(\w+/[\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text("utf-8"))
+    folders = ROOT, ROOT / "labelnoise_torch"
+    assert names and not [n for n in names if not any((f / n).exists() for f in folders)]
+
+
 @pytest.mark.filterwarnings("error:.*Monitor. ")
 def test_language_model_example(tmp_path, monkeypatch, capsys):
     transformers, _ = pytest.importorskip("transformers"), pytest.importorskip("peft")

@@ -36,6 +36,9 @@ class _Network(nn.Module):
 class OLM:
     """``f(z) = z · (u² − v²)`` on ``n < d`` examples of a sparse linear map, with ``x = (u, v)``.
 
+    Label noise recovers a ``truth`` with ``κ`` non-zero entries from about ``κ ln d`` examples. The
+    linearised model cannot: its expected squared error stays above ``1 − n/d`` of the truth's.
+
     Args:
         examples: ``n``.
         dimensions: ``d``.
@@ -141,6 +144,8 @@ class OLM:
 
     def label_noise_flow(self, x: Tensor, time: float, c: float = 1.0) -> Tensor:
         """The exact limit for ``Σ = cH``, at a slow ``time``, from ``Φ(x)``.
+
+        It is ``Y(t) = Φ(Y(0) · exp(−2 c a t))``, where ``aⱼ`` is the mean square of input ``j``.
 
         Args:
             x: The parameters ``(u, v)``, flat.
