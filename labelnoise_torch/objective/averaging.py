@@ -142,6 +142,7 @@ class _NoisyBatch:
 
     @property
     def reach(self) -> float:
+        """The factor by which a term of a real draw may lie above or below its mean."""
         return max(_REACH, 2 / (self.noise.flip or 1))
 
     def is_finite(self) -> bool:
@@ -149,7 +150,7 @@ class _NoisyBatch:
         return value.requires_grad and bool((value + self.loss.gradient().norm()).isfinite())
 
     def gradient(self, value: Tensor) -> Tensor:
-        """That of any scalar which was computed from the weights at this point."""
+        """The gradient of any scalar that was computed from the weights at this point."""
         return AveragedLoss(value, self.loss, False).gradient()
 
     def on_labels(self, *targets: Tensor) -> BatchLoss:
@@ -184,14 +185,15 @@ class _NoisyBatch:
 
 
 def _or_else(default: T, check: Callable[[], T]) -> T:
-    """A check hands the loss what it, or torch, may reject, such as a mixture of two labels."""
+    """``check()``, or ``default`` if the loss or torch rejects what the check hands it, such as a
+    mixture of two labels."""
     with Attempt(ValueError, RuntimeError):
         return check()
     return default
 
 
 def _mean(batch: _NoisyBatch, route: _Route, group: int | None) -> Tensor:
-    """By route 3 or 4."""
+    """The mean of the loss over its labels, by route 3 or 4."""
     assert route.pace is not None
     if route.is_sampled:
         groups = range(GROUPS) if group is None else [group]
@@ -277,8 +279,8 @@ def _check_targets(batch: _NoisyBatch) -> None:
 def _holds_here_and_far_away(
     batch: _NoisyBatch, far_away: FarAway, check: Callable[[_NoisyBatch], bool]
 ) -> bool:
-    """A route is kept for other points, so it has to pass at a far one too, if the loss can be
-    evaluated there."""
+    """Whether the ``check`` passes here, and at a far point if the loss can be evaluated there.
+    Both are needed, as a route is kept for other points."""
     if not check(batch):
         return False
     with far_away() as run:
@@ -306,7 +308,7 @@ def _find_pace(batch: _NoisyBatch) -> _Pace:
 
 
 def _pace(is_vectorised: bool, numbers: int) -> _Pace:
-    """Where each further set of labels adds so many ``numbers`` to the graph."""
+    """How many sets of labels are affordable, if each adds so many ``numbers`` to the graph."""
 
     def affordable(budget: int, most: int) -> int:
         return max(min(budget // numbers, most if is_vectorised else _MOST_ONE_BY_ONE), _FEWEST)
@@ -316,7 +318,8 @@ def _pace(is_vectorised: bool, numbers: int) -> _Pace:
 
 
 def _is_linear_in_calls(batch: _NoisyBatch) -> bool:
-    """For route 1. Curvature alone would miss a ``max``, a clamp or a detached weight."""
+    """For route 1: whether the total follows the calls' results when they are scaled far up and
+    far down. Its curvature alone would miss a ``max``, a clamp or a detached weight."""
     factors = batch.reach, 1 / batch.reach
     return batch.has_noisy_calls and all(_follows_distortion(batch, each) for each in factors)
 
@@ -391,7 +394,7 @@ def _is_affine(batch: _NoisyBatch, pace: _Pace) -> tuple[bool, bool]:
 
 
 def _is_sum_over_labels(batch: _NoisyBatch, pace: _Pace) -> bool:
-    """For route 3."""
+    """For route 3: whether the loss is a sum of terms that each depend on one label."""
     losses = partial(batch.losses, pace)
     return _has_separate_terms(batch) and is_additive(losses, batch.gradient, batch.laws)
 
@@ -402,7 +405,9 @@ def _has_separate_terms(batch: _NoisyBatch) -> bool:
     if not batch.has_noisy_calls:
         return True
     low = 1 / batch.reach
-    one, other = (batch.altered(_Parted, held=low, others=each) for each in (low, batch.reach))
+    one, other = (
+        batch.altered(_ScaledByHalves, held=low, others=each) for each in (low, batch.reach)
+    )
     if one is None or other is None:
         return False
     slopes = zip(one[0].calls, one[0].sensitivities, other[0].sensitivities, strict=True)
@@ -414,7 +419,7 @@ def _has_separate_terms(batch: _NoisyBatch) -> bool:
     return True
 
 
-class _Parted(AveragedLabels):
+class _ScaledByHalves(AveragedLabels):
     """Scales every second term of the noisy calls by ``held``, and the rest by ``others``."""
 
     def __init__(

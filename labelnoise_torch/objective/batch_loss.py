@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -180,10 +180,10 @@ class BatchLoss:
                 counts.append(float(call.denominator))
             elif call is None and node in means:
                 counts.append(float(math.prod(output_shape(*node.next_functions[0]))))
-            elif self.terms_by_share == 0 if call is None else call.has_no_terms:
-                counts.append(0.0)  # and not the 1 to which the code may clamp its count
             else:
-                counts.append(_reciprocal(slope))
+                # An empty sum counts 0, and not the 1 to which the code may clamp its count.
+                is_empty = self.terms_by_share == 0 if call is None else call.has_no_terms
+                counts.append(0.0 if is_empty else _reciprocal(slope))
         return counts
 
     def _reductions(self, known: dict[Node, LossCall]) -> list[Node]:
@@ -278,46 +278,39 @@ class WouldNotFitError(torch.OutOfMemoryError):
     """An estimate says that the derivatives would not fit. Nothing has failed yet."""
 
 
-class MemoryEstimate:
-    """Stops a forward pass whose derivatives, up to this ``order``, would not fit in memory.
-
-    On a CPU, Linux kills a process that takes too much, and raises no error that could be caught.
-    """
-
-    def __init__(self, order: int) -> None:
-        self._peak = _PEAKS[order]
-
-    @cached_property
-    def _available(self) -> float:
-        return available_bytes()
-
-    def added(self, total: int, func: Any, args: tuple, result: Tensor) -> int:
-        """The bytes of a pass's activations, ``total`` so far, after one more torch call. Those
-        that checkpointing drops count too, as a second derivative holds them all at once."""
-        first = args[0] if args and isinstance(args[0], Tensor) else None
-        numbers = result.numel()
-        if func is F.scaled_dot_product_attention and len(args) > 1 and not result.is_nested:
-            numbers += _ATTENTION_MATRICES * math.prod(result.shape[:-1]) * args[1].shape[-2]
-        elif func is F.cross_entropy and first is not None:
-            numbers += first.numel()
-        if numbers <= _SMALL_RESULT or (
-            first is not None and view_base(first) is view_base(result)
-        ):
-            return total
-        total += numbers * result.element_size()
-        if (needed := self._peak * total) > _SURELY_FITS and needed > self._available:
-            raise WouldNotFitError(f"out of memory: {self._available / 2**30:,.1f} GiB are free")
-        return total
+def activation_bytes(func: Any, args: tuple, result: Tensor) -> int:
+    """What one torch call adds to the activations of a forward pass. Those that checkpointing
+    drops count too, as a second derivative holds them all at once."""
+    first = args[0] if args and isinstance(args[0], Tensor) else None
+    numbers = result.numel()
+    if func is F.scaled_dot_product_attention and len(args) > 1 and not result.is_nested:
+        numbers += _ATTENTION_MATRICES * math.prod(result.shape[:-1]) * args[1].shape[-2]
+    elif func is F.cross_entropy and first is not None:
+        numbers += first.numel()
+    if numbers <= _SMALL_RESULT or (first is not None and view_base(first) is view_base(result)):
+        return 0
+    return numbers * result.element_size()
 
 
-memory_estimate: ContextVar[MemoryEstimate | None] = ContextVar("memory_estimate", default=None)
+# Is given the bytes of a forward pass's activations so far, and raises if they are too many.
+memory_guard: ContextVar[Callable[[int], None] | None] = ContextVar("memory_guard", default=None)
 
 
 @contextmanager
 def estimating_memory(order: int | None) -> Iterator[None]:
-    """Inside, every evaluation is held to a ``MemoryEstimate``; with ``None``, to none."""
-    token = memory_estimate.set(None if order is None else MemoryEstimate(order))
+    """Inside, a forward pass is stopped if its derivatives, up to this ``order``, would not fit in
+    memory. With ``None``, none is.
+
+    On a CPU, Linux kills a process that takes too much, and raises no error that could be caught.
+    """
+    available = cache(available_bytes)
+
+    def guard(peak: float, activations: int) -> None:
+        if peak * activations > _SURELY_FITS and peak * activations > available():
+            raise WouldNotFitError(f"out of memory: {available() / 2**30:,.1f} GiB are free")
+
+    token = memory_guard.set(None if order is None else partial(guard, _PEAKS[order]))
     try:
         yield
     finally:
-        memory_estimate.reset(token)
+        memory_guard.reset(token)

@@ -9,6 +9,7 @@ import dataclasses
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence, Sized
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from ..support.failures import users_code
+from ..support.failures import Attempt, users_code
 from ..support.nested import kind_of, leaves, mapped
 from ..support.randomness import borrowed_global_state, generator_for
 from ..support.validation import base_named
@@ -98,6 +99,17 @@ def take(batch: Any, examples: Tensor) -> Any:
         return mapped(batch, _MOVABLE, cut)
 
 
+@contextmanager
+def on_guessed_batches(*expected: type[Exception]) -> Iterator[Attempt]:
+    """An ``Attempt`` to run the loss on batches from ``take`` or ``joined``, which it may reject.
+
+    torch's warning about targets of another size is dropped, as those batches are not the user's.
+    """
+    with warnings.catch_warnings(), Attempt(ValueError, *expected) as attempt:
+        warnings.filterwarnings("ignore", "Using a target size")
+        yield attempt
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pieces:
     """The batches of ``whole``, each cut evenly in pieces of at most ``size`` examples."""
@@ -106,6 +118,7 @@ class Pieces:
     size: int
 
     def of(self, batch: Any) -> Iterator[Any]:
+        """The pieces of one batch."""
         if (examples := batch_size(batch)) <= self.size:
             return iter([batch])
         parts = torch.arange(examples, device="cpu").tensor_split(-(-examples // self.size))
@@ -242,6 +255,7 @@ def _epoch(sampler: Any, dataset: Any, number: int) -> list[Any]:
 
 
 def _shuffles(sampler: Any, dataset: Any) -> bool:
+    """Whether its order changes from one epoch to another."""
     own = _copied(sampler, dataset)
     epochs = (list(map(str, _epoch(own, dataset, number))) for number in range(_EPOCHS_WATCHED))
     first = next(epochs)
@@ -306,7 +320,7 @@ def _iterates_as(value: Any, base: type[Iterable[Any]]) -> bool:
 
 
 def _everything(dataset: Sized, shuffled: bool) -> list[int]:
-    """Batch statistics need mixed batches: a data set may be sorted by class."""
+    """All indices. Batch statistics need them ``shuffled``, as data may be sorted by class."""
     if not shuffled:
         return list(range(len(dataset)))
     generator = generator_for(torch.device("cpu"), 0)
@@ -323,7 +337,7 @@ class _RepeatableLoader(DataLoader):
 
 
 def _repeatable(loader: DataLoader, batch_statistics: bool, is_share: bool) -> DataLoader:
-    """A twin with a fixed order and workers of its own, so a running epoch is not disturbed."""
+    """A copy with a fixed order and workers of its own, so a running epoch is not disturbed."""
     is_stream = isinstance(loader.dataset, IterableDataset)
     if not _iterates_as(loader, DataLoader):
         # A subclass does more than we could rebuild, so at most its order is replaced.

@@ -1,8 +1,8 @@
-"""Checks: tests of one inference about the user's code, each run once and then remembered.
+"""A check tests one inference about the user's code. It runs once, and its *verdict* is kept.
 
 A check that fails leads to a fallback, which is slower and always right, or to a refusal:
 
-    Inference                             Tested in       Fallback
+    Inference                             Checked in      Fallback
     a kind of module is dropout           modes.py        it stays in train mode
     a count gives each batch's weight     weights.py      measure the weights, or warn
     the loss is linear in its labels      averaging.py    run the loss on many sets of labels

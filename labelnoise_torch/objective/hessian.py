@@ -97,8 +97,8 @@ def _double_backward(loss: PointLoss, batch: BatchLoss) -> Product:
     gradients = backward([batch.value], leaves, create_graph=True)
 
     def product(v: Tensor) -> Tensor:
-        pairs = [(g, piece) for g, piece in zip(gradients, split(v), strict=True) if g is not None]
-        products = backward([g for g, _ in pairs], leaves, [piece for _, piece in pairs])
+        pairs = [(g, part) for g, part in zip(gradients, split(v), strict=True) if g is not None]
+        products = backward([g for g, _ in pairs], leaves, [part for _, part in pairs])
         return flattened(products, leaves)
 
     return product

@@ -88,7 +88,8 @@ class Isolation:
         self._reach, self._earlier = reach, earlier or {}
         self.snapshot = reach.snapshot()
         self.stand_ins: dict[int, Any] = {}
-        self.stale: dict[int, Tensor] = {}  # leaves behind the copies of tensors that had a graph
+        # For each tensor that had a graph from an earlier step, the leaf behind its stand-in.
+        self.stale: dict[int, Tensor] = {}
         self._is_on = self._is_fresh = False
 
     def __enter__(self) -> "Isolation":
@@ -107,7 +108,7 @@ class Isolation:
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
-        """For code whose changes have to last, such as a data set that counts its way on."""
+        """Pause it, for code whose changes have to last, such as a streaming data set."""
         if not self._is_on:
             yield
             return

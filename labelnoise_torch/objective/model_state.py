@@ -2,7 +2,7 @@
 
     x = cat(p.flatten() for p in parameters)        of shape (D,)
 
-While a model is held at ``x``, it has the pieces of ``x`` in place of those parameters, and
+While a model is held at ``x``, it has the slices of ``x`` in place of those parameters, and
 stand-ins for all its other state. ``torch.func.functional_call`` would not do: it leaves a
 submodule with two names holding plain tensors, and is wrong under activation checkpointing.
 """
@@ -54,7 +54,7 @@ class ModelState:
         self.modules = list(dict.fromkeys([*self.own_modules, *reach.snapshot().modules]))
         self._slots = [dict(module._parameters) for module in self.own_modules]
         self._is_recurrent = any(isinstance(module, nn.RNNBase) for module in self.modules)
-        self._borrowed = dict(earlier or {})  # also gathered values, and those of rank 0
+        self._values = dict(earlier or {})  # to use in place of the present ones
         self.training: Modes = frozenset()  # the modules that are measured in train mode
         self.statistics: Modes = frozenset()  # the norm layers among those
         if earlier is None:
@@ -68,19 +68,21 @@ class ModelState:
 
     def in_modes(self, training: Modes, norms: Collection[nn.Module] = ()) -> "ModelState":
         """The same state, to be measured with these modules in train mode."""
-        other = copy.copy(self)
-        other.training, other.statistics = training, training.intersection(norms)
-        return other
+        return self._replaced(training=training, statistics=training.intersection(norms))
 
     def with_values(self, values: Mapping[int, Tensor]) -> "ModelState":
         """The same state, with these values for the tensors that have such an ``id``."""
+        return self._replaced(_values={**self._values, **values})
+
+    def _replaced(self, **attributes: Any) -> "ModelState":
+        """Every derived state is made here. It shares the layout, whose search is slow."""
         other = copy.copy(self)
-        other._borrowed = {**self._borrowed, **values}
+        vars(other).update(attributes)
         return other
 
     def value_of(self, tensor: Tensor) -> Tensor:
         """The value with which one of the user's tensors is measured."""
-        return self._borrowed.get(id(tensor), tensor).detach().to(tensor.device)
+        return self._values.get(id(tensor), tensor).detach().to(tensor.device)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -107,7 +109,7 @@ class ModelState:
     def split(self, x: Tensor) -> list[Tensor]:
         """Views of a flat vector, one in the shape of each parameter."""
         pairs = zip(x.split_with_sizes(self.sizes), self.parameters, strict=True)
-        return [piece if p.dim() == 1 else piece.view(p.shape) for piece, p in pairs]
+        return [part if p.dim() == 1 else part.view(p.shape) for part, p in pairs]
 
     def named(self, shares: Tensor) -> dict[str, float]:
         """One number for each parameter, by its name."""
@@ -127,10 +129,8 @@ class ModelState:
         dtype = torch.promote_types(value.dtype, self.dtype)
         return value.detach().to(self.device, dtype, copy=True)
 
-    def as_on_first_rank(self, ranks: Ranks) -> "ModelState":
-        """Each rank has running statistics of its own. Those of rank 0 are the ones saved."""
-        if ranks.size == 1:
-            return self
+    def with_buffers_of_first(self, ranks: Ranks) -> "ModelState":
+        """The same state, with the values that rank 0 has in its floating-point buffers."""
         buffers = {
             id(buffer): buffer
             for module in self.own_modules
@@ -141,11 +141,9 @@ class ModelState:
             return self
         own = torch.cat([self.value_of(b).reshape(-1).to(self.device) for b in buffers.values()])
         shared = ranks.sum(own if ranks.index == 0 else torch.zeros_like(own))
-        pieces = shared.split([buffer.numel() for buffer in buffers.values()])
-        pairs = zip(buffers.items(), pieces, strict=True)
-        return self.with_values(
-            {key: piece.view(b.shape).to(b.device) for (key, b), piece in pairs}
-        )
+        parts = shared.split([buffer.numel() for buffer in buffers.values()])
+        pairs = zip(buffers.items(), parts, strict=True)
+        return self.with_values({key: part.view(b.shape).to(b.device) for (key, b), part in pairs})
 
     @contextmanager
     def holding(self, leaves: Sequence[Tensor], is_functional: bool) -> Iterator["HeldModel"]:
@@ -181,7 +179,7 @@ class HeldModel(Isolation):
     modes of the ``state``, and all their tensors are widened to the ``dtype`` of the leaves."""
 
     def __init__(self, state: ModelState, leaves: Sequence[Tensor], is_functional: bool) -> None:
-        super().__init__(state._reach, state._borrowed)
+        super().__init__(state._reach, state._values)
         self._state, self._is_functional, self.dtype = state, is_functional, leaves[0].dtype
         self._leaves = dict(zip(map(id, state.parameters), leaves, strict=True))
         self._fixed = {
@@ -222,7 +220,7 @@ class HeldModel(Isolation):
                 self.stand_ins[key] = own.as_strided(view.shape, view.stride(), offset)
 
     def unshare(self) -> None:
-        """The leaves are pieces of the point, which a layer that writes to its weight must not
+        """The leaves are slices of the point, which a layer that writes to its weight must not
         change. Few do, so they get memory of their own only now."""
         if not self._unshared and all(leaf.is_leaf for leaf in self._leaves.values()):
             self._unshared = [(p, p.data, p.data.clone()) for p in self._leaves.values()]
@@ -267,7 +265,8 @@ def is_held() -> bool:
 
 @contextmanager
 def _released() -> Iterator[None]:
-    """Inside a measurement, the model and all that it reaches are as the user left them."""
+    """Pause any measurement around this: the model and all that it reaches are as the user left
+    them."""
     held: AbstractContextManager[None] = outer.lifted() if (outer := _held.get()) else nullcontext()
     token = _held.set(None)
     try:

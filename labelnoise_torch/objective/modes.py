@@ -26,7 +26,7 @@ from ..support.internals import is_checkpointed
 from ..support.randomness import borrowed_global_state, global_mark
 from ..support.rounding import SAME_VALUE
 from ..support.validation import base_named
-from .batches import batch_size, take
+from .batches import batch_size, on_guessed_batches, take
 from .checks import Check, CheckCache
 from .model_state import ModelState, Modes
 from .recorder import BATCH_NORM
@@ -46,9 +46,9 @@ def as_trained(spec: ObjectiveSpec, training: Modes, batch_statistics: bool) -> 
     found on the first examples. All ranks call this together, and get the same."""
     state = spec.state
     found = _on_first_examples(spec, training, batch_statistics)
-    own = found and [
-        [m in each for m in state.modules] for each in (found.training, found.statistics)
-    ]
+    own = None
+    if found is not None:  # modules cannot be sent to other ranks, so they go as masks
+        own = [[m in each for m in state.modules] for each in (found.training, found.statistics)]
     for masks in spec.ranks.gather(own):  # some ranks may have no data
         if masks and len(masks[0]) == len(state.modules):
             return state.in_modes(*(frozenset(compress(state.modules, mask)) for mask in masks))
@@ -65,7 +65,7 @@ def _on_first_examples(
         return None
     for size in _SIZES:
         # Whatever is wrong with the loss itself, the measurement will meet again, and report.
-        with Attempt(ValueError, MemoryError):
+        with on_guessed_batches(MemoryError):
             sample = batches[0]
             if size < batch_size(sample):
                 sample = take(sample, torch.arange(size, device="cpu"))
@@ -82,7 +82,7 @@ class ModeFinder:
     def find(
         self, spec: ObjectiveSpec, training: Modes, batch_statistics: bool
     ) -> tuple[ModelState, Hashable]:
-        """The state to measure, and a mark that changes when the loss changes its form."""
+        """The state to measure, and a value that changes when the loss changes its form."""
         state, checks, norms = spec.state, self._checks, _torch_norms(training)
         dropout = {m for m in training - norms if checks.known(_IS_DROPOUT, type(m))}
         modes = training - dropout if batch_statistics else training - dropout - norms
@@ -185,6 +185,7 @@ class _Observation:
 
 
 def _observe(spec: ObjectiveSpec, state: ModelState, seed: int = 0) -> _Observation:
+    """Evaluate the first batch in the modes of ``state``, without label noise."""
     seen = _Observation()
 
     def watched(batch: Any) -> Any:
@@ -211,23 +212,23 @@ def _observe_if_possible(spec: ObjectiveSpec, state: ModelState) -> _Observation
 
 @contextmanager
 def _watching(state: ModelState, seen: _Observation) -> Iterator[None]:
-    """Charge each move of the global generators to the innermost module that is running."""
+    """Count each draw from the global generators, for the innermost module that is running."""
     device, running = state.device, state.modules[:1]
     mark = global_mark(device)
 
-    def charge() -> None:
+    def count_draws() -> None:
         nonlocal mark
         if (now := global_mark(device)) != mark:
             mark = now
             seen.draws[type(running[-1])] += 1
 
     def enter(module: nn.Module, *_: Any) -> None:
-        charge()
+        count_draws()
         running.append(module)
         seen.checkpoints |= is_checkpointed() or not torch.is_grad_enabled()
 
     def leave(*_: Any) -> None:
-        charge()
+        count_draws()
         running.pop()
 
     with ExitStack() as hooks:
@@ -235,7 +236,7 @@ def _watching(state: ModelState, seen: _Observation) -> Iterator[None]:
             hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
             hooks.enter_context(module.register_forward_hook(leave))
         yield
-    charge()
+    count_draws()
 
 
 def own_noise(spec: ObjectiveSpec, x: Tensor, training: Modes | None = None) -> str | None:

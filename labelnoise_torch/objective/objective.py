@@ -106,10 +106,7 @@ class Objective:
         if not isinstance(x, Tensor) or not x.is_floating_point() or not x.numel():
             raise TypeError("x must be a floating-point tensor, such as torch.tensor([1.0, 0.0]).")
         holder = nn.ParameterDict({"x": nn.Parameter(x.detach().clone())}).eval()
-        objective = cls(holder, [()], loss_fn=partial(_of_parameter, f))
-        objective._arguments["is_opaque"] = True
-        objective._specs = _specs_for(**objective._arguments)
-        return objective
+        return cls(holder, [()], loss_fn=partial(_of_parameter, f))
 
     def point(self) -> Tensor:
         """A copy of the model's trainable parameters, as one flat tensor.
@@ -133,10 +130,10 @@ class Objective:
         (2.0, 3.0)
         """
         state = self._specs.plain.state
-        pieces = state.split(state.point() if x is None else state.flat("x", x))
+        parts = state.split(state.point() if x is None else state.flat("x", x))
         with torch.no_grad():
-            for parameter, piece in zip(state.parameters, pieces, strict=True):
-                parameter.copy_(piece)
+            for parameter, part in zip(state.parameters, parts, strict=True):
+                parameter.copy_(part)
 
     def loss(self, x: Tensor | None = None) -> Tensor:
         """The loss ``L(x)``, as a scalar tensor.
@@ -265,13 +262,14 @@ class _SpecsByModes:
         self._kept: dict[Hashable, ObjectiveSpec] = {}
 
     def present(self) -> ObjectiveSpec:
+        """The spec for the modes that the model is in now."""
         if self._in_modes is None or is_held():  # inside a measurement, the modes are its own
             return self._last
         state = self.plain.state
         if not (training := state.in_train_mode):
             self._last = self.plain
             return self._last
-        # A schedule may raise a rate of dropping from zero.
+        # A schedule may raise a dropout rate from zero, so the modules' numbers are in the key.
         rates = (v for m in state.modules for v in vars(m).values() if type(v) is float)
         if (key := (training, *rates)) not in self._kept:
             self._kept = dict([*self._kept.items()][-1:])  # so at most two are kept
@@ -289,14 +287,14 @@ def _specs_for(
     batch_statistics: bool,
     weight_fn: Callable[[Any], Any] | None,
     distributed: bool,
-    is_opaque: bool = False,
 ) -> _SpecsByModes:
-    """From the arguments of an ``Objective``."""
+    """Build the specs from the arguments of an ``Objective``."""
     loss_of = loss_of_a_batch(model, criterion, loss_fn)
     reach = Reach(lambda: [model, criterion, loss_fn, datamodule_of(model)])
     state = ModelState(model, _modules_among(criterion, loss_fn), parameters, reach)
     ranks = Ranks(state.device if distributed else None)
     batched = partial(as_batches, data, criterion is not None, is_share=ranks.size > 1)
+    is_opaque = isinstance(loss_fn, partial) and loss_fn.func is _of_parameter
     plain = ObjectiveSpec(state, batched(), loss_of, ranks, weight_fn, is_opaque)
     if isinstance(data, list) and may_be_one_batch(plain.batches) and _accepts(plain, data):
         warnings.warn(
@@ -317,6 +315,7 @@ def _specs_for(
 
 
 def _of_parameter(f: Callable[[Tensor], Tensor], holder: nn.ParameterDict, batch: Any) -> Tensor:
+    """The ``loss_fn`` of a plain function."""
     return f(holder["x"])
 
 
@@ -325,6 +324,7 @@ def _modules_among(*losses: Any) -> list[nn.Module]:
 
 
 def _accepts(spec: ObjectiveSpec, batch: Any) -> bool:
+    """Whether the loss runs on this batch."""
     with Attempt(ValueError) as attempt, spec.on([batch]).alone_at(spec.point()) as loss:
         loss.evaluate(batch, 0)
     return attempt.error is None

@@ -18,13 +18,13 @@ from torch import Tensor
 
 from ..losses import perturb_stand_in
 from ..noise import LabelNoise
-from ..support.failures import Attempt, users_code
+from ..support.failures import users_code
 from ..support.internals import OperationWatcher
 from ..support.progress import progress
 from ..support.randomness import generator_for, normal, rewound_generators
 from .averaging import Run, average
 from .batch_loss import SKIPPED, WEIGHTS, BatchLoss, Cost
-from .batches import EMPTY, Pieces, known_length, prepared, take
+from .batches import EMPTY, Pieces, known_length, on_guessed_batches, prepared, take
 from .checks import Check, CheckCache
 from .model_state import HeldModel, ModelState
 from .ranks import Ranks
@@ -48,7 +48,7 @@ class PointLoss:
     """
 
     x: Tensor
-    leaves: list[Tensor]  # the pieces of x, which the model has in place of its parameters
+    leaves: list[Tensor]  # the slices of x, which the model has in place of its parameters
     state: ModelState
     data: Iterable[Any]
     loss_of: Callable[[Any], Tensor]
@@ -88,7 +88,7 @@ class PointLoss:
     def on_examples(self, batch: BatchLoss, examples: Tensor) -> BatchLoss | None:
         """The loss on these rows of a batch, which may repeat; or ``None`` if the batch cannot be
         cut, or the loss rejects the result."""
-        with Attempt(ValueError):
+        with on_guessed_batches():
             return self.evaluate(take(batch.batch, examples), batch.index)
         return None
 
@@ -130,6 +130,7 @@ class PointLoss:
 
     @contextmanager
     def _far_away(self, batch: Any, index: int) -> Iterator[Run[Any]]:
+        """Hold the model at a far point, and give the way to evaluate this batch there."""
         with self.moved(self.distant_point(_FAR)) as there:
             yield partial(there._run, batch, index)
 
@@ -177,10 +178,10 @@ class PointLoss:
         if self._first is not None and self._first.awaits_average:
             self.release()
 
-    def holds_everywhere(self, test: Callable[[BatchLoss], bool]) -> bool:
-        """Whether the first batch of every rank passes ``test``."""
+    def holds_everywhere(self, condition: Callable[[BatchLoss], bool]) -> bool:
+        """Whether the first batch of every rank meets the ``condition``."""
         first = self.first()
-        return not self.ranks.total(first is not None and not test(first))
+        return not self.ranks.total(first is not None and not condition(first))
 
     def visit(self, use: Callable[[BatchLoss], None], must_be_finite: bool = True) -> None:
         """One pass over the batches of this rank that have any weight. A callback, unlike a loop,
@@ -278,6 +279,7 @@ def _scalar(value: Any) -> Tensor:
 
 
 def _usable(batch: BatchLoss, must_be_finite: bool) -> BatchLoss:
+    """The batch, unless its loss cannot be differentiated."""
     if must_be_finite and not batch.value.isfinite():
         raise FloatingPointError(
             f"The loss is {batch.value.item()} on batch {batch.index}. "

@@ -146,8 +146,7 @@ class Ranks:
         self._exchange_flag(failed=False)
 
     def _exchange_flag(self, failed: bool) -> None:
-        if self.size == 1:
-            return
+        """Tell the others whether this rank has failed, and raise if only another one has."""
         flag = torch.tensor(self.index if failed else -1, device=self._device)
         dist.all_reduce(flag, op=dist.ReduceOp.MAX)
         if flag >= 0 and not failed:

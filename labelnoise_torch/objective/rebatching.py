@@ -15,12 +15,13 @@ a Hessian product ``(D,)``. Elsewhere it is the value, at the measured point and
 
 import gc
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -31,7 +32,7 @@ from ..support.progress import progress
 from ..support.randomness import generator_for, signs
 from ..support.rounding import SAME_VALUE, epsilon, rounding
 from .batch_loss import WEIGHTS, BatchLoss, Cost, Weigh, WouldNotFitError, estimating_memory
-from .batches import Pieces, batch_size, joined, known_length, leading_shape
+from .batches import Pieces, batch_size, joined, known_length, leading_shape, on_guessed_batches
 from .checks import Check, CheckCache
 from .hessian import NotFiniteDerivativeError, hessian
 from .point_loss import PointLoss, cost_of_first_batch
@@ -57,6 +58,7 @@ _DIFFERS = (
 )
 # The values of whole batches, by the name of the point and the index of the batch.
 _WholeValues = dict[tuple[str, int], Tensor | None]
+_Messages = dict[int, str]  # of the errors that have one cause, by rank
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ def is_same_loss(spec: ObjectiveSpec, batches: list[Any], x: Tensor, order: int 
     answer is also no if the loss fails on them, or runs out of memory. ``spec`` spans one rank.
     """
     compare = _have_same_derivatives if order else _have_same_values
-    with Attempt(ValueError, RuntimeError, FloatingPointError, MemoryError):
+    with on_guessed_batches(RuntimeError, FloatingPointError, MemoryError):
         return compare(spec, spec.on(batches), x)
     return False
 
@@ -178,6 +180,8 @@ class _Cut:
     checks: CheckCache
 
     def of(self, spec: ObjectiveSpec) -> ObjectiveSpec:
+        """The same loss, on the pieces of the batches of ``spec``."""
+
         def scaled(batch: Any) -> Any:
             value = spec.loss_of(batch)
             return self.scale * value if isinstance(value, Tensor) else value
@@ -203,17 +207,17 @@ def _checked_cut(spec: ObjectiveSpec, x: Tensor, size: int, wholes: _WholeValues
     """
     if spec.state.statistics:
         raise _UncuttableError("norm layers take their statistics over the whole batch")
-    with Attempt(ValueError) as attempt:
+    with on_guessed_batches() as attempt:
         return spec.checks.verdict(_CUTTING, partial(_find_cut, spec, x, size, wholes), size)
     cause = f"{type(attempt.error).__name__}: {attempt.error}"
     raise _UncuttableError(f"the loss fails on a part of a batch ({cause})")
 
 
 def _find_cut(spec: ObjectiveSpec, x: Tensor, size: int, wholes: _WholeValues) -> _Cut:
+    """Check the pieces under the user's weights, if there are any, and then under their own."""
     checks, weight_fn = CheckCache(), spec.weight_fn
     checks.keep(_MERGING, False)
-    agreed = replace(spec, state=spec.state.as_on_first_rank(spec.ranks))
-    with _Cut(size, 1.0, checks).of(agreed).alone_at(x) as loss:
+    with _Cut(size, 1.0, checks).of(spec.as_on_first_rank()).alone_at(x) as loss:
         if weight_fn is not None:
             # The user's weights may be the count that the loss divides by, and may not.
             given: Weigh = partial(_given_weight_or_zero, weight_fn)
@@ -301,6 +305,7 @@ def _compare_pieces(loss: PointLoss, point: str, wholes: _WholeValues) -> list[_
 
 
 def _uncut(loss: PointLoss) -> PointLoss:
+    """From the loss on pieces, that on the whole batches."""
     assert isinstance(loss.data, Pieces)
     return loss.over(loss.data.whole)
 
@@ -346,15 +351,6 @@ class OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
     """A measurement does not fit, and smaller pieces are no help."""
 
 
-@dataclass(frozen=True)
-class _Failure:
-    """Why an attempt ended on one rank. The error itself would keep the graphs alive."""
-
-    rank: int
-    cause: Literal["out of memory", "would not fit", "uncuttable", "nan"]
-    message: str
-
-
 def within_memory(
     spec: ObjectiveSpec, work: Callable[[ObjectiveSpec], T], x: Tensor | None = None, order: int = 2
 ) -> T:
@@ -383,7 +379,7 @@ def _until_it_fits(
     trusts_estimate = spec.state.device.type == "cpu"
     cut: _Cut | None = None  # the smallest pieces that have passed their check
     wholes: _WholeValues = {}
-    shortages: list[_Failure] = []  # the last time that memory really ran out
+    shortages: _Messages = {}  # from the last time that memory really ran out
     while True:
         estimate = estimating_memory(order if trusts_estimate and size != 1 else None)
         try:
@@ -396,19 +392,20 @@ def _until_it_fits(
                 result = work(fitting)
             checks.piece_size = size
             return result
-        except PeerFailedError:
-            own = None
         except (RuntimeError, MemoryError, _UncuttableError, NotFiniteDerivativeError) as error:
-            if (own := _as_failure(error, spec)) is None:
+            if (cause := _curable_cause(error, checks)) is None:
                 raise  # which the other ranks learn of as they gather
+            own = cause, str(error) or type(error).__name__  # the error would keep graphs alive
         _free_memory(spec.state.device)
-        failures = [each for each in spec.ranks.gather(own) if each is not None]
-        if any(each.cause == "nan" for each in failures):
+        failures: dict[str, _Messages] = defaultdict(dict)
+        for rank, (cause, message) in enumerate(spec.ranks.gather(own)):
+            failures[cause][rank] = message
+        if failures["nan"]:
             checks.autograd_gives_nan = True
             continue
-        refusal = next((each.message for each in failures if each.cause == "uncuttable"), None)
+        refusal = next(iter(failures["uncuttable"].values()), None)
         if refusal is None:
-            shortages = [each for each in failures if each.cause == "out of memory"] or shortages
+            shortages = failures["out of memory"] or shortages
             if (tried := size or largest_batch()[0]) > 1:
                 size = -(-tried // 2)
                 continue
@@ -418,16 +415,17 @@ def _until_it_fits(
         trusts_estimate, size = False, cut.size if cut else None
 
 
-def _as_failure(error: Exception, spec: ObjectiveSpec) -> _Failure | None:
-    """``None`` for an error that another attempt would not cure."""
-    rank, message = spec.ranks.index, str(error) or type(error).__name__
+def _curable_cause(error: Exception, checks: CheckCache) -> str | None:
+    """Why an attempt ended on this rank, or ``None`` if another attempt would be no help."""
+    if isinstance(error, PeerFailedError):
+        return "another rank"
     if isinstance(error, NotFiniteDerivativeError):
-        return None if spec.checks.autograd_gives_nan else _Failure(rank, "nan", message)
+        return None if checks.autograd_gives_nan else "nan"
     if isinstance(error, _UncuttableError):
-        return _Failure(rank, "uncuttable", message)
+        return "uncuttable"
     if isinstance(error, WouldNotFitError):
-        return _Failure(rank, "would not fit", message)
-    return _Failure(rank, "out of memory", message) if is_out_of_memory(error) else None
+        return "estimate"
+    return "out of memory" if is_out_of_memory(error) else None
 
 
 def _free_memory(device: torch.device) -> None:
@@ -446,13 +444,13 @@ def _largest_batch(spec: ObjectiveSpec) -> tuple[int, ...]:
 def _give_up(
     spec: ObjectiveSpec,
     shape: tuple[int, ...],
-    shortages: list[_Failure],
+    shortages: _Messages,
     size: int | None,
     refusal: str | None,
 ) -> NoReturn:
-    state = spec.state
-    own = next((each for each in shortages if each.rank == spec.ranks.index), None)
-    if own is None:
+    """Raise the error that the user sees, on the ranks that have run out of memory."""
+    state, last_error = spec.state, shortages.get(spec.ranks.index)
+    if last_error is None:
         spec.ranks.total(0)  # which raises PeerFailedError, as another rank gives up
     if refusal is None:
         outcome = "Even one example at a time does not fit."
@@ -463,5 +461,5 @@ def _give_up(
     raise OutOfMemoryError(
         f"The measurement ran out of memory on {state.device}, with {sum(state.sizes):,} "
         f"trainable parameters of {state.total:,}, and batches of shape {shape}. {outcome} "
-        f"{fix} The last error was: {(own or shortages[0]).message}"
+        f"{fix} The last error was: {last_error}"
     )

@@ -36,7 +36,7 @@ from ..support.devices import SETTING_FOR
 from ..support.elementary import HIGHER_ORDER, SECOND_ORDER
 from ..support.internals import is_checkpointed, view_base
 from ..support.nested import tensors_in, value_sources
-from .batch_loss import memory_estimate
+from .batch_loss import activation_bytes, memory_guard
 from .checks import CheckCache
 from .model_state import HeldModel
 
@@ -81,8 +81,8 @@ class Evaluation:
     _detached: WeakValueDictionary[int, Tensor] = field(default_factory=WeakValueDictionary)
 
     def follow_detached(self, func: Any, args: tuple, options: dict, result: Any) -> None:
-        """Is told of each torch call. A detached value that is only logged is no stop-gradient,
-        nor is an index or a mask made from one."""
+        """Update ``stops_gradients`` after one torch call. A detached value that is only logged
+        is no stop-gradient, nor is an index or a mask made from one."""
         if func in _DETACHING_IN_PLACE:
             self._detached[id(result)] = result
         elif func is F.gumbel_softmax and options["hard"] and result.requires_grad:
@@ -114,7 +114,7 @@ class Recorder(LossInterceptor):
         needs_third = evaluation.higher_order or self._checks.differentiates
         self._rewrites = HIGHER_ORDER if needs_third else SECOND_ORDER
         self._differentiates = False
-        self._memory, self._bytes = memory_estimate.get(), 0
+        self._memory_guard, self._bytes = memory_guard.get(), 0
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
@@ -158,8 +158,11 @@ class Recorder(LossInterceptor):
         elif func in _DROPPING and _would_drop(args, options):
             self.own_noises.add(DROPOUT)
         result = self.dispatch(func, args, options)
-        if self._memory is not None and isinstance(result, Tensor) and result.requires_grad:
-            self._bytes = self._memory.added(self._bytes, func, args, result)
+        if self._memory_guard and isinstance(result, Tensor) and result.requires_grad:
+            added = activation_bytes(func, args, result)
+            if added:
+                self._bytes += added
+                self._memory_guard(self._bytes)
         if not evaluation.higher_order:
             evaluation.follow_detached(func, args, options, result)
         return result
@@ -289,7 +292,7 @@ class AveragedLabels(Labels):
         return widened(law.target) if isinstance(law, Signs) else law.target
 
     def noise_for(self, call: LossCall) -> LabelNoise | None:
-        """This also notes which draw the call has."""
+        """The noise that the call gets, or ``None``. A draw of its own is added to ``laws``."""
         if super().noise_for(call) is not None:
             self.laws.append(call.law(self.noise))
         elif (place := self.draw_of(call)) is not None:

@@ -122,9 +122,10 @@ class _Holder:
         self.kind, self.owner, self.keys = kind, owner, keys
         self._read, self._write = _KINDS[kind]
         self.items = self._read(self)
-        self.is_loose: bool | None = None  # whether any item needs a stand-in, once that is known
+        self.has_stand_ins: bool | None = None  # for any of its items, once that is known
 
     def holds(self, items: list[Any]) -> bool:
+        """Whether it has these very objects now."""
         if not items and self.kind == "dict":  # most are the empty hooks of modules
             return not self.owner
         now = self._read(self)
@@ -186,6 +187,7 @@ class Snapshot:
                 self.reached[id(holder.owner)] = holder.owner
 
     def _parts(self) -> tuple[Any, ...]:
+        """The lists and dictionaries to which a walk adds."""
         return self._holders, self._generators, self.modules, self.values, self.reached
 
     def _walk(self, starts: Iterable[Any]) -> None:
@@ -340,9 +342,11 @@ class Snapshot:
     def _fill(self, holders: list[_Holder], stand_ins: Mapping[int, Any] | None) -> None:
         for holder in holders:
             items = holder.items
-            if stand_ins and holder.is_loose is not False:
+            if stand_ins and holder.has_stand_ins is not False:
                 items = self.swapped(items, stand_ins)
-                holder.is_loose = holder.is_loose or not all(map(is_, items, holder.items))
+                holder.has_stand_ins = holder.has_stand_ins or not all(
+                    map(is_, items, holder.items)
+                )
             if not holder.holds(items):
                 holder.write(items)
 

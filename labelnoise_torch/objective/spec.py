@@ -61,25 +61,23 @@ class ObjectiveSpec:
         All ranks enter together, and agree on their buffers and on the weights of the batches.
         ``higher_order`` allows third derivatives and the transforms of ``torch.func``.
         """
-        with self.ranks.together():
-            agreed = replace(self, state=self.state.as_on_first_rank(self.ranks))
-            with agreed.alone_at(x, higher_order) as loss:
-                self.checks.verdict(WEIGHTS, partial(find_weights, loss, self.weight_fn))
-                loss.release_unaveraged()
-                yield loss
+        with self.ranks.together(), self.as_on_first_rank().alone_at(x, higher_order) as loss:
+            self.checks.verdict(WEIGHTS, partial(find_weights, loss, self.weight_fn))
+            loss.release_unaveraged()
+            yield loss
 
     @contextmanager
     def alone_at(self, x: Tensor, higher_order: bool = False) -> Iterator[PointLoss]:
         """The part of ``at`` that needs no other rank, which is enough for single batches."""
         with torch.inference_mode(False), torch.enable_grad():
             x = x.detach().clone() if x.is_inference() else x.detach()
-            leaves = [piece.data.requires_grad_() for piece in self.state.split(x)]
+            leaves = [part.data.requires_grad_() for part in self.state.split(x)]
             with self.holding(x, leaves, higher_order) as loss:
                 yield loss
 
     @contextmanager
     def holding(self, x: Tensor, leaves: list[Tensor], higher_order: bool) -> Iterator[PointLoss]:
-        """The one place where a model is held. ``leaves`` are the pieces of ``x``, one for each
+        """The one place where a model is held. ``leaves`` are the slices of ``x``, one for each
         parameter; inside a transform of ``torch.func`` the caller has to make them."""
         held = self.state.holding(leaves, is_functional=higher_order)
         with held as isolation, borrowed_global_state(x.device) as seed:
@@ -104,11 +102,12 @@ class ObjectiveSpec:
         return self.state.point()
 
     def loss(self, x: Tensor) -> Tensor:
-        """``L(x)``, on the batches as they are."""
+        """``L(x)``, on the batches as they are. ``within_memory`` can cut them."""
         with self.at(x) as loss:
             return loss.value()
 
     def gradient(self, x: Tensor) -> Tensor:
+        """``∇L(x)``, likewise."""
         with self.at(x) as loss:
             return loss.gradient()
 
@@ -154,6 +153,13 @@ class ObjectiveSpec:
         ranks = ranks or self.ranks
         return replace(self, batches=batches, ranks=ranks, checks_by_noise=_no_checks())
 
+    def as_on_first_rank(self) -> "ObjectiveSpec":
+        """With the buffers of rank 0. Each rank has running statistics of its own, and those of
+        rank 0 are the ones that a checkpoint saves. All ranks call this together."""
+        if self.ranks.size == 1:
+            return self
+        return replace(self, state=self.state.with_buffers_of_first(self.ranks))
+
     def on_draws(self, group: int) -> "ObjectiveSpec":
         """Where labels are sampled, on one group of their draws."""
         return replace(self, group=group)
@@ -169,5 +175,5 @@ class ObjectiveSpec:
         with self.ranks.together():
             with self.alone_at(self.point()) as loss:
                 own = [mapped(batch, Tensor, Tensor.cpu) for _, batch in loss.batches()]
-            whole = self.on([batch for share in self.ranks.gather(own) for batch in share], Ranks())
-            return replace(whole, state=self.state.as_on_first_rank(self.ranks))
+            everything = [batch for share in self.ranks.gather(own) for batch in share]
+            return self.as_on_first_rank().on(everything, Ranks())

@@ -25,7 +25,7 @@ from ..support.nested import mapped
 from ..support.progress import progress
 from ..support.rounding import rounding
 from .batch_loss import BatchLoss, Weigh
-from .batches import batch_size, joined, take
+from .batches import batch_size, joined, on_guessed_batches, take
 from .point_loss import PointLoss
 
 # Against the difference of two gradients. A count from the graph is right or plainly wrong.
@@ -56,6 +56,7 @@ def find_weights(loss: PointLoss, weight_fn: Callable[[Any], Any] | None = None)
 
 
 def given_weight(weight_fn: Callable[[Any], Any], batch: Any, index: int) -> float:
+    """What the user's ``weight_fn`` returns for a batch, as a number."""
     with users_code:
         weight = weight_fn(batch)
     with Attempt(TypeError, ValueError, RuntimeError):
@@ -110,6 +111,7 @@ class _Split:
     both: _Part
 
     def _fits(self, shares: tuple[float, float], tolerance: float) -> bool:
+        """Whether ``∇ℓ(A ∪ B)`` is this combination of ``∇ℓ(A)`` and ``∇ℓ(B)``."""
         first, second = self.first.gradient, self.second.gradient
         miss = (self.both.gradient - shares[0] * first - shares[1] * second).norm()
         slack = rounding(first) * self.both.gradient.norm()
@@ -125,6 +127,7 @@ class _Split:
 
     @property
     def is_nearer_to_sum(self) -> bool:
+        """Whether ``ℓ(A ∪ B)`` is nearer to the sum of ``ℓ(A)`` and ``ℓ(B)`` than to their mean."""
         total = self.first.value + self.second.value
         return abs(self.both.value - total) < abs(self.both.value - total / 2)
 
@@ -155,16 +158,16 @@ def _best_rule(loss: PointLoss, rows: list[list[float]], samples: list[Any]) -> 
     # What is the same for any number of examples is no count, but the factor of a penalty, say.
     candidates = [place for place in usable if place < _FIRST_DIVISOR or _varies(columns[place])]
     suiting = [place for place in candidates if splits and all(s.suits(place) for s in splits)]
-    telling = [split for split in splits if split.is_informative]
-    is_sum = bool(telling) and all(split.is_sum for split in splits)
-    is_mean = bool(telling) and all(split.measured_ratio() is not None for split in telling)
+    informative = [split for split in splits if split.is_informative]
+    is_sum = bool(informative) and all(split.is_sum for split in splits)
+    is_mean = bool(informative) and all(split.measured_ratio() is not None for split in informative)
     is_sum, is_mean, suiting = ranks.first((is_sum, is_mean, suiting))
 
     if is_sum:
         return equal_weights
     if divisors := [place for place in suiting if place >= _FIRST_DIVISOR]:
         return _common_rule(divisors, columns)
-    measured, can_join = _measured(loss, telling[0].first) if is_mean else (None, True)
+    measured, can_join = _measured(loss, informative[0].first) if is_mean else (None, True)
     if measured is not None:
         return lambda batch: measured[batch.index]
     if suiting:
@@ -176,14 +179,15 @@ def _best_rule(loss: PointLoss, rows: list[list[float]], samples: list[Any]) -> 
         )
 
     # No weights fit: examples interact, or the loss is random, or its batches cannot be cut.
-    loss.checks.depends_on_batching = ranks.first(bool(telling))
+    loss.checks.depends_on_batching = ranks.first(bool(informative))
     divisors = [place for place in usable if place >= _FIRST_DIVISOR]
     if varying := [place for place in divisors if _varies(tuple(filter(None, columns[place])))]:
         return _common_rule(varying, columns)
-    sums = all(split.is_nearer_to_sum for split in telling) and (
-        telling or _FIRST_DIVISOR in usable
-    )
-    return equal_weights if ranks.first(bool(sums)) else partial(_by_count, _EXAMPLES)
+    if informative:
+        looks_like_sum = all(split.is_nearer_to_sum for split in informative)
+    else:  # a divisor that is the same for every batch
+        looks_like_sum = _FIRST_DIVISOR in usable
+    return equal_weights if ranks.first(looks_like_sum) else partial(_by_count, _EXAMPLES)
 
 
 def _varies(column: tuple[float, ...]) -> bool:
@@ -226,7 +230,7 @@ def _survey(loss: PointLoss) -> tuple[list[list[float]], list[Any]]:
 
 
 def _splits(loss: PointLoss, samples: list[Any]) -> list[_Split]:
-    """The first sample with a few others, and with itself if those show nothing."""
+    """Pair the first sample with a few others, and with itself if their gradients are zero."""
     others = [*samples[1:3], *samples[3:][-1:]]  # the rest of rank 0's, and one of another rank's
     splits = [_split(loss, samples[0], other) for other in others]
     if not any(split and split.is_informative for split in splits):
@@ -235,11 +239,12 @@ def _splits(loss: PointLoss, samples: list[Any]) -> list[_Split]:
 
 
 def _split(loss: PointLoss, one: Any, other: Any) -> _Split | None:
-    """On unequal parts of two batches, or of one if the two cannot be joined, or not at all."""
+    """``A`` is a third of ``one`` and ``B`` two thirds of ``other``. If those cannot be joined,
+    both come from ``other``; and if that cannot be cut, the result is ``None``."""
     for source in (one, other):
         size, third = batch_size(other), -(-batch_size(source) // 3)
         back = torch.arange(size // 3, size, device="cpu")
-        with Attempt(ValueError):
+        with on_guessed_batches():
             for front in torch.arange(batch_size(source), device="cpu").split(third):
                 if (first := _Part.of(loss, take(source, front))).gradient.any():
                     break  # a part that is all masked would show nothing
@@ -258,7 +263,7 @@ def _measured(loss: PointLoss, reference: _Part) -> tuple[dict[int, float] | Non
     can_join = True
     with progress("weights of the batches") as bar:
         for index, batch in loss.batches():
-            with Attempt(ValueError) as attempt:
+            with on_guessed_batches() as attempt:
                 both = _Part.of(loss, joined([reference.batch, batch]))
                 weights[index] = _Split(reference, _Part.of(loss, batch), both).measured_ratio()
             if attempt.error is not None:

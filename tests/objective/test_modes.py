@@ -83,6 +83,25 @@ def test_a_measurement_inside_another_keeps_the_modes_of_the_last():
     assert inner.items[-1] == evaluated != trained
 
 
+@pytest.mark.parametrize("batches", [1, 2])
+def test_a_check_on_part_of_a_batch_passes_no_warning_about_its_size_on(batches, recwarn):
+    """The modes are checked on a few examples, and the weights of two batches on their thirds."""
+    model, (x, y), fixed = mlp(4, 3).train(), blobs(12), torch.ones(12, 3)
+
+    def criterion(z, y):
+        return F.cross_entropy(z, y) + F.mse_loss(z, fixed)
+
+    found = ln.Objective(model, [(x, y)] * batches, criterion=criterion).loss()
+    torch.testing.assert_close(found, criterion(model(x), y).detach())
+    assert not [str(each.message) for each in recwarn if "target size" in str(each.message)]
+
+
+def test_a_target_of_the_wrong_size_still_brings_its_warning():
+    objective = ln.Objective(mlp(4, 1), (blobs()[0], torch.ones(24)), criterion=F.mse_loss)
+    with pytest.warns(UserWarning, match="target size"):
+        objective.loss()
+
+
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_the_loader_of_one_rank_stands_for_all_the_data(shuffle):
     model, data = mlp(4, 3), TensorDataset(*blobs(23))
