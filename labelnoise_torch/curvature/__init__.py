@@ -2,7 +2,8 @@
 
 from .diagonal import Diagonal, hessian_diagonal
 from .gauss_newton import WhitenedJacobian, gauss_newton
-from .root_diagonal import FEWEST_GROUPS, UnavailableError, root_diagonal
+from .root_diagonal import UnavailableError, root_diagonal
 from .spectrum import SpectralDensity, spectral_density, top_eigenpairs, top_eigenvalues
+from .tally import TRUSTED_COUNT
 from .trace import Estimate, Request, hessian_trace, trace_within
-from .trace_parts import NORMS, PARTS, TRUSTED_COUNT
+from .trace_parts import NORMS, PARTS

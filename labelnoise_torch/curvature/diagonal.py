@@ -39,7 +39,7 @@ from ..support.memory import require
 from ..support.randomness import generator_for, mix, signs
 from ..support.rounding import resolution
 from ..support.validation import one_of, tolerance, work_limit
-from .estimator import Part, Parts, Tally, estimate
+from .estimator import Estimator, Part, estimate
 from .gauss_newton import (
     MATRICES,
     can_split,
@@ -48,7 +48,9 @@ from .gauss_newton import (
     gauss_newton_roots,
     product_with,
     remainder_terms,
+    route_of,
 )
+from .tally import Tally
 
 _BUDGET = 1000
 # With so few parameters, a product for each costs little more than the first probes would.
@@ -152,12 +154,13 @@ def _diagonal(
     """Sampled, unless a product for each entry is within the budget and no dearer."""
     size, spent = len(loss.x), 0
     if not is_tiny:
-        parts = _DiagonalParts(loss, matrix, seed)
+        estimator = _DiagonalEstimator(loss, matrix, seed)
         ceiling = size * _PRODUCT_COST if size <= budget else math.inf
-        converged, spent = estimate(parts, rtol, budget, ceiling), parts.passes()
+        converged, spent = estimate(estimator, rtol, budget, ceiling), estimator.passes()
         if converged or size > budget:
-            return Diagonal(parts.value, parts.variance.sqrt(), converged, parts.route(), spent)
-        del parts  # with its vectors and its graphs
+            stderr = estimator.variance.sqrt()
+            return Diagonal(estimator.value, stderr, converged, estimator.route(), spent)
+        del estimator  # with its vectors and its graphs
     value = exact_diagonal(product_with(loss, matrix), loss.x)
     if matrix == "gauss_newton":
         # Rounding must not leave a zero below zero, where its square root would be NaN.
@@ -254,7 +257,7 @@ def _remainder_sampler(
     return sample if gradients else None
 
 
-class _BatchProbes(NamedTuple):
+class _BatchSplit(NamedTuple):
     """``products`` samples the remainder, or all of ``H`` if there are no ``squares``."""
 
     weight: float
@@ -262,7 +265,7 @@ class _BatchProbes(NamedTuple):
     products: Callable[[], Tensor] | None
 
 
-class _Entries(Part[_BatchProbes]):
+class _Entries(Part[_BatchSplit]):
     """A part of the diagonal. All batches and rounds add to the same two vectors, so that memory
     does not grow with the data. ``notes`` says what the batches of any rank have needed."""
 
@@ -326,17 +329,21 @@ class _Entries(Part[_BatchProbes]):
 
 
 class _Squares(_Entries):
+    """``diag G``."""
+
     _widest = 0  # of this rank's batches
 
-    def draw(self, probes: _BatchProbes, bar: tqdm) -> None:
-        if (squares := probes.squares) is None:
+    def draw(self, split: _BatchSplit, bar: tqdm) -> None:
+        if (squares := split.squares) is None:
             return
-        self.notes.add("pooled" if squares.is_pooled else "apart")
+        self.notes.add("squares")
+        if squares.is_pooled:
+            self.notes.add("pooled")
         self._widest = max(self._widest, squares.width)
         if squares.width <= self._more:
-            squares.add_exact(self._total, probes.weight * self._more, bar)
+            squares.add_exact(self._total, split.weight * self._more, bar)
         else:
-            self._add_samples(squares.sample, probes.weight, bar)
+            self._add_samples(squares.sample, split.weight, bar)
 
     def summarise(self, loss: PointLoss, weight: float) -> tuple[Tensor, Tensor]:
         self.width = max(loss.ranks.gather(self._widest))
@@ -349,13 +356,15 @@ class _Squares(_Entries):
 
 
 class _Products(_Entries):
-    def draw(self, probes: _BatchProbes, bar: tqdm) -> None:
-        if probes.products is not None:
-            self.notes.add("whole" if probes.squares is None else "remainder")
-            self._add_samples(probes.products, probes.weight, bar)
+    """``diag R``, or ``diag H`` on a batch that is not split."""
+
+    def draw(self, split: _BatchSplit, bar: tqdm) -> None:
+        if split.products is not None:
+            self.notes.add("whole" if split.squares is None else "remainder")
+            self._add_samples(split.products, split.weight, bar)
 
 
-class _DiagonalParts(Parts[_BatchProbes]):
+class _DiagonalEstimator(Estimator[_BatchSplit]):
     title = "diagonal"
     margin = 1.1
 
@@ -365,15 +374,15 @@ class _DiagonalParts(Parts[_BatchProbes]):
         super().__init__(loss, [self._squares, self._products])
         self._matrix, self._generator = matrix, generator_for(loss.x.device, seed, loss.ranks.index)
 
-    def set_up(self, batch: BatchLoss) -> _BatchProbes:
+    def set_up(self, batch: BatchLoss) -> _BatchSplit:
         loss, generator, is_hessian = self.loss, self._generator, self._matrix == "hessian"
         if is_hessian and not can_split(loss, batch):
             whole = partial(hutchinson_probe, batch_hessian(loss, batch), loss.x, generator)
-            return _BatchProbes(batch.weight, None, whole)
+            return _BatchSplit(batch.weight, None, whole)
         roots = batch.roots() if is_hessian else gauss_newton_roots(loss, batch)
         squares = GaussNewtonSquares(loss, batch, roots, generator)
         remainder = _remainder_sampler(batch, roots, generator) if is_hessian else None
-        return _BatchProbes(batch.weight, squares, remainder)
+        return _BatchSplit(batch.weight, squares, remainder)
 
     def size_of(self, value: Tensor) -> Tensor:
         return value.square().sum().sqrt()
@@ -381,23 +390,11 @@ class _DiagonalParts(Parts[_BatchProbes]):
     def target(self, rtol: float) -> float:
         """Noise lengthens the estimate, so it is taken off, as far as it can be trusted. Otherwise
         the target would recede round by round."""
-        noise = sum(part.variance for part in self.members)
+        noise = sum(part.variance for part in self.parts)
         return rtol**2 * max(self.size**2 - noise, self.size**2 / 10)
 
     def passes(self) -> int:
         return self._squares.passes() + self._products.passes()
 
     def route(self) -> str:
-        squares, products, words = self._squares.notes, self._products.notes, []
-        if squares:
-            how = "sampled" if "sampled" in squares else "exact"
-            words.append(f"{how} per-example Gauss-Newton squares")
-            if "pooled" in squares:
-                words.append("whole-batch squares where examples interact or cannot be told apart")
-            if "remainder" in products:
-                words.append("Hutchinson on the remainder")
-            elif self._matrix == "hessian":
-                words.append("no remainder")
-        if "whole" in products:
-            words.append("Hutchinson")
-        return " + ".join(words)
+        return route_of(self._squares.notes | (self._products.notes - {"sampled"}), self._matrix)

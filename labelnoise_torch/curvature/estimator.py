@@ -1,9 +1,10 @@
 """An estimator: a sum of random parts, sampled until its error or its budget is reached.
 
-Each part is a weighted mean over the batches. A *round* is one pass over the data, in which every
-batch gets the same number of probes of a part, so that chance cannot steer the work. If one probe
-of part ``p`` has the deviation ``σₚ`` and the cost ``cₚ``, the cheapest way to a total variance
-``V`` is Neyman's allocation:
+Each part is a weighted mean over the batches. A *probe* is one random sample of it on one batch,
+which costs a backward pass or a few. A *round* is one pass over the data, in which every batch gets
+the same number of probes of a part, so that chance cannot steer the work. If one probe of part
+``p`` has the deviation ``σₚ`` and the cost ``cₚ``, the cheapest way to a total variance ``V`` is
+Neyman's allocation:
 
     nₚ = (σₚ / √cₚ) · Σ_q σ_q √c_q / V
 
@@ -16,14 +17,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from ..objective import EMPTY, BatchLoss, NotFiniteDerivativeError, PointLoss
 from ..support.progress import progress
 
-Probes = TypeVar("Probes")  # what the parts share on one batch, such as a graph of gradients
+Split = TypeVar("Split")  # one batch, prepared for the probes of every part
 
 # Once the allocation is met, parts get more only if they hold this share of the widened variance.
 _WORTH_SPENDING = 0.1
@@ -33,29 +33,7 @@ _HELD_STEPS, _STREAMED_STEPS = 16, 2
 _LOWEST_TARGET = 1e-300  # in the place of zero, by which the allocation would divide
 
 
-class Tally:
-    """The running ``mean`` of some samples and their summed squared deviations, entry by entry."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.mean = self.squares = torch.zeros((), dtype=torch.float64, device="cpu")
-
-    def add(self, sample: Tensor) -> None:
-        """Welford's update. It takes ``sample`` over, which may be as large as the model."""
-        self.count += 1
-        if self.count == 1:
-            self.mean, self.squares = sample, torch.zeros_like(sample)
-            return
-        change = sample.sub_(self.mean)
-        self.mean.add_(change, alpha=1 / self.count)
-        self.squares.addcmul_(change, change, value=1 - 1 / self.count)
-
-    def variance(self) -> Tensor:
-        """That of the mean. One sample shows none."""
-        return self.squares / max(self.count * (self.count - 1), 1)
-
-
-class Part(ABC, Generic[Probes]):
+class Part(ABC, Generic[Split]):
     """One term of the sum.
 
     Attributes:
@@ -79,7 +57,7 @@ class Part(ABC, Generic[Probes]):
         self.count = count
 
     @abstractmethod
-    def draw(self, probes: Probes, bar: tqdm) -> None:
+    def draw(self, split: Split, bar: tqdm) -> None:
         """Bring one batch up to ``count``. A batch that lacks this part is left alone."""
 
     @abstractmethod
@@ -92,18 +70,20 @@ class Part(ABC, Generic[Probes]):
         return math.inf
 
     def feasible(self, count: int, budget: int) -> int:
-        """The count that it takes when asked to grow to this one."""
+        """The count nearest to this one to which it can grow in one round."""
         return count
 
 
-class Parts(ABC, Generic[Probes]):
-    """The terms of one estimator, and their sum so far.
+class Estimator(ABC, Generic[Split]):
+    """Some ``parts``, and their sum so far. ``estimate`` samples them.
 
     Attributes:
         value: The sum of the parts, on all ranks.
         variance: Its widened variance, for each entry or for their total.
         is_held: Whether every rank has a single batch, whose graph lasts from round to round.
-        held: The probes of this rank's batch, if it has a single one.
+        held: What ``set_up`` gave for this rank's batch, if it has a single one.
+        weight: The total of the batches' weights.
+        size: ``size_of(value)``.
     """
 
     title: str  # of the progress bar
@@ -111,15 +91,15 @@ class Parts(ABC, Generic[Probes]):
     value: Tensor
     variance: Tensor
 
-    def __init__(self, loss: PointLoss, members: Sequence[Part[Probes]]) -> None:
-        self.loss, self.members = loss, list(members)
+    def __init__(self, loss: PointLoss, parts: Sequence[Part[Split]]) -> None:
+        self.loss, self.parts = loss, parts
         self.is_held = not loss.ranks.total(not loss.is_single)
-        self.held: Probes | None = None
+        self.held: Split | None = None
         self.weight = self.size = 0.0
 
     @abstractmethod
-    def set_up(self, batch: BatchLoss) -> Probes:
-        """Prepare the probes of one batch: once if it is held, and else in every round."""
+    def set_up(self, batch: BatchLoss) -> Split:
+        """Prepare one batch for its probes: once if it is held, and else in every round."""
 
     def size_of(self, value: Tensor) -> Tensor:
         """The number to which ``rtol`` is relative."""
@@ -130,7 +110,7 @@ class Parts(ABC, Generic[Probes]):
         return (rtol * self.size) ** 2
 
     def is_within(self, rtol: float) -> bool:
-        return math.sqrt(sum(part.widened for part in self.members)) <= rtol * self.size
+        return math.sqrt(sum(part.widened for part in self.parts)) <= rtol * self.size
 
     def revisions(self, rtol: float, budgets: Mapping[str, int], bar: tqdm) -> Iterator[None]:
         """After the pilot, rearrange the parts as it suggests, and yield after each change. A part
@@ -139,65 +119,69 @@ class Parts(ABC, Generic[Probes]):
 
 
 def estimate(
-    parts: Parts[Probes], rtol: float, budget: int | Mapping[str, int], ceiling: float = math.inf
+    estimator: Estimator[Split],
+    rtol: float,
+    budget: int | Mapping[str, int],
+    ceiling: float = math.inf,
 ) -> bool:
     """Sample until ``stderr ≤ rtol · size``, and return whether that was reached.
 
-    The result is in ``parts.value`` and ``parts.variance``. ``budget`` is the most probes for each
-    part, by its name or for all alike. It also gives up once the whole work is expected to exceed
-    ``ceiling`` backward passes. Every decision rests on sums over the ranks, so they stay in step.
+    The result is in the estimator's ``value`` and ``variance``. ``budget`` is the most probes for
+    each part, by its name or for all alike. It also gives up once the whole work is expected to
+    exceed ``ceiling`` backward passes. Decisions rest on sums over the ranks, so they stay in step.
     """
-    budgets = {p.name: budget if isinstance(budget, int) else budget[p.name] for p in parts.members}
-    pilots = {part: min(part.pilot, budgets[part.name]) for part in parts.members}
-    with progress(parts.title, unit=" probes") as bar:
-        _round(parts, pilots, bar)
-        for _ in parts.revisions(rtol, budgets, bar):
-            _round(parts, pilots, bar)
+    parts = estimator.parts
+    budgets = {p.name: budget if isinstance(budget, int) else budget[p.name] for p in parts}
+    pilots = {part: min(part.pilot, budgets[part.name]) for part in parts}
+    with progress(estimator.title, unit=" probes") as bar:
+        _round(estimator, pilots, bar)
+        for _ in estimator.revisions(rtol, budgets, bar):
+            _round(estimator, pilots, bar)
         # A single probe shows no variance to allocate by.
-        while min(budgets.values()) > 1 and not parts.is_within(rtol):
-            needs = _allocation(parts.members, parts.target(rtol))
+        while min(budgets.values()) > 1 and not estimator.is_within(rtol):
+            needs = _allocation(parts, estimator.target(rtol))
             if sum(min(need, part.width) * part.cost for part, need in needs.items()) > ceiling:
                 break
-            counts = _toward(needs, parts, budgets) or _top_up(parts, budgets)
+            counts = _toward(needs, estimator, budgets) or _top_up(estimator, budgets)
             if not counts:
                 break
-            _round(parts, counts, bar)
-    return parts.is_within(rtol)
+            _round(estimator, counts, bar)
+    return estimator.is_within(rtol)
 
 
-def _round(parts: Parts[Probes], counts: Mapping[Part[Probes], int], bar: tqdm) -> None:
+def _round(estimator: Estimator[Split], counts: Mapping[Part[Split], int], bar: tqdm) -> None:
     """One pass over the data, which brings the parts up to ``counts``, and a new sum."""
-    loss, weights = parts.loss, list[float]()
-    growing = [part for part in parts.members if counts.get(part, 0) > part.count]
+    loss, weights = estimator.loss, list[float]()
+    growing = [part for part in estimator.parts if counts.get(part, 0) > part.count]
 
     def on_batch(batch: BatchLoss) -> None:
-        probes = parts.set_up(batch) if parts.held is None else parts.held
+        split = estimator.set_up(batch) if estimator.held is None else estimator.held
         if loss.is_single:
-            parts.held = probes
+            estimator.held = split
         for part in growing:
-            part.draw(probes, bar)
+            part.draw(split, bar)
         weights.append(batch.weight)
 
     for part in growing:
         part.start_round(counts[part])
     if growing:
         loss.visit(on_batch)
-    parts.weight = parts.weight or loss.ranks.total(sum(weights))
-    if not parts.weight:
+    estimator.weight = estimator.weight or loss.ranks.total(sum(weights))
+    if not estimator.weight:
         raise ValueError(EMPTY)
-    parts.value, parts.variance = parts.members[0].summarise(loss, parts.weight)
-    for part in parts.members[1:]:
-        value, variance = part.summarise(loss, parts.weight)
-        parts.value += value
-        parts.variance += variance
-    parts.size = parts.size_of(parts.value).item()
-    if not math.isfinite(parts.size):
+    estimator.value, estimator.variance = estimator.parts[0].summarise(loss, estimator.weight)
+    for part in estimator.parts[1:]:
+        value, variance = part.summarise(loss, estimator.weight)
+        estimator.value += value
+        estimator.variance += variance
+    estimator.size = estimator.size_of(estimator.value).item()
+    if not math.isfinite(estimator.size):
         raise NotFiniteDerivativeError
 
 
-def _allocation(members: Sequence[Part[Probes]], target: float) -> dict[Part[Probes], float]:
+def _allocation(parts: Sequence[Part[Split]], target: float) -> dict[Part[Split], float]:
     """The ``nₚ`` of each part that has any variance."""
-    deviations = {part: math.sqrt(part.variance * part.count) for part in members if part.variance}
+    deviations = {part: math.sqrt(part.variance * part.count) for part in parts if part.variance}
     effort = sum(deviation * math.sqrt(part.cost) for part, deviation in deviations.items())
     scale = effort / max(target, _LOWEST_TARGET)
     return {
@@ -206,27 +190,27 @@ def _allocation(members: Sequence[Part[Probes]], target: float) -> dict[Part[Pro
 
 
 def _toward(
-    needs: Mapping[Part[Probes], float], parts: Parts[Probes], budgets: Mapping[str, int]
-) -> dict[Part[Probes], int]:
+    needs: Mapping[Part[Split], float], estimator: Estimator[Split], budgets: Mapping[str, int]
+) -> dict[Part[Split], int]:
     """The next counts of the parts that need more, and can take more."""
     counts = {}
     for part, need in needs.items():
         budget = budgets[part.name]
-        count = math.ceil(min(parts.margin * need, part.most(parts.is_held), budget))
+        count = math.ceil(min(estimator.margin * need, part.most(estimator.is_held), budget))
         if count > part.count and (count := part.feasible(count, budget)) > part.count:
             counts[part] = count
-    first = {part: count for part, count in counts.items() if part.goes_first and parts.is_held}
+    first = {part: count for part, count in counts.items() if part.goes_first and estimator.is_held}
     return first or counts
 
 
-def _top_up(parts: Parts[Probes], budgets: Mapping[str, int]) -> dict[Part[Probes], int]:
+def _top_up(estimator: Estimator[Split], budgets: Mapping[str, int]) -> dict[Part[Split], int]:
     """Where the variances are low enough but rest on too few probes to be trusted, or a part has
     run out of budget: a few more for the part in which they lower the error most."""
-    unspent = [part for part in parts.members if part.count < budgets[part.name]]
-    total = sum(part.widened for part in parts.members)
+    unspent = [part for part in estimator.parts if part.count < budgets[part.name]]
+    total = sum(part.widened for part in estimator.parts)
     if not sum(part.widened for part in unspent) > _WORTH_SPENDING * total:
         return {}
     part = max(unspent, key=lambda each: each.widened / (each.count * each.cost))
-    more = max(1, part.count // (_HELD_STEPS if parts.is_held else _STREAMED_STEPS))
+    more = max(1, part.count // (_HELD_STEPS if estimator.is_held else _STREAMED_STEPS))
     count = part.feasible(min(part.count + more, budgets[part.name]), budgets[part.name])
     return {part: count} if count > part.count else {}

@@ -8,8 +8,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -21,14 +19,13 @@ from ..accelerators.quick_probes import QuickSites, shared_probe
 from ..accelerators.shortcuts import Shortcuts
 from ..objective import BatchLoss
 from .gauss_newton import output_gradients
+from .tally import FEW_COLUMNS, BatchTally
 from .trace_parts import (
-    FEW_COLUMNS,
-    BatchProbes,
-    BatchTally,
+    BatchSplit,
     Norms,
     Remainder,
+    TraceEstimator,
     TracePart,
-    TraceParts,
     Whole,
 )
 
@@ -38,13 +35,6 @@ _SHARING_COST = 0.2  # what a sample of the norms adds to a probe of the remaind
 _PASSES_PER_SKETCH, _LONGEST_SKETCH = 7, 4
 
 
-class _QuickProbes(BatchProbes):
-    @cached_property
-    def shortcuts(self) -> Shortcuts:
-        kept = {*self.separation.nodes, *self.separation_for_remainder.nodes}
-        return Shortcuts(self.batch.output_graph, kept, self.loss.checks)
-
-
 class _HardRemainder(Remainder):
     """The remainder of the hard examples. ``copies`` has their numbers for each batch."""
 
@@ -52,27 +42,27 @@ class _HardRemainder(Remainder):
         super().__init__("hard")
         self.copies: dict[int, Tensor] = {}
 
-    def draw(self, probes: BatchProbes, bar: tqdm) -> None:
-        batch = probes.batch
+    def draw(self, split: BatchSplit, bar: tqdm) -> None:
+        batch = split.batch
         if batch.index not in self.copies:
             return
-        if self.name not in probes.sites:
-            layout, copies = probes.separation.layout, self.copies[batch.index]
-            sites = hard_sites(probes.loss, batch, layout, output_gradients(batch), copies)
+        if self.name not in split.sites:
+            layout, copies = split.separation.layout, self.copies[batch.index]
+            sites = hard_sites(split.loss, batch, layout, output_gradients(batch), copies)
             if sites is None and batch.index in self.tallies:
                 raise RuntimeError("The model's outputs changed between two passes over one batch.")
             if sites is None:
                 del self.copies[batch.index]  # so they stay with the others
                 return
-            probes.sites[self.name] = sites
-        super().draw(probes, bar)
+            split.sites[self.name] = sites
+        super().draw(split, bar)
 
-    def deflate(self, probes: BatchProbes, passes: int, bar: tqdm) -> bool:
+    def deflate(self, split: BatchSplit, passes: int, bar: tqdm) -> bool:
         """Take their main directions exactly, and start the samples afresh."""
-        sites, index = probes.sites.get(self.name), probes.batch.index
+        sites, index = split.sites.get(self.name), split.batch.index
         if not isinstance(sites, HardSites):
             return False
-        exact, tally = sites.deflate(self.copies[index], passes, probes.signs), self.tallies[index]
+        exact, tally = sites.deflate(self.copies[index], passes, split.signs), self.tallies[index]
         if exact:
             self.tallies[index] = BatchTally(tally.weight)
             self.tallies[index].set_up_passes = tally.passes + 2 * passes
@@ -90,93 +80,90 @@ class _HardRemainder(Remainder):
         return owners.bincount(values, size), owners.bincount(variances, size)
 
 
-@dataclass
-class _Sharing:
-    """For a batch whose remainder can sample the norms too: the ``proportions`` in which the norms
-    fall to the parameters, and a ``tally`` of the sum of both parts, in case that is chosen."""
-
-    proportions: Tensor
-    tally: BatchTally
-
-
 class _QuickRemainder(Remainder):
-    """The remainder of all examples but the ``hard`` ones."""
+    """The remainder of all examples but the ``hard`` ones.
+
+    Attributes:
+        profiles: For every batch, how much each example scattered in the pilot.
+        sharing: For each batch whose probes can sample the norms too: the proportions in which
+            those fall to the parameters, and a tally of the sum of both parts.
+        adds_norms: Whether those tallies have taken the place of its own.
+    """
 
     def __init__(self, norms: Norms, hard: _HardRemainder) -> None:
         super().__init__()
         self._norms, self._hard = norms, hard
-        self.profiles: dict[int, Profile | None] = {}  # of every batch, from its pilot
-        self.sharing: dict[int, _Sharing] = {}
+        self.profiles: dict[int, Profile | None] = {}
+        self.sharing: dict[int, tuple[Tensor, BatchTally]] = {}
         self.adds_norms = False
 
-    def draw(self, probes: BatchProbes, bar: tqdm) -> None:
-        batch = probes.batch
+    def draw(self, split: BatchSplit, bar: tqdm) -> None:
+        batch = split.batch
         is_pilot = batch.index not in self.profiles
         self.profiles.setdefault(batch.index, None)
-        if not probes.curved or not probes.is_network_alone:
-            super().draw(probes, bar)
+        if not split.curved or not split.is_network_alone:
+            super().draw(split, bar)
             return
-        if self.name not in probes.sites:
+        if self.name not in split.sites:
             may_share = is_pilot or batch.index in self.sharing
-            probes.sites[self.name] = self._quick_sites(probes, may_share)
-        sites = probes.sites[self.name]
+            split.sites[self.name] = self._quick_sites(split, may_share)
+        sites = split.sites[self.name]
         assert isinstance(sites, QuickSites)
         shares = self._norms.tallies[batch.index].rows.mean
         if is_pilot and sites.shared and shares.sum() > 0:
-            proportions = (shares / shares.sum()).to(probes.loss.x)
-            self.sharing[batch.index] = _Sharing(proportions, BatchTally(batch.weight))
-        sharing = self.sharing.get(batch.index)
-        sites.proportions = None if sharing is None else sharing.proportions
-        sites.adds_norms = sharing is not None and self.adds_norms
-        super().draw(probes, bar)
+            proportions = (shares / shares.sum()).to(split.loss.x)
+            self.sharing[batch.index] = proportions, BatchTally(batch.weight)
+        sites.proportions, sums = self.sharing.get(batch.index, (None, None))
+        sites.adds_norms = sums is not None and self.adds_norms
+        super().draw(split, bar)
         if is_pilot:
-            self.profiles[batch.index] = profile(batch, probes.separation, sites.variances)
-        if is_pilot and sharing is not None:
-            sharing.tally.add(sites.sums_with_norms)
-            sharing.tally.expected = self.tallies[batch.index].expected
+            self.profiles[batch.index] = profile(batch, split.separation, sites.variances)
+        if is_pilot and sums is not None:
+            sums.add(sites.sums_with_norms)
+            sums.expected = self.tallies[batch.index].expected
 
-    def _quick_sites(self, probes: BatchProbes, may_share: bool) -> QuickSites:
-        assert isinstance(probes, _QuickProbes)
-        batch, layout = probes.batch, probes.separation.layout
+    def _quick_sites(self, split: BatchSplit, may_share: bool) -> QuickSites:
+        batch, layout = split.batch, split.separation.layout
         cotangents = output_gradients(batch)
         if (copies := self._hard.copies.get(batch.index)) is not None:
             cotangents = [layout.scale(each, (copies == 0).to(each)) for each in cotangents]
         shared = None
         if may_share and layout.examples > FEW_COLUMNS:
-            shared = shared_probe(batch, probes.roots, probes.norms["norms"], probes.curved)
-        separation, shortcuts = probes.separation_for_remainder, probes.shortcuts
-        return QuickSites(batch, cotangents, probes.curved, separation, shortcuts, shared)
+            shared = shared_probe(batch, split.roots, split.norms["norms"], split.curved)
+        separation, shortcuts = split.separation_for_remainder, split.shortcuts
+        return QuickSites(batch, cotangents, split.curved, separation, shortcuts, shared)
 
     def take_over_norms(self) -> None:
         """From here on its samples stand for the sum of both parts."""
         self.adds_norms = True
-        for index, sharing in self.sharing.items():
-            self.tallies[index] = sharing.tally
+        for index, (_, sums) in self.sharing.items():
+            self.tallies[index] = sums
             self._norms.tallies[index].discard_samples()
             self._norms.tallies[index].is_exact = True
 
 
-class QuickTraceParts(TraceParts):
-    _probes_class = _QuickProbes
+class QuickTraceEstimator(TraceEstimator):
+    """``revisions`` makes the choice after the pilot."""
 
-    def _make_terms(self) -> list[TracePart]:
+    def _make_parts(self) -> list[TracePart]:
         self._norms, self._hard = Norms("norms"), _HardRemainder()
         self._remainder = _QuickRemainder(self._norms, self._hard)
         # The hard examples come first, as they go back to the others if they cannot be copied.
         return [self._norms, Norms("concave"), self._hard, self._remainder, Whole()]
 
-    def set_up(self, batch: BatchLoss) -> BatchProbes:
-        probes = super().set_up(batch)
-        assert isinstance(probes, _QuickProbes)
-        if not probes.norms:
-            return probes
-        norms = probes.norms["norms"]
-        norms.leave_out(list(last_layer_norms(batch, probes.roots, probes.separation)))
+    def set_up(self, batch: BatchLoss) -> BatchSplit:
+        split = super().set_up(batch)
+        if not split.norms:
+            return split
+        norms = split.norms["norms"]
+        norms.leave_out(list(last_layer_norms(batch, split.roots, split.separation)))
         if norms.known_uses:
             self._notes.add("last layer")
-        if probes.curved and probes.is_network_alone:
-            norms.backward = probes.shortcuts.backward
-        return probes
+        if split.curved and split.is_network_alone:
+            kept = {*split.separation.nodes, *split.separation_for_remainder.nodes}
+            split.shortcuts = Shortcuts(batch.output_graph, kept, self.loss.checks)
+            norms.backward = split.shortcuts.backward
+        return split
 
     def revisions(self, rtol: float, budgets: Mapping[str, int], bar: tqdm) -> Iterator[None]:
         if self.is_within(rtol):

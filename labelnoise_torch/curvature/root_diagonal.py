@@ -28,11 +28,13 @@ from ..support.failures import Attempt
 from ..support.memory import is_out_of_memory, require
 from ..support.randomness import generator_for
 from .diagonal import GaussNewtonSquares
-from .estimator import Part, Parts, estimate
+from .estimator import Estimator, Part, estimate
 from .gauss_newton import NoGaussNewtonError, checked_roots
 
-# More groups give a steadier error, and are taken if together they fit in 256 MiB.
-FEWEST_GROUPS, _MOST_GROUPS = 4, 8
+# More groups give a steadier error, and are taken if together they fit in 256 MiB. Four probes take
+# the time of 4 to 10 gradients (one CPU core; MLP, CNNs, ResNet-18, small transformers). Without
+# the jackknife, four probes of one example give a value that is 6% too low.
+_FEWEST_GROUPS, _MOST_GROUPS = 4, 8
 _NUMBERS_FOR_MOST = 2**26
 _OTHER_VECTORS = 3  # the exact part, one pass's squares, and a sum over ranks
 # Student's law is applied at 97%, as squares are skewed. At 95%, four probes of a trained language
@@ -41,7 +43,7 @@ _LEVEL = 0.985
 # The ways in which a measurement is refused. A monitor then goes on without this number.
 _REFUSALS = (ValueError, FloatingPointError, MemoryError, PeerFailedError)
 
-_BatchProbes = tuple[GaussNewtonSquares, float]  # with the weight of the batch
+_WeightedSquares = tuple[GaussNewtonSquares, float]  # with the weight of the batch
 
 
 @dataclass(frozen=True)
@@ -61,18 +63,19 @@ class UnavailableError(Exception):
 def root_diagonal(objective: ObjectiveSpec, x: Tensor, probes: int, seed: int) -> RootDiagonal:
     """With about ``probes`` passes over each batch. An entry of ``G`` below zero counts as zero."""
     fits = _MOST_GROUPS * len(x) <= _NUMBERS_FOR_MOST
-    groups = _MOST_GROUPS if fits and probes >= _MOST_GROUPS else FEWEST_GROUPS
+    groups = _MOST_GROUPS if fits and probes >= _MOST_GROUPS else _FEWEST_GROUPS
     budget = groups * max(probes // groups, 1)
     with objective.at(x) as loss:
         with Attempt(*_REFUSALS) as attempt, loss.ranks.together(anew=True):
-            parts = _RootParts(loss, groups, budget, seed)
-            estimate(parts, 0.0, budget)
+            estimator = _RootEstimator(loss, groups, budget, seed)
+            estimate(estimator, 0.0, budget)
         loss.release()
         own = _in_words(attempt.error), LEFT_OUT in loss.caveats
         failures, leave_out = zip(*loss.ranks.gather(own), strict=True)
         if any(failures):
             raise UnavailableError(next(filter(None, failures)))
-    return RootDiagonal(parts.value.item(), math.sqrt(parts.variance.item()), any(leave_out))
+    stderr = math.sqrt(estimator.variance.item())
+    return RootDiagonal(estimator.value.item(), stderr, any(leave_out))
 
 
 def _in_words(error: Exception | None) -> str | None:
@@ -87,19 +90,19 @@ def _in_words(error: Exception | None) -> str | None:
     return f"{type(error).__name__}: {error}"
 
 
-class _RootParts(Parts[_BatchProbes]):
+class _RootEstimator(Estimator[_WeightedSquares]):
     title = "root diagonal"
 
     def __init__(self, loss: PointLoss, groups: int, budget: int, seed: int) -> None:
         super().__init__(loss, [_Roots(loss.x, groups, budget)])
         self._generator = generator_for(loss.x.device, seed, "root diagonal", loss.ranks.index)
 
-    def set_up(self, batch: BatchLoss) -> _BatchProbes:
+    def set_up(self, batch: BatchLoss) -> _WeightedSquares:
         roots = checked_roots(self.loss, batch, needs_products=False)
         return GaussNewtonSquares(self.loss, batch, roots, self._generator), batch.weight
 
 
-class _Roots(Part[_BatchProbes]):
+class _Roots(Part[_WeightedSquares]):
     """Its pilot is its whole budget, so it has a single round. The first of its rows holds the
     batches that are enumerated, and each other row a group of probes of the rest."""
 
@@ -109,8 +112,8 @@ class _Roots(Part[_BatchProbes]):
         require(size, x, "The probes of the diagonal", "Train fewer parameters.")
         self._rows, self._is_sampled = x.new_zeros(1 + groups, len(x)), False
 
-    def draw(self, probes: _BatchProbes, bar: tqdm) -> None:
-        squares, weight = probes
+    def draw(self, split: _WeightedSquares, bar: tqdm) -> None:
+        squares, weight = split
         if squares.width <= self.count:
             squares.add_exact(self._rows[0], weight, bar)
             return

@@ -4,7 +4,20 @@
     unknown loss        XTrace, or plain Hutchinson if its vectors would not fit
     few parameters      Σᵢ eᵢᵀ H eᵢ, with one product for each
 
-``gauss_newton.py`` defines ``G`` and ``R``. Every method gives a share for each parameter.
+Every method gives a share for each parameter. For a ReLU MLP under cross-entropy ``tr R`` is zero,
+and ``tr G`` is a sum of squared per-example gradient norms. To follow that case, read in turn:
+
+    this file                   hessian_trace, _trace, the first case of _by_method, _sampled
+    objective/spec.py           ``at`` holds the model at the point to measure
+    objective/point_loss.py     ``visit`` runs the user's loss on each batch
+    estimator.py                ``estimate`` asks each part for probes until the error is small
+    trace_parts.py              ``BatchSplit`` prepares a batch, and ``Norms.draw`` probes it
+    per_example/passes.py       ``ExampleNorms`` makes one backward pass for each probe
+    per_example/factors.py      ``Matrix`` gives a layer's input and its output's gradient
+    per_example/reductions.py   ``norms`` turns those two into a number for each example
+
+The rest can wait. ``gauss_newton.py`` defines ``G`` and ``R``, ``tally.py`` averages the samples,
+and ``quick_trace.py`` gets the same sum with less work.
 """
 
 import math
@@ -31,8 +44,8 @@ from ..support.validation import one_of, tolerance, work_limit
 from .data_errors import ExampleTraces, label_variance, sample_stderr
 from .estimator import estimate
 from .gauss_newton import MATRICES, batch_product, can_split, product_with
-from .quick_trace import QuickTraceParts
-from .trace_parts import PARTS, TraceParts
+from .quick_trace import QuickTraceEstimator
+from .trace_parts import PARTS, TraceEstimator
 
 _EXACT_LIMIT = 50_000  # parameters, beyond which a product for each is taken for a mistake
 _BUDGETS = {"auto": 1000, "hutchinson": 10_000, "xtrace": 1000, "exact": _EXACT_LIMIT}
@@ -95,7 +108,8 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Request:
-    """The checked arguments of a trace. ``budgets`` has an entry for each of the ``PARTS``."""
+    """The checked arguments of a trace. ``budgets`` has the most probes for each of the ``PARTS``.
+    That of ``"whole"`` also limits XTrace and the exact method, which take the same products."""
 
     matrix: str
     rtol: float
@@ -152,8 +166,9 @@ def trace_within(objective: ObjectiveSpec, x: Tensor, method: str, request: Requ
 
 
 def _trace(objective: ObjectiveSpec, x: Tensor, method: str, request: Request) -> Estimate:
-    with objective.at(x) as loss:
-        loss.first()  # which shows whether the labels have to be sampled
+    with objective.at(x) as loss:  # the model is held at x, and is put back afterwards
+        # Under some label noise, the loss is a mean over draws of the labels, which add an error.
+        loss.first()  # this evaluation shows whether there are any
         rtol = request.rtol * (_SHARE if loss.draws() else 1)
         found = _by_method(loss, method, replace(request, rtol=rtol))
         has_draws, route = loss.draws() > 0, [found.route, *caveats(loss)]
@@ -173,42 +188,42 @@ def _by_method(loss: PointLoss, method: str, request: Request) -> Estimate:
     is_known = request.matrix == "gauss_newton" or loss.holds_everywhere(
         lambda batch: can_split(loss, batch)
     )
-    is_exact = method == "exact" or size <= min(_TINY, budget)
-    if is_exact or method == "xtrace":
-        found = _exact(loss, request.matrix) if is_exact else _by_xtrace(loss, request)
-        if not is_known:
-            return found
-        short = Request(request.matrix, _SHORT_RTOL, dict.fromkeys(PARTS, _SHORT_BUDGET), seed=0)
-        return replace(found, sample_stderr=_sampled(loss, short).sample_stderr)
-    if is_known:
+    is_tiny = size <= min(_TINY, budget)
+    if method == "auto" and is_known and not is_tiny:  # the usual case
         found = _sampled(loss, request)
         if found.converged or size > budget:
             return found
         return replace(_exact(loss, request.matrix), sample_stderr=found.sample_stderr)
-    if size <= min(_SMALL, budget):
-        return _exact(loss, request.matrix)
-    if min(sketch_limit(size), budget // 2) >= FIRST_SKETCH:
-        return _by_xtrace(loss, request)
-    return _sampled(loss, request, may_split=False)
+    if method == "exact" or is_tiny or (method == "auto" and size <= min(_SMALL, budget)):
+        found = _exact(loss, request.matrix)
+    elif method == "xtrace" or min(sketch_limit(size), budget // 2) >= FIRST_SKETCH:
+        found = _by_xtrace(loss, request)
+    else:
+        return _sampled(loss, request, may_split=False)
+    if not is_known:
+        return found
+    short = Request(request.matrix, _SHORT_RTOL, dict.fromkeys(PARTS, _SHORT_BUDGET), seed=0)
+    return replace(found, sample_stderr=_sampled(loss, short).sample_stderr)
 
 
 def _sampled(loss: PointLoss, request: Request, may_split: bool = True) -> Estimate:
-    kind = QuickTraceParts if accelerators.are_enabled() else TraceParts
-    parts = kind(loss, request.matrix, may_split, request.seed)
-    converged = estimate(parts, request.rtol, request.budgets)
+    """From probes of ``tr G`` and ``tr R``, or without ``may_split`` of the whole matrix."""
+    kind = QuickTraceEstimator if accelerators.are_enabled() else TraceEstimator
+    estimator = kind(loss, request.matrix, may_split, request.seed)
+    converged = estimate(estimator, request.rtol, request.budgets)
     return Estimate(
-        parts.value.sum().item(),
-        math.sqrt(parts.variance.item()),
+        estimator.value.sum().item(),
+        math.sqrt(estimator.variance.item()),
         converged,
-        loss.state.named(parts.value),
-        parts.route(),
-        parts.passes(),
-        sample_stderr(parts.by_example(), loss.ranks),
+        loss.state.named(estimator.value),
+        estimator.route(),
+        estimator.passes(),
+        sample_stderr(estimator.by_example(), loss.ranks),
     )
 
 
 def _exact(loss: PointLoss, matrix: str) -> Estimate:
-    """It also notes the trace of each batch, whose scatter gives the ``sample_stderr``."""
+    """One product for each parameter. The batches' own traces give the ``sample_stderr``."""
     weights, traces = {}, defaultdict[int, Tensor](lambda: loss.x.new_zeros(()))
 
     def build(batch: BatchLoss) -> Product:
@@ -243,7 +258,8 @@ def _by_xtrace(loss: PointLoss, request: Request) -> Estimate:
 def _with_label_error(
     found: Estimate, objective: ObjectiveSpec, x: Tensor, request: Request
 ) -> Estimate:
-    """All groups of draws get the same probes, whose own scatter then drops out."""
+    """Add the error from the draws of the labels. All groups of draws get the same probes, so that
+    they differ by their labels alone."""
     probes = signs((_LABEL_PROBES, len(x)), x, generator_for(x.device, request.seed, "labels"))
     variance = label_variance(
         objective, x, lambda product: (product(probes) * probes).sum(1).mean()

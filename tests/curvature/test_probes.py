@@ -12,8 +12,8 @@ import torch.nn.functional as F
 
 import labelnoise_torch as ln
 from labelnoise_torch.curvature.estimator import estimate
-from labelnoise_torch.curvature.quick_trace import QuickTraceParts
-from labelnoise_torch.curvature.trace_parts import TraceParts
+from labelnoise_torch.curvature.quick_trace import QuickTraceEstimator
+from labelnoise_torch.curvature.trace_parts import TraceEstimator
 from labelnoise_torch.objective import spec_of
 
 from .layers import (
@@ -33,12 +33,12 @@ FULL_PASS, HALF_PASS = 8, 9  # numbers of samples
 
 
 @contextmanager
-def probes_after_the_pilot(kind, model, batch, loss_fn):
+def split_after_the_pilot(kind, model, batch, loss_fn):
     objective = ln.Objective(model, batch, loss_fn=loss_fn)
     with spec_of(objective).at(objective.point()) as loss:
-        parts = kind(loss, "hessian", may_split=True, seed=0)
-        estimate(parts, rtol=0, budget=2)
-        yield parts.held
+        estimator = kind(loss, "hessian", may_split=True, seed=0)
+        estimate(estimator, rtol=0, budget=2)
+        yield estimator.held
 
 
 def basis(sites):
@@ -50,21 +50,21 @@ def basis(sites):
         yield lambda shape, pieces=pieces: next(pieces).expand(columns, -1).reshape(shape)
 
 
-def summed_parts(probes):
-    norms, sites = probes.norms["norms"], probes.sites.get("remainder")
+def summed_parts(split):
+    norms, sites = split.norms["norms"], split.sites.get("remainder")
     remainder = [sites.sample(source, FULL_PASS) for source in basis(sites)] if sites else []
     return (norms.known + sum(norms.enumerated())).sum(1) + sum(each.sum(1) for each in remainder)
 
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [*((name, TraceParts) for name in [*LAYERS, *FROM_THE_ZOO]), ("tied", QuickTraceParts)],
+    [*((name, TraceEstimator) for name in [*LAYERS, *FROM_THE_ZOO]), ("tied", QuickTraceEstimator)],
 )
 def test_layers(name, kind):
     model, batch, hessian = with_hessian(name)
     truth = diagonal_blocks(model, hessian)
-    with probes_after_the_pilot(kind, model, batch, cross_entropy) as probes:
-        torch.testing.assert_close(summed_parts(probes), truth, atol=1e-6, rtol=1e-5)
+    with split_after_the_pilot(kind, model, batch, cross_entropy) as split:
+        torch.testing.assert_close(summed_parts(split), truth, atol=1e-6, rtol=1e-5)
 
 
 # The loss on logits and labels, and whether the head then has a closed form.
@@ -100,9 +100,9 @@ def test_the_last_layer(name, examples, is_tied):
         return criterion(model(batch[0]), batch[1])
 
     truth = true_shares(model, lambda: loss_fn(model, batch))
-    with probes_after_the_pilot(QuickTraceParts, model, batch, loss_fn) as probes:
-        torch.testing.assert_close(summed_parts(probes), truth, atol=1e-6, rtol=1e-5)
-        assert bool(probes.norms["norms"].known_uses) == is_closed and not probes.separation.pooled
+    with split_after_the_pilot(QuickTraceEstimator, model, batch, loss_fn) as split:
+        torch.testing.assert_close(summed_parts(split), truth, atol=1e-6, rtol=1e-5)
+        assert bool(split.norms["norms"].known_uses) == is_closed and not split.separation.pooled
 
 
 @pytest.mark.parametrize("is_tied", [pytest.param(False, marks=pytest.mark.long), True])
@@ -115,10 +115,10 @@ def test_a_probe_that_both_parts_share(is_tied):
         return flat(model(batch[0]), batch[1])
 
     truth = true_shares(model, lambda: loss_fn(model, batch))
-    with probes_after_the_pilot(QuickTraceParts, model, repeated(batch, 3), loss_fn) as probes:
-        norms, sites = probes.norms["norms"], probes.sites["remainder"]
+    with split_after_the_pilot(QuickTraceEstimator, model, repeated(batch, 3), loss_fn) as split:
+        norms, sites = split.norms["norms"], split.sites["remainder"]
         sites.proportions, sites.adds_norms = None, False
-        torch.testing.assert_close(summed_parts(probes), truth, atol=1e-6, rtol=1e-5)
+        torch.testing.assert_close(summed_parts(split), truth, atol=1e-6, rtol=1e-5)
         sites.proportions, sites.adds_norms = torch.ones(len(truth)) / len(truth), True
         full = torch.stack([sites.sample(source, FULL_PASS).sum(0) for source in basis(sites)])
         half = torch.stack([sites.sample(source, HALF_PASS) for source in basis(sites)])
@@ -133,5 +133,5 @@ def test_a_tied_head_whose_input_is_detached():
 
     model, frozen, tokens = language_model(True), torch.randn(9, 4, 3), torch.randint(5, (9, 4))
     truth = true_shares(model, lambda: loss_fn(model, (tokens, tokens)))
-    with probes_after_the_pilot(QuickTraceParts, model, (tokens, tokens), loss_fn) as probes:
-        torch.testing.assert_close(summed_parts(probes), truth)
+    with split_after_the_pilot(QuickTraceEstimator, model, (tokens, tokens), loss_fn) as split:
+        torch.testing.assert_close(summed_parts(split), truth)
