@@ -23,8 +23,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ..objective import Check, CheckCache
-from ..per_example import CHANGED_FIELD_ERRORS, dots
-from ..support.failures import Attempt
+from ..per_example import dots, falling_back
 from ..support.graph import Graph, backward, kind, kinds
 from ..support.internals import Node, output_shape
 from ..support.randomness import generator_for, signs
@@ -110,7 +109,7 @@ class Shortcuts:
         self._chains: list[Chain] = []
         self._forms: dict[Node, ClosedForm] = {}
         self._watched: list[Node] = []
-        with Attempt(*CHANGED_FIELD_ERRORS):
+        with falling_back():
             self._find(graph, kept, checks)
 
     def _find(self, graph: Graph, kept: Collection[Node], checks: CheckCache) -> None:

@@ -1,7 +1,14 @@
 """The gradient of each example, read from the autograd graph of a whole batch.
 
 Start at ``passes.py``. It finds the pair of factors (``factors.py``) of each use of a weight, and
-reduces it to norms, squares or Gram blocks (``reductions.py``).
+reduces it to norms, squares or Gram blocks (``reductions.py``). The words of these files:
+
+    place       a parameter's index among the trainable ones
+    use         one appearance of a weight in one operation, such as a matrix product
+    site        such an operation, where a weight meets the data (``sites.py``)
+    δ, delta    the gradient at the output of a site
+    layout      where a tensor keeps its examples
+    pooled      a parameter whose examples cannot be told apart (``separation.py``)
 """
 
 from .factors import Layout, Matrix, Signs, Table, Use, chunks, dots, squared_norms
@@ -10,4 +17,4 @@ from .probes import WATCHED_PROBES, Probe, ProbeSites
 from .reductions import GramFactor
 from .rowwise import rowwise_layers
 from .separation import Separation, separate, undivided
-from .sites import CHANGED_FIELD_ERRORS
+from .sites import falling_back

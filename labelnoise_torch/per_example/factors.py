@@ -160,6 +160,8 @@ class Weight(Use):
 
     def __init__(self, node: Node, slot: int, layout: Layout) -> None:
         super().__init__(node, slot, layout)
+        if 0 in output_shape(node):
+            raise NotImplementedError("A layer that gets no rows, as an idle expert, has no rule.")
         self.kept: dict[int, Tensor] = {}  # what the norms reuse of ``a``, for each chunk
 
     @abstractmethod

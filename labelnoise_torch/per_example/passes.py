@@ -8,7 +8,12 @@ in them. The Gauss-Newton matrix is ``G = Σᵢ Jᵢᵀ Sᵢ Sᵢᵀ Jᵢ``. A b
 
 for ``εᵢ`` of random signs. The same holds exactly with a sum over the unit vectors ``εᵢ`` in the
 place of the mean. Those are the *directions*: the columns of ``Sᵢ``, about one for each class.
-A parameter's *place* is its index among the trainable ones.
+
+No ``gᵢ`` is formed. The pass stops at the output of each layer, whose gradient ``δ`` has a row for
+each example. For a linear layer with the input ``a``, the weight's part of ``gᵢ`` is ``δᵢ aᵢᵀ``, so
+its squared norm is ``‖δᵢ‖² ‖aᵢ‖²``. ``separate`` finds those layers, and checks that the examples
+do not interact. In an MLP every parameter is then ``direct``: it has one such *use*, which is kept
+under its *place*, its index among the trainable parameters.
 """
 
 import math
@@ -97,9 +102,10 @@ class ExamplePasses(ABC, Generic[T]):
 
     @abstractmethod
     def _reduce(self, deltas: Deltas, pooled: dict[int, Tensor]) -> T:
-        """From ``δ`` at each site, and the whole batch's gradient of each pooled parameter."""
+        """From ``δ`` at each layer, and the whole batch's gradient of each pooled parameter."""
 
     def _pass(self, cotangents: list[Tensor], create_graph: bool = False) -> T:
+        """One backward pass from the ``cotangents`` of the outputs, and its reduction."""
         places = self.separation.pooled
         edges = [GradientEdge(node, 0) for node in self._nodes]
         run = partial(backward, create_graph=True) if create_graph else self.backward
@@ -110,6 +116,7 @@ class ExamplePasses(ABC, Generic[T]):
             return self._reduce(dict(zip(self._nodes, found, strict=False)), pooled)
 
     def _cotangents(self, vector: Tensor) -> list[Tensor]:
+        """``S ε`` for each of the outputs, where ``vector`` holds the ``ε`` of all examples."""
         pieces = zip(self._roots, vector.split(self._sizes), strict=True)
         return [root.apply(piece.view(root.shape)) for root, piece in pieces]
 
@@ -184,10 +191,11 @@ class ExampleNorms(ExamplePasses[Tensor]):
 
     def worth_enumerating(self, done: Tensor | None, probes: int, passes: int) -> Tensor | None:
         """The directions to enumerate after those ``done``, with so many ``probes`` drawn so far
-        and ``passes`` left to spend.
+        and ``passes`` left to spend. ``None`` if more probes are the better use of those.
 
-        Of a thousand classes, a few hold most of an example's curvature. A pass for each of them
-        leaves only the light rest to the probes.
+        If the passes suffice, that is all directions, which makes the result exact. Otherwise it
+        may be the heaviest. Of a thousand classes, a few hold most of an example's curvature, and a
+        pass for each of them leaves only the light rest to the probes.
         """
         left = self.width - (0 if done is None else done.shape[1])
         most = left if left <= passes else passes - _FEWEST_PROBES

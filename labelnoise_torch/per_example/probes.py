@@ -36,6 +36,11 @@ class Probe:
     cotangents: list[Tensor] = field(default_factory=list)
 
 
+def _cast(signs: Signs, dtype: torch.dtype) -> Signs:
+    """For a layer that runs in another precision than the parameters have."""
+    return lambda shape: signs(shape).to(dtype)
+
+
 class ProbeSites:
     """The ``edges`` of the graph where probes of the parameters at ``places`` enter, and the
     ``gradients`` there. Parameters without a direct use are probed ``at_leaves``."""
@@ -80,7 +85,8 @@ class ProbeSites:
             if gradient is not None:
                 layout = next(iter(uses.values())).layout
                 like = layout.arrange(gradient)
-                pieces = {place: use.probe(like, signs) for place, use in uses.items()}
+                own = signs if like.dtype == self.leaves[0].dtype else _cast(signs, like.dtype)
+                pieces = {place: use.probe(like, own) for place, use in uses.items()}
                 total, *others = sorted(pieces.values(), key=Tensor.numel, reverse=True)
                 is_spare = not keeps_pieces and total.shape == like.shape
                 for other in others:

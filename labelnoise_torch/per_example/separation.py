@@ -12,23 +12,21 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from ..objective import BatchLoss, Check, CheckCache, batch_size, leading_shape
-from ..support.failures import Attempt
 from ..support.graph import Graph, backward, kind, members
 from ..support.internals import Node
 from ..support.randomness import generator_for, signs
 from ..support.rounding import SAME_DERIVATIVE
 from .factors import Layout, Matrix, Table, Use, squared_norms
-from .sites import CHANGED_FIELD_ERRORS, Site, check_rules, find_sites, sole_parameter
+from .sites import Site, check_rules, falling_back, find_sites, sole_parameter
 
 # For each batch: the form of its graph, and which examples were independent in it.
-_SEPARATION = Check[tuple[Hashable, Any]]("the examples do not interact")
+_SEPARATION = Check[tuple[Hashable, "_Outcome"]]("the examples do not interact")
 # A site that proves to hold no examples uncovers the next, which then needs the check too.
 _ATTEMPTS = 3
 # The factors by which examples are scaled span five decades, which magnifies any leak between them.
@@ -102,17 +100,19 @@ def separate(
 ) -> tuple[Separation, Deltas]:
     """The separation, and the ``δ`` of the ``cotangents``, which the check needed anyway.
 
-    With ``remember``, the next measurement on this batch makes only a short check. Nothing is drawn
-    from ``generator``, so that the probes are the same whichever check runs.
+    The full check costs two backward passes. With ``remember``, the next measurement on this batch
+    makes only a short one. Nothing is drawn from ``generator``, so that the probes are the same
+    whichever check runs.
     """
 
     def find() -> tuple[Separation, Deltas]:
         seed, form = generator.initial_seed(), _form(batch)
         memory = checks if remember else CheckCache()
-        earlier_form, outcome = memory.known(_SEPARATION, batch.index) or (None, None)
+        earlier = memory.known(_SEPARATION, batch.index)
         memory.forget(_SEPARATION, batch.index)
         found = None
-        if outcome is not None and earlier_form == form:
+        if earlier is not None and earlier[0] == form:
+            outcome = earlier[1]
             found = _short_check(batch, cotangents, outcome, seed)
         if found is not None:
             (separation, deltas), is_lasting = found, True
@@ -140,7 +140,7 @@ def _or_all_pooled(
     batch: BatchLoss, checks: CheckCache, find: Callable[[], tuple[Separation, Deltas]]
 ) -> tuple[Separation, Deltas]:
     """What ``find`` gives, if its rules can be read and agree with autograd."""
-    with Attempt(*CHANGED_FIELD_ERRORS):
+    with falling_back():
         separation, deltas = find()
         if check_rules(separation.uses, checks, batch.leaves[0]):
             return separation, deltas
@@ -238,10 +238,11 @@ def _output_layouts(batch: BatchLoss, outputs: Sequence[Tensor]) -> list[Layout]
         Layout(second, interleaved=True),
         Layout(first, interleaved=True),
     ]
+    guesses = [guess for guess in guesses if guess.examples > 1]
     fitting = [g for g in guesses if all(len(output) % g.examples == 0 for output in outputs)]
     # With one row for each example, blocks and interleaving are the same.
     plain = [Layout(g.examples) if g.examples == len(outputs[0]) else g for g in fitting]
-    return [guess for guess in dict.fromkeys(plain) if guess.examples > 1]
+    return list(dict.fromkeys(plain))
 
 
 def _passing_sites(

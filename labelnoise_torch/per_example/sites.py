@@ -6,8 +6,10 @@ They rest on private fields of the graph, so each is checked against autograd be
 """
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,24 +18,15 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from ..objective import Check, CheckCache
+from ..support.failures import Attempt
 from ..support.graph import BATCH_NORMS, SELECTING, Graph, backward, kind, kinds, members
 from ..support.internals import Node, UnreadableError, output_shape, saved
+from ..support.memory import raise_if_out_of_memory
 from ..support.randomness import generator_for, signs
 from ..support.rounding import SAME_DERIVATIVE
 from .factors import Broadcast, Kernel, Layout, Matrix, Table, Use
 
 _RULE = Check[bool]("a per-example rule agrees with autograd")
-# What a rule raises if torch has dropped a field, or has given it another type or shape. The
-# fallback reads no fields, and the tests fail if a known layer takes it.
-CHANGED_FIELD_ERRORS = (
-    UnreadableError,
-    AttributeError,
-    IndexError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-    ZeroDivisionError,
-)
 _LARGEST_DENSE_COPY = 2**24  # numbers of a sparse input that may be written out: 64 MiB
 _LOOKING_UP = kinds("Embedding Index IndexSelect")  # as in a table of positions
 _PICKING = SELECTING | _LOOKING_UP
@@ -204,7 +197,32 @@ def _standardised(node: Node) -> Tensor:
     return ((grouped - mean[..., None]) * inverse[..., None]).view(input.shape)
 
 
-# The check of the rules
+# The check of the rules, and the fallback
+
+
+@contextmanager
+def falling_back() -> Iterator[None]:
+    """Surrounds code that reads the graph. If that fails, the caller goes on to a slower route.
+
+    Three failures are ordinary, and silent: a field that torch lacks, an error of the user's code,
+    and ``NotImplementedError`` for a tensor that has no rule. Any other is a bug of ours, or a
+    field whose meaning torch has changed, and brings a warning. Running out of memory is raised.
+    """
+    try:
+        with Attempt(UnreadableError, NotImplementedError):
+            yield
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        _report(error)
+
+
+def _report(error: Exception) -> None:
+    warnings.warn(
+        f"Reading the autograd graph failed with {type(error).__name__}: {error}. The slower route "
+        "is taken, and the result is still right. Please report this to labelnoise_torch, with "
+        f"your model and your version of torch ({torch.__version__}).",
+        stacklevel=1,
+    )
 
 
 def check_rules(uses: Iterable[Use], checks: CheckCache, like: Tensor) -> bool:

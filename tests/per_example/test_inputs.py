@@ -72,6 +72,59 @@ def test_one_number_for_every_axis_of_a_convolution(layer, option):
     assert "whole-batch" not in found.route
 
 
+def test_an_expert_that_gets_no_examples():
+    def routed(m, x):
+        hidden = m.first(x).tanh()
+        return m.head(torch.cat([m.busy(hidden), m.idle(hidden[:0])]).tanh())
+
+    layers = {name: nn.Linear(8, 8) for name in ("busy", "idle")}
+    model = Custom(routed, first=nn.Linear(2, 8), head=nn.Linear(8, 3), **layers)
+    data = torch.randn(6, 2), torch.arange(6) % 3
+    assert_right(model, data, classify, lambda: classify(model, data))
+
+
+def test_a_batch_that_starts_with_a_tensor_without_columns():
+    model, data = mlp(4, 5, 3), (torch.randn(6, 4), torch.arange(6) % 3)
+    batch, loss = (torch.zeros(6, 0), *data), lambda model, batch: classify(model, batch[1:])
+    assert "whole-batch" not in assert_right(model, batch, loss, lambda: loss(model, batch)).route
+
+
+def test_a_layer_that_runs_in_a_higher_precision():
+    def in_float64(m, x):
+        hidden = F.linear(x.double(), m.first.weight.double(), m.first.bias.double())
+        return m.head(hidden.tanh().mean(1).to(x.dtype))
+
+    model = Custom(in_float64, first=nn.Linear(4, 5), head=nn.Linear(5, 3))
+    x, y = torch.randn(6, 2, 4), torch.arange(6) % 3
+    truth = dense_hessian(model, lambda: classify(model, (x, y))).trace().item()
+    objective = ln.Objective(model.float(), (x.float(), y), loss_fn=classify)
+    found = ln.hessian_trace(objective, rtol=0, probes=40, seed=0)
+    assert abs(found.value - truth) <= 4 * found.stderr < 0.2 * truth
+
+
+def test_a_backward_pass_that_the_users_code_refuses_falls_back_in_silence():
+    """Such as a guard against exploding gradients, which the check's large factors set off."""
+
+    def guard(gradient):
+        assert gradient is None or gradient.abs().max() < 5
+
+    def guarded(module, x):
+        x.register_hook(guard)
+        return x.tanh()
+
+    model = nn.Sequential(nn.Linear(4, 5), Custom(guarded), nn.Linear(5, 3))
+    data = torch.randn(6, 4), torch.arange(6) % 3
+    objective = ln.Objective(model, data, loss_fn=classify)
+    assert "whole-batch" in ln.hessian_trace(objective, rtol=0, probes=4, seed=0).route
+
+
+def test_a_large_sparse_input_falls_back_in_silence():
+    diagonal = torch.arange(300).expand(2, -1)
+    x = torch.sparse_coo_tensor(diagonal, torch.ones(300), (300, 60_000), check_invariants=True)
+    objective = ln.Objective(nn.Linear(60_000, 2), (x, torch.arange(300) % 2), loss_fn=classify)
+    assert "whole-batch" in ln.hessian_trace(objective, rtol=0, probes=2, seed=0).route
+
+
 def test_a_leak_between_examples_that_keeps_the_length_of_a_gradient_is_seen():
     """The leak is at right angles to an example's own gradient. Magnified 65,536 times by the
     check, it turns that gradient by 3%, and lengthens it by less than rounding may."""

@@ -1,0 +1,1 @@
+from ..curvature.conftest import no_unexpected_fallback  # noqa: F401
