@@ -1,4 +1,9 @@
-"""What a step with the trace penalty costs, beside a bare one and one of SAM."""
+"""What a step with the trace penalty costs, beside a bare one and one of SAM.
+
+A penalised step makes nine products for each convolution where a bare one makes three, so
+``every=4`` cannot cost much less than 1.5 times as much. On large images, torch's second derivative
+of batch norm is a further tenth of the step.
+"""
 
 import argparse
 import random

@@ -121,7 +121,7 @@ def active(noise: Noise | None) -> Noise | None:
 
 def on_labels(noise: Noise | None) -> LabelNoise | None:
     """The noise, if it changes labels."""
-    return noise if isinstance(noise, LabelNoise) and active(noise) else None
+    return noise if isinstance(noise, LabelNoise) and (noise.std or noise.flip) else None
 
 
 def factor_at(noise: CovarianceNoise, x: Tensor) -> Tensor:

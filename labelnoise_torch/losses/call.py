@@ -28,7 +28,6 @@ from ..support.randomness import signs
 from ..support.validation import validating
 from .laws import Law, may_rule_out, possible_classes, widened
 from .roots import Root
-from .targets import check_values
 
 T = TypeVar("T")
 
@@ -180,7 +179,8 @@ class LossCall(ABC):
 
     @property
     def is_canonical(self) -> bool:
-        """Whether ``gradient`` and ``root`` are the derivatives of this very call."""
+        """Whether ``gradient`` and ``root`` are the derivatives of this very call. Those of
+        ``nll_loss``, say, hold only if its input is log-probabilities."""
         return True
 
     @property
@@ -194,9 +194,10 @@ class LossCall(ABC):
     def law(self, noise: LabelNoise) -> Law:
         """What this noise makes of the target."""
 
-    def check(self, noise: LabelNoise) -> None:
-        """Raise if the values of the target do not suit the noise."""
-        check_values(self.law(noise))
+    def check(self, noise: LabelNoise) -> None:  # noqa: B027
+        """Raise if the values of the target do not suit the noise. Most families need no check:
+        torch tells rows from indices by their shape, and a binary target outside [0, 1] marks a
+        term that the caller masks."""
 
     def on_noisy(self, target: Tensor) -> Tensor:
         """The loss on a target from the ``law``."""
@@ -221,12 +222,13 @@ class LossCall(ABC):
         """The root of the Hessian of ``Σ scale · terms``, at these values of the outputs."""
 
     def take_noise(self, noise: LabelNoise, drawn: Tensor) -> None:
-        """Training has used the target ``drawn``, and the ``probes`` are to follow its noise."""
+        """Training has used the target ``drawn``. The penalty's ``probes`` then take the curvature
+        of the noisy loss, and not of the clean one."""
         self.noise = noise
 
     @property
     def lack_of_root(self) -> str | None:
-        """Why the ``probes`` would not give this call's Gauss-Newton matrix."""
+        """Why the ``probes`` would not give this call's Gauss-Newton matrix, or ``None``."""
         if not self.target.requires_grad:
             return None
         if not self.is_trained_on:

@@ -166,11 +166,9 @@ class CrossEntropy(LossCall):
             return Rows(target, flip, min(1, target.dim() - 1), self._possible)
         return Classes(target, flip, self._classes, self._ignore_index, self._possible)
 
-    def check(self, noise: LabelNoise) -> None:
-        """torch itself tells rows from indices, by their shape."""
-
     def _noisy(self, options: dict) -> dict:
-        """A label that is flipped onto the ignored class must still count."""
+        """The options for a drawn target. A label that is flipped onto the ignored class must
+        still count, so ``Classes`` marks the ignored ones with −100 instead."""
         is_a_class = 0 <= self._ignore_index < self._classes and not self._is_soft
         return {**options, "ignore_index": -100} if is_a_class else options
 
@@ -478,9 +476,6 @@ class BinaryCrossEntropy(LossCall):
 
     def law(self, noise: LabelNoise) -> Law:
         return self._bits(self.target, noise.flip or 0.0)
-
-    def check(self, noise: LabelNoise) -> None:
-        """A target outside [0, 1] marks a term that the caller masks."""
 
     def expected(self) -> Tensor:
         return self.with_target(

@@ -52,7 +52,9 @@ _LEVEL_NAMES = {"classes": "flip", "binary": "flip", "real": "std"}
 _LARGEST_AVERAGE = 2**24
 # The same, times the size of a block: the work for the Hessian in the outputs.
 _LARGEST_HESSIAN = 2**28
-_LARGEST_BLOCK = 512  # outputs that interact: each costs one product with the Hessian
+# Outputs that interact: each costs one product with the Hessian. With more, the trace takes a far
+# slower route, and the penalty does not set negative curvature to zero.
+_LARGEST_BLOCK = 512
 _MOST_CLASSES_TRIED = 1024  # one by one, for a mask inside the function
 _AWAY = 2.0  # how far the outputs move for a second check: past the bend of a hinge
 
@@ -262,6 +264,7 @@ class CustomCall(AutodiffCall):
         return torch.stack([self.terms(outputs, target).sum() for target in stacks[0]])
 
     def outcomes(self) -> Outcomes:
+        """Where the labels of an example interact, every combination of their outcomes."""
         if not self._is_joint:
             return super().outcomes()
         law = self._law

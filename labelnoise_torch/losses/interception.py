@@ -8,7 +8,8 @@ is trained. A call gets noise if
 
 1. it is trained on, and the noise has a level for its family (``std`` or ``flip``);
 2. the user has not chosen the noisy labels by calling ``optimizer.perturb``; and
-3. it is no auxiliary term, such as an ``l1_loss`` beside an ``mse_loss``, which is primary.
+3. it is no auxiliary term. ``mse_loss``, the cross-entropies and a ``CustomLoss`` are *primary*.
+   Any other loss, such as ``l1_loss``, is auxiliary if a primary one takes the same level.
 
 **Writing a policy.** Subclass ``LabelPolicy``, and give it a noise and a ``LossHistory``.
 
@@ -83,7 +84,8 @@ def all_options(function: Any, kwargs: dict | None) -> dict:
 
 
 def as_call(function: Callable[..., Tensor], args: tuple, kwargs: dict) -> LossCall:
-    """The ``LossCall`` for a known loss function, with its arguments as a mode receives them."""
+    """The ``LossCall`` for a known loss function, with its arguments as a mode receives them.
+    It holds the ``input`` and the ``target``, and computes nothing yet."""
     call = FAMILY_OF[function](function, args, kwargs)
     call.original = function, args, kwargs
     return call
@@ -133,7 +135,7 @@ class LabelPolicy:
         return self.noisy_loss(call, noise)
 
     def noise_for(self, call: LossCall) -> LabelNoise | None:
-        """The noise that a call gets, which is trained on, or ``None``."""
+        """The noise for this call, or ``None``. Only a call that is trained on is asked about."""
         if self.noise is None or self.history is None:
             return None
         return self.noise if gets_noise(call, self.noise, self.history) else None

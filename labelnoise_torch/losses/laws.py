@@ -6,6 +6,9 @@
     Signs           y + std · ε, with ε = ±1
     Gaussian        y + std · N(0, 1)
 
+A ``cross_entropy`` or ``nll_loss`` has ``Classes``, whose draw is ``flip_classes``, or ``Rows`` for
+a soft target. A binary cross-entropy has ``Bits``, and a regression ``Signs`` or ``Gaussian``.
+
 Labels are independent, and padding never moves. Where the model masks classes, ``K`` counts only
 those that the example can have, and ``p`` is at most ``(K − 1) / K``.
 """
@@ -113,8 +116,11 @@ def _blank(like: Tensor) -> Tensor:
 
 
 def _shifts(blank: Tensor, flip: float, classes: int, generator: torch.Generator) -> Tensor:
-    """Draws that round down to each of ``1 … K − 1`` with probability ``flip / (K − 1)``. A draw
-    of ``K`` or more leaves its label as it is."""
+    """By how many classes each label moves, once rounded down: one uniform draw for each.
+
+    The interval starts at 1 and has the length ``(K − 1) / flip``. So each shift of ``1 … K − 1``
+    has the probability ``flip / (K − 1)``, and a draw of ``K`` or more means no flip.
+    """
     return blank.uniform_(1, 1 + (classes - 1) / flip if flip else 1, generator=generator)
 
 
@@ -125,7 +131,8 @@ def _shifted(target: Tensor, shifts: Tensor, classes: int) -> Tensor:
 
 
 def flip_classes(target: Tensor, flip: float, classes: int, generator: torch.Generator) -> Tensor:
-    """Move each class index, with probability ``flip``, to one of the other classes."""
+    """Move each class index, with probability ``flip``, to one of the other classes:
+    ``(label + shift) % K``. Both branches give the same labels, and the loop is for few of them."""
     is_plain = target.is_cpu and target.dtype == torch.int64 and target.ndim == 1
     count = target.numel()
     if not is_plain or not 0 < count <= _FEW_LABELS:
@@ -181,7 +188,8 @@ class Law(ABC):
 
     @abstractmethod
     def extreme(self, reach: float = 1.0) -> Tensor:
-        """For checks: a target in which all labels have moved the same way."""
+        """For checks: a target in which all labels have moved the same way. A real one moves the
+        further, the larger the ``reach``."""
 
     @abstractmethod
     def keeps(self, comparison: str, value: float) -> bool:
@@ -298,6 +306,7 @@ class Classes(_Flips):
         drawn = flip_classes(self.target, self.flip, self.classes, generator)
         if self.possible is None or not drawn.numel():
             return drawn
+        # The model masks classes. An example that lacks some draws again, among those that it has.
         quantiles = _blank(self.target).uniform_(generator=generator)
         size, parts = _MASK_AT_ONCE // self.classes + 1, []
         tensors = self._mask, self._valid, quantiles, drawn

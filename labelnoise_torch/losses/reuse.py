@@ -84,7 +84,8 @@ class _Perturbed:
     operation: _Operation
 
 
-# A "mask" leaves some classes out, as padding is, and a "class" picks one.
+# What a marked tensor holds: the "labels" in some form, a "mask" that leaves some classes out, as
+# y != 0 does, one that picks a "class", as y == 0 does, or anything else "derived" from them.
 Role = Literal["labels", "derived", "mask", "class"]
 _Mark = tuple[Law, Role]
 

@@ -1,8 +1,11 @@
 """Training with noise or a penalty: the optimizer wrapper, and all that it needs.
 
-A step of label noise starts at ``NoisyOptimizer.noisy`` in ``wrapper.py``. ``label_noise.py`` opens
-the mode of ``losses/interception.py``, and draws the labels that the loss's family asks for. Back
-in ``wrapper.py``, ``step`` confirms that they reached the gradient.
+To follow one step of label noise, read these four in turn:
+
+1. ``wrapper.py``: ``NoisyOptimizer.noisy`` and ``step``;
+2. ``label_noise.py``, which opens with the whole step in five lines;
+3. ``losses/interception.py``, where a call of ``F.cross_entropy`` is caught;
+4. ``losses/laws.py``, where ``flip_classes`` flips the label.
 """
 
 from .gradients import is_sharded

@@ -1,16 +1,24 @@
 """The labels of a training step: drawn where the loss is computed, and confirmed before the step.
 
-1. ``noisy`` enters a ``LossInterceptor`` whose policy is ``_DrawnLabels``.
-2. For each loss call that gets noise, ``noisy_loss`` draws a target from the call's law, with the
-   generator of this step, and returns the loss on it. A penalty that is due joins it there.
-   Or the user draws the labels, with ``perturb``.
-3. ``confirm_labels`` runs before the weights change. It refuses a first step whose gradient the
-   noise has not reached, or has reached beside the clean labels.
+``with optimizer.noisy(): F.cross_entropy(logits, y).backward()`` and ``optimizer.step()`` come to
+
+    with LossInterceptor(_DrawnLabels()):   # noisy.__enter__; each known loss becomes a ``call``
+        law = call.law(noise)               # noisy_loss; Classes(y, flip, K) of losses/laws.py
+        drawn = law.drawn(generator)        # y with some labels flipped, seeded from the step
+        call.on_noisy(drawn).backward()     # F.cross_entropy(logits, drawn)
+    confirm_labels(run, noise)              # in step(), before the inner optimizer steps
+
+A ``run`` is the state of one ``NoisyOptimizer``. Its ``labels.reached`` says that noisy labels are
+in this step's gradient, and ``labels.has_ever_reached`` that an earlier step was confirmed.
+
+The rest of this file serves other cases: several optimizers on one loss, a penalty, labels that the
+user draws with ``perturb``, and the checks of a first step, which is refused if the noise has not
+reached its gradient, or if the clean labels have reached it too.
 """
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -33,7 +41,7 @@ from ..losses import (
     perturb_stand_in,
     rank_losses,
 )
-from ..noise import LabelNoise
+from ..noise import LabelNoise, on_labels
 from ..support.internals import view_base
 from .penalty import PenaltyMode, PenaltyTerm, refuse_unpenalisable
 from .run import LabelState, NoisyRun, is_power_of_two
@@ -50,8 +58,10 @@ _MISSED = (
     "torch's loss functions or as a CustomLoss, or call optimizer.perturb(target) for each target. "
     "If it is meant to stay clean, leave {0}= out."
 )
-_PATIENCE = 100  # steps that a level may wait for a batch of its task, before a warning
+# With both std and flip, one that has met no loss after so many steps brings a warning.
+_PATIENCE = 100
 
+_Noises = dict[NoisyRun, LabelNoise]
 _open_policy: ContextVar["_DrawnLabels | None"] = ContextVar("open_policy", default=None)
 
 
@@ -67,22 +77,52 @@ class noisy:
         self, runs: Sequence[NoisyRun], penalises: bool = True, spans_steps: bool = False
     ) -> None:
         self._runs, self._penalises, self._spans_steps = runs, penalises, spans_steps
-        self._entries: list[tuple | None] = []  # what each entry has found, and has to put back
+        # One for each time that it is open. Only the outermost context has a mode and a token.
+        self._entries: list[tuple[_DrawnLabels, LossInterceptor | None, Token | None] | None] = []
 
     def __enter__(self) -> None:
-        if perturb_stand_in.get() is not None:  # a measurement has a policy of its own
+        outer = _open_policy.get()
+        noises, due = self._requests({} if outer is None else outer.noises)
+        if not noises and not due:
             self._entries.append(None)
             return
-        outer = _open_policy.get()
-        before = {} if outer is None else outer.noises
-        noises, due, is_checked = before, [], False
+        policy, mode, token = outer, None, None
+        if policy is None:
+            policy = _DrawnLabels()
+            mode, token = LossInterceptor(policy), _open_policy.set(policy)
+            mode.__enter__()
+        self._entries.append((policy, mode, token))
+        try:
+            policy.join(noises, due)
+        except BaseException as error:
+            self.__exit__(type(error), error, error.__traceback__)
+            raise
+
+    def __exit__(self, *error: Any) -> None:
+        if (entry := self._entries.pop()) is None:
+            return
+        policy, mode, token = entry
+        try:
+            policy.leave()
+        finally:
+            if mode is not None and token is not None:
+                mode.__exit__(*error)
+                _open_policy.reset(token)
+        if mode is not None and policy.uses is not None and error[0] is None:
+            policy.before_backward(ends_pass=True)
+
+    def _requests(self, outer: _Noises) -> tuple[_Noises, list[NoisyRun]]:
+        """The label noises that the ``outer`` contexts lack, and the runs whose penalty is due."""
+        noises: _Noises = {}
+        due: list[NoisyRun] = []
+        if perturb_stand_in.get() is not None:  # a measurement has a policy of its own
+            return noises, due
         for run in self._runs:
-            if run not in noises and (noise := run.label_noise()) is not None:
-                if noises:
-                    _refuse_other_noise(noise, noises)
+            if run not in outer and (noise := on_labels(run.current_noise())) is not None:
+                if outer or noises:
+                    _refuse_other_noise(noise, outer | noises)
                 run.agree_on_seed()
-                noises = {**noises, run: noise}
-                is_checked = is_checked or _is_checked(run)
+                noises[run] = noise
             if not self._penalises:
                 continue
             if run.penalty and (run.active_penalty if self._spans_steps else run.due_penalty):
@@ -92,35 +132,7 @@ class noisy:
                 due.append(run)
             else:
                 run.penalised.was_off = True
-        if noises is before and not due:
-            self._entries.append(None)
-            return
-        policy, mode, token = outer, None, None
-        if policy is None:
-            policy = _DrawnLabels()
-            mode, token = LossInterceptor(policy), _open_policy.set(policy)
-            mode.__enter__()
-        self._entries.append((policy, before, policy.penalised, policy.penalty_mode, mode, token))
-        policy.noises = noises
-        if is_checked and policy.uses is None:
-            policy.uses = TargetUses()
-        if due:
-            policy.penalised = [*dict.fromkeys([*policy.penalised, *due])]
-            policy.penalty_mode = PenaltyMode()
-            policy.penalty_mode.open()  # last, so that it is off while a loss is handled
-
-    def __exit__(self, *error: Any) -> None:
-        if (entry := self._entries.pop()) is None:
-            return
-        policy, noises, penalised, penalty_mode, mode, token = entry
-        if policy.penalty_mode is not penalty_mode:
-            policy.penalty_mode.close()
-        policy.noises, policy.penalised, policy.penalty_mode = noises, penalised, penalty_mode
-        if mode is not None:
-            mode.__exit__(*error)
-            _open_policy.reset(token)
-            if policy.uses is not None and error[0] is None:
-                policy.before_backward(ends_pass=True)
+        return noises, due
 
 
 def _is_checked(run: NoisyRun) -> bool:
@@ -128,7 +140,7 @@ def _is_checked(run: NoisyRun) -> bool:
     return not run.labels.has_ever_reached or is_power_of_two(run.streams.step)
 
 
-def _refuse_other_noise(noise: LabelNoise, others: dict[NoisyRun, LabelNoise]) -> None:
+def _refuse_other_noise(noise: LabelNoise, others: _Noises) -> None:
     for other in others.values():
         stds = {(each.std, each.distribution) for each in (noise, other) if each.std}
         if len(stds) > 1 or len({each.flip for each in (noise, other) if each.flip}) > 1:
@@ -145,23 +157,47 @@ class _DrawnLabels(LabelPolicy):
 
     def __init__(self) -> None:
         super().__init__()
-        self.noises: dict[NoisyRun, LabelNoise] = {}
+        self.noises: _Noises = {}
         self.penalised: list[NoisyRun] = []
         self.penalty_mode: PenaltyMode | None = None
+        self._outer: list[tuple] = []  # those three, as each open context has found them
         self.served: set[LabelState] = set()  # of the runs whose noise a call has had
         self.by_hand: WeakValueDictionary[int, Tensor] | None = None  # what perturb() has returned
-        self._provisional: dict[LossCall, _Provisional] = {}
+        # Calls of a first step that are noisy unless a primary loss follows them. Each has its
+        # noise, whose check waits until that is known, and the function that makes it clean.
+        self._provisional: dict[LossCall, tuple[LabelNoise, Callable[[], None]]] = {}
+
+    def join(self, noises: _Noises, due: list[NoisyRun]) -> None:
+        """A context opens, and adds these label noises, and the penalties of these runs."""
+        self._outer.append((self.noises, self.penalised, self.penalty_mode))
+        self.noises = self.noises | noises
+        if self.uses is None and any(map(_is_checked, noises)):
+            self.uses = TargetUses()
+        if due:
+            self.penalised = [*dict.fromkeys([*self.penalised, *due])]
+            self.penalty_mode = PenaltyMode()
+            self.penalty_mode.open()  # inside the interceptor, so it is off while a loss is handled
+
+    def leave(self) -> None:
+        """The innermost context closes."""
+        opened = self.penalty_mode
+        self.noises, self.penalised, self.penalty_mode = self._outer.pop()
+        if opened is not None and opened is not self.penalty_mode:
+            opened.close()
 
     def loss(self, call: LossCall) -> Tensor:
+        """The interceptor calls this for each known loss, and the user gets its result."""
         # A loss with the model's output as its target gets no noise, but the penalty reports it.
         if not call.is_trained_on and not (torch.is_grad_enabled() and call.target.requires_grad):
             return self.clean_loss(call)
         first = next(iter(self.noises or self.penalised))
         call.memory, call.is_training_step = first.memory_for(call.name), True
-        loss = super().loss(call)
+        loss = super().loss(call)  # noisy_loss if noise_for gives a noise, and else the clean loss
         return loss if self.penalty_mode is None else self._with_penalties(call, loss)
 
     def noise_for(self, call: LossCall) -> LabelNoise | None:
+        """The noise of the first run that has a ``std`` or a ``flip`` for this call, unless the
+        user draws the labels, or the call is an auxiliary term."""
         if self.by_hand and id(view_base(call.target)) in self.by_hand:
             for run in self.noises:
                 run.labels.reached = True  # they share the draw of whichever made it
@@ -180,19 +216,23 @@ class _DrawnLabels(LabelPolicy):
         return None
 
     def noisy_loss(self, call: LossCall, noise: LabelNoise) -> Tensor:
-        level = call.level_name
+        """Draw the labels, and compute the loss on them. ``uses`` is set on checked steps only."""
+        level = call.level_name  # "flip" for a classification, and "std" for a regression
         runs = [run for run, own in self.noises.items() if getattr(own, level)]
-        lead = runs[0]  # whose stream the labels come from
+        lead = runs[0]  # whose random stream the labels come from
         if call.is_primary and level not in lead.labels.primary_levels:
             self._make_primary(call, runs)
+        is_provisional = not call.is_primary and not lead.labels.has_ever_reached
         law = call.law(noise)
         if noise is not lead.labels.confirmed and noise != lead.labels.confirmed:
             law.require_signal()
-        is_provisional = not call.is_primary and not lead.labels.has_ever_reached
         if self.uses is not None and not is_provisional:
             call.check(noise)
-        drawn = law.drawn(lead.streams.for_labels(call.target, lead.trainable))
+
+        generator = lead.streams.for_labels(call.target, lead.trainable)
+        drawn = law.drawn(generator)
         loss = call.on_noisy(drawn)
+
         for run in runs:
             state = run.labels
             self.served.add(state)
@@ -203,8 +243,8 @@ class _DrawnLabels(LabelPolicy):
                 loss.register_hook(partial(_note_reached, state))
         if is_provisional:
             function, args, kwargs = call.original
-            provisional = self._provisional[call] = _Provisional(partial(call.check, noise))
-            loss = provisional.either(loss, function(*args, **kwargs))
+            loss, make_clean = _with_both_gradients(loss, function(*args, **kwargs))
+            self._provisional[call] = noise, make_clean
         if self.uses is not None:
             self.uses.perturbed(call, law, loss)
         if self.penalty_mode is not None:
@@ -215,7 +255,8 @@ class _DrawnLabels(LabelPolicy):
         """The first primary loss has come, so earlier calls of this step give their noise back."""
         for earlier in rank_losses([*self._provisional, call], runs[0].labels):
             assert self.uses is not None
-            self._provisional[earlier].is_clean = True
+            _, make_clean = self._provisional.pop(earlier)
+            make_clean()
             self.uses.withdraw(earlier.name)
             runs[0].streams.label_draws -= 1
         for run in runs:
@@ -242,7 +283,8 @@ class _DrawnLabels(LabelPolicy):
             warnings.warn(UNCHECKED, stacklevel=1)
 
     def before_backward(self, ends_pass: bool) -> None:
-        """Hooks note the suspect nodes that the backward pass really reaches."""
+        """Hook the nodes that have read a clean target. Such a use counts only if the backward
+        pass reaches it, so a metric does not."""
         assert self.uses is not None
         for node in self.uses.outside():
             node.register_prehook(partial(_note_reuse, list(self.served), self.uses.names))
@@ -253,8 +295,8 @@ class _DrawnLabels(LabelPolicy):
         if ends_pass:  # a context may stay open for a whole run
             self.uses = TargetUses() if any(map(_is_checked, self.noises)) else None
             settled, self._provisional = self._provisional, {}
-            for provisional in settled.values():
-                provisional.settle()
+            for call, (noise, _) in settled.items():  # no primary loss has followed these
+                call.check(noise)
 
 
 def _note_reached(state: LabelState, _: Any) -> None:
@@ -270,30 +312,22 @@ def _note_hand_written(state: LabelState, level: str, _: Any) -> None:
     state.hand_written |= {level}
 
 
-class _Provisional:
-    """A loss of the first step that is noisy unless a primary loss follows it. Until that is known,
-    both gradients are kept, and the ``check`` of its labels waits."""
+def _with_both_gradients(noisy: Tensor, clean: Tensor) -> tuple[Tensor, Callable[[], None]]:
+    """The noisy loss, and a function after whose call that has the gradient of the clean one."""
+    is_clean = False
 
-    def __init__(self, check: Callable[[], None]) -> None:
-        self.is_clean = False
-        self._check: Callable[[], None] | None = check
+    def make_clean() -> None:
+        nonlocal is_clean
+        is_clean = True
 
-    def either(self, noisy: Tensor, clean: Tensor) -> Tensor:
-        """The noisy value, with the gradient of whichever loss holds in the backward pass."""
-        noisy.register_hook(lambda gradient: gradient * (0 if self.is_clean else 1))
-        clean.register_hook(lambda gradient: gradient * (1 if self.is_clean else 0))
-        return noisy + (clean - clean.detach()).to(noisy.dtype)
-
-    def settle(self) -> None:
-        """No more losses follow. This lets go of the call, which the hooks would keep alive."""
-        check, self._check = self._check, None
-        if check is not None and not self.is_clean:
-            check()
+    noisy.register_hook(lambda gradient: gradient * (0 if is_clean else 1))
+    clean.register_hook(lambda gradient: gradient * (1 if is_clean else 0))
+    return noisy + (clean - clean.detach()).to(noisy.dtype), make_clean
 
 
 def perturb(run: NoisyRun, target: Tensor, classes: int | None, logits: Tensor | None) -> Tensor:
     """``NoisyOptimizer.perturb`` in training: the labels that ``noisy`` would have drawn."""
-    noise, state, policy = run.label_noise(), run.labels, _open_policy.get()
+    noise, state, policy = on_labels(run.current_noise()), run.labels, _open_policy.get()
     if noise is None:
         return target
     if policy is not None and state in policy.served:

@@ -8,12 +8,21 @@ the loss in the outputs. For a random probe ``c`` of the outputs' shape, with co
 One extra backward pass makes ``u`` with its graph. The user's own backward pass then sends
 ``2 · strength · u`` into that graph, times the weight with which it reaches the loss call. That
 weight holds the accumulation, the loss scale and any mask, so the framework need not be asked.
+
+``M`` is held fixed so that the penalty does not reward overconfidence. On the manifold of minima
+that leaves the tangent part of the gradient as it is. The penalty is on ``G``, and not on the
+Hessian, whose trace has no lower bound off the manifold.
+
+On an accelerator a step waits for the device only in its checks, which get ever rarer, and for a
+tensor hook, a ``detach`` that may be a gradient reversal, an unreduced ``kl_div``, or a loss other
+than cross-entropy whose outputs interact.
 """
 
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -61,8 +70,9 @@ _REVERSED = (
     "penalty would have no meaning for the layers before that."
 )
 
-# The settings that a backward pass holds, for the parts that checkpointing runs again in it.
-_during_backward = ExitStack()
+_Setting = Callable[[], AbstractContextManager[Any]]
+_lock = threading.RLock()  # a finalizer may run while its own thread holds this
+_undo: dict[_Setting, list[ExitStack]] = defaultdict(list)  # for each setting, the latest last
 
 
 @dataclass(frozen=True)
@@ -117,7 +127,7 @@ class PenaltyState:
 
     def advance(self) -> None:
         self.reached = False
-        self.was_off = False  # when a loss of this step began, so it holds from the next step on
+        self.was_off = False  # this step's loss began without it, so it starts with the next step
         self.left_out: str | None = None  # why a loss call got no penalty
 
     def confirm(self, penalty: TracePenalty) -> None:
@@ -160,12 +170,45 @@ def refuse_unpenalisable(optimizer: torch.optim.Optimizer) -> None:
         raise ValueError("TracePenalty cannot gather the shards of FSDP1. Use FSDP2 (fully_shard).")
 
 
+@contextmanager
+def _process_wide(setting: _Setting) -> Iterator[None]:
+    """Hold one of torch's switches. The penalty sets each of them here.
+
+    torch keeps the attention kernels, the compiler's stance and cuDNN's switch in one variable for
+    the whole process. A mode is for one thread, but it does not see what checkpointing runs again
+    during backward, a compiled module decides before any mode is asked, and neither attention nor
+    a recurrent layer takes its kernel as an argument. So other threads get these settings too.
+
+    Two threads may leave in the order that they came, and the second would put back the value that
+    the first has set. So whichever leaves undoes the latest entry, and the last one the earliest.
+    """
+    with _lock:
+        entry = ExitStack()
+        entry.enter_context(setting())
+        _undo[setting].append(entry)
+    try:
+        yield
+    finally:
+        with _lock:
+            _undo[setting].pop().close()
+
+
+def _without_compiling() -> AbstractContextManager[Any]:
+    return torch.compiler.set_stance("force_eager")
+
+
+@contextmanager
+def _plain_kernels() -> Iterator[None]:
+    with _process_wide(plain_attention), _process_wide(_without_compiling):
+        yield
+
+
 class PenaltyMode(TorchFunctionMode):
     """The forward pass of a penalised step, whose graph will be differentiated twice.
 
     It uses plain attention, no compiled code, and no fused layer whose second derivative is wrong.
     It also notes the DDP and FSDP2 wrappers that run, which must not act on the extra backward
-    pass. torch's switches for attention and for compiling hold for the whole process.
+    pass.
     """
 
     def __init__(self) -> None:
@@ -178,11 +221,12 @@ class PenaltyMode(TorchFunctionMode):
 
     @torch.compiler.disable
     def open(self) -> None:
-        _during_backward.close()
-        _use_plain_kernels(self._stack)
-        self._stack.callback(_during_backward.close)
+        """Until ``close``, which is due also if this raises."""
+        self._stack.enter_context(_plain_kernels())
         self._stack.enter_context(self)
         if is_distributed():
+            # An optimizer does not know the model, and a mode sees no modules. That leaves torch's
+            # hook on all modules, which it keeps for the whole process.
             note = partial(self._note_wrapper, threading.get_ident())
             self._stack.enter_context(register_module_forward_pre_hook(note))
 
@@ -199,7 +243,7 @@ class PenaltyMode(TorchFunctionMode):
         elif func in WRITTEN_OUT:
             func = WRITTEN_OUT[func]
         elif func in SETTING_FOR:
-            with SETTING_FOR[func]():
+            with _process_wide(SETTING_FOR[func]):
                 return func(*args, **(kwargs or {}))
         return self.reversals.call(func, args, all_options(func, kwargs))
 
@@ -226,24 +270,21 @@ class PenaltyMode(TorchFunctionMode):
         self._gather()
 
     def resume(self) -> None:
-        """Prepare the rest of the user's backward pass, which is running."""
+        """Prepare the rest of the user's backward pass, which is running. A checkpointed part runs
+        again in it, and must find the kernels of the forward pass."""
         if self.has_checkpoints:
-            _use_plain_kernels(_during_backward)
-            restore = partial(_during_backward.close)
-            after_this_backward(restore)
+            stack = ExitStack()
+            stack.enter_context(_plain_kernels())
+            restore = partial(stack.close)
             # A pass that fails drops its callbacks without calling them.
-            weakref.finalize(restore, _during_backward.close)
+            weakref.finalize(restore, stack.close)
+            after_this_backward(restore)
         self._gather()
 
     def _gather(self) -> None:
         """FSDP2 frees the weights after a pass, and knows nothing of the graph that this made."""
         for module in self._sharded:
             module.unshard()
-
-
-def _use_plain_kernels(stack: ExitStack) -> None:
-    stack.enter_context(plain_attention())
-    stack.enter_context(torch.compiler.set_stance("force_eager"))
 
 
 class _SquaredNorm:
@@ -359,6 +400,7 @@ class PenaltyTerm:
             warnings.warn(message, stacklevel=1)
 
     def _has_root(self, call: LossCall) -> bool:
+        """Whether the call's Hessian can be probed. If not, the reason is kept for a message."""
         reason = call.lack_of_root
         self._state.left_out = reason or self._state.left_out
         return reason is None

@@ -31,8 +31,9 @@ _UNRELIABLE = {
     "WeightNormInterfaceBackward0": f"That of the fused weight norm is wrong. {_INSIDE}, and keep "
     "those layers out of checkpointing.",
 }
-# A saved tensor grows by this factor in a check. A mask that is cut from it then hardly changes.
-_GROWTH, _SHARE_AT_EDGES = 1 + 2**-5, 0.1
+# A check scales a saved tensor by this. A mask that is cut from it, such as x > 1, hardly changes.
+_GROWTH = 1 + 2**-5
+_SHARE_AT_EDGES = 0.1  # of the result's entries, which may change as they cross such a threshold
 
 _DETACHING = (Tensor.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 _SUMS = frozenset([Tensor.add, Tensor.add_, Tensor.sub, Tensor.sub_, torch.add, torch.sub])
@@ -182,6 +183,7 @@ class Reversals:
         self._changed: set[Node] = set()  # whose results a custom forward has computed with
 
     def call(self, func: Any, args: tuple, options: dict) -> Any:
+        """Run a torch call, and note what it shows of a reversal."""
         if func is Tensor.register_hook and _has_history(args[0]):
             return func(args[0], partial(_counting, self._rescalings, args[1]))
         result = func(*args, **options)
@@ -239,6 +241,7 @@ class Reversals:
 
 
 def _counting(count: list[int], hook: Callable[[Tensor], Any], gradient: Tensor) -> Any:
+    """The user's tensor hook, counted if it rescales the gradient in a pass of ours."""
     found = hook(gradient)
     if torch.is_grad_enabled() and found is not gradient and _is_rescaled(gradient, found):
         count[0] += 1

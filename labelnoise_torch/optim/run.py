@@ -118,11 +118,13 @@ class NoisyRun:
         self.outers.tell("penalty", penalty)
 
     def current_penalty(self) -> TracePenalty | None:
+        """The penalty, which may just have been assigned on a wrapper around ours."""
         self.current_noise()  # which takes over both
         return self.penalty
 
     @property
     def active_penalty(self) -> TracePenalty | None:
+        """The penalty, unless its strength is zero."""
         return self.penalty if self.penalty is not None and self.penalty.strength else None
 
     @property
@@ -143,11 +145,6 @@ class NoisyRun:
     def slow_time(self) -> float | None:
         rate, elapsed = effective_lr(self.inner), float(self.elapsed)
         return None if rate is None or math.isnan(elapsed + float(rate)) else elapsed
-
-    def label_noise(self) -> LabelNoise | None:
-        """The noise, if it changes labels."""
-        noise = self.current_noise()
-        return noise if isinstance(noise, LabelNoise) and (noise.flip or noise.std) else None
 
     def advance(self) -> None:
         """A step has been taken."""
@@ -178,8 +175,9 @@ class NoisyRun:
         )
 
     def restore(self, record: Record) -> None:
-        """Take up a run. Its noise returns only if this one was set up as that one began, and
-        likewise its penalty."""
+        """Resume from a checkpoint. A noise or a penalty that a schedule had changed is restored
+        only if this run was built with the one that the saved run began with. Otherwise the user
+        has chosen another."""
         if not self.keeps_seed:
             self.streams.seed = record.seed
         self.streams.step, self.streams.label_draws = record.step, record.label_draws
@@ -243,6 +241,7 @@ class _OuterWrappers:
         return [(vars(outer), name) for known, name in self.known if (outer := known()) is not None]
 
     def add(self, outer: Any, run: NoisyRun) -> None:
+        """Give a wrapper the two attributes, and watch them from here on."""
         if any(known() is outer for known, _ in self.known):
             return
         for name, kind in _ASSIGNABLE.items():
@@ -267,11 +266,13 @@ class _OuterWrappers:
                 self.add(caller, run)
 
     def take_over(self, run: NoisyRun) -> None:
+        """Copy what was assigned on a wrapper to the run."""
         for attributes, name in self._attributes():
             if name in attributes and attributes[name] is not getattr(run, name):
                 getattr(run, f"set_{name}")(attributes[name])
 
     def tell(self, name: str, value: Noise | TracePenalty | None) -> None:
+        """Copy what was assigned on the run to the wrappers."""
         for attributes, own in self._attributes():
             if own == name:
                 attributes[name] = value

@@ -7,13 +7,14 @@ Under FSDP2 it wraps ``load_checkpoint`` too.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..support.validation import base_named
 from .label_noise import noisy
 from .record import KEY
-from .run import NoisyRun, run_in
+from .run import run_in
 
 _UNSERVED_STRATEGIES = (
     "DeepSpeedStrategy",
@@ -21,11 +22,6 @@ _UNSERVED_STRATEGIES = (
     "XLAFSDPStrategy",
     "SingleDeviceXLAStrategy",
 )
-
-
-def _noisy_runs(owner: Any) -> list[NoisyRun]:
-    """Those of the wrapped optimizers of a Trainer or a strategy."""
-    return [run for optimizer in owner.optimizers if (run := run_in(optimizer))]
 
 
 def noisy_context(strategy: Any, penalises: bool) -> AbstractContextManager[None]:
@@ -43,42 +39,31 @@ def noisy_context(strategy: Any, penalises: bool) -> AbstractContextManager[None
     return noisy(runs, penalises, not strategy.lightning_module.automatic_optimization)
 
 
-class _NoisyTrainingStep:
+def _noisy_step(strategy: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Looks the optimizers up at every step, so those of an earlier ``fit`` drop out."""
-
-    def __init__(self, strategy: Any, training_step: Callable[..., Any]) -> None:
-        self.strategy = strategy
-        self.training_step = training_step
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with noisy_context(self.strategy, True):
-            return self.training_step(*args, **kwargs)
+    with noisy_context(strategy, penalises=True):
+        return step(*args, **kwargs)
 
 
-class _LoadingBareCheckpoints:
+def _load_checkpoint(
+    strategy: Any, load: Callable[..., Any], /, checkpoint_path: Any, *args: Any, **kwargs: Any
+) -> Any:
     """A distributed checkpoint must have every key of the optimizer's state, which is its template.
-    So where a bare optimizer saved it, ours is hidden while it loads."""
+    So where a bare optimizer saved it, our key is hidden while it loads."""
+    from torch.distributed.checkpoint import FileSystemReader
 
-    def __init__(self, strategy: Any, load_checkpoint: Callable[..., Any]) -> None:
-        self.strategy = strategy
-        self.load_checkpoint = load_checkpoint
-
-    def __call__(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
-        from torch.distributed.checkpoint import FileSystemReader
-
-        runs = []
-        if Path(checkpoint_path).is_dir():
-            keys = FileSystemReader(checkpoint_path).read_metadata().state_dict_metadata
-            runs = (
-                [] if any(key.endswith(f".{KEY}") for key in keys) else _noisy_runs(self.strategy)
-            )
-        try:
-            for run in runs:
-                run.is_recorded = False
-            return self.load_checkpoint(checkpoint_path, *args, **kwargs)
-        finally:
-            for run in runs:
-                run.is_recorded = True
+    runs = []
+    if Path(checkpoint_path).is_dir():
+        keys = FileSystemReader(checkpoint_path).read_metadata().state_dict_metadata
+        if not any(key.endswith(f".{KEY}") for key in keys):
+            runs = [run for optimizer in strategy.optimizers if (run := run_in(optimizer))]
+    try:
+        for run in runs:
+            run.is_recorded = False
+        return load(checkpoint_path, *args, **kwargs)
+    finally:
+        for run in runs:
+            run.is_recorded = True
 
 
 def attach(module: Any) -> None:
@@ -100,7 +85,7 @@ def attach(module: Any) -> None:
             f"{type(strategy).__name__} takes the optimizer step out of our hands. "
             "Use DDP, or FSDP2 through ModelParallelStrategy."
         )
-    if not isinstance(strategy.training_step, _NoisyTrainingStep):
-        strategy.training_step = _NoisyTrainingStep(strategy, strategy.training_step)
+    if getattr(strategy.training_step, "func", None) is not _noisy_step:
+        strategy.training_step = partial(_noisy_step, strategy, strategy.training_step)
         if base_named(strategy, "ModelParallelStrategy"):
-            strategy.load_checkpoint = _LoadingBareCheckpoints(strategy, strategy.load_checkpoint)
+            strategy.load_checkpoint = partial(_load_checkpoint, strategy, strategy.load_checkpoint)

@@ -1,7 +1,15 @@
 """The optimizer that users hold, and its step.
 
-A step first finishes the gradient: it confirms that the label noise and the penalty are in it, or
-adds the gradient noise. Then the inner optimizer steps, and the run advances.
+``noisy()`` opens the context of ``label_noise.py``, in which losses get their noisy labels. Then
+``step()`` does three things, in ``_descend``:
+
+1. ``_finish_gradient`` confirms that the label noise and the penalty are in the gradient, or adds
+   the gradient noise;
+2. the inner optimizer steps;
+3. ``run.advance()`` counts the step, from which the next labels are seeded.
+
+The ``run`` holds all state of the wrapper. The functions after ``_finish_gradient`` serve closures,
+SAM's two halves of a step, and distributed checkpoints.
 """
 
 import warnings
@@ -134,7 +142,10 @@ class NoisyOptimizer(torch.optim.Optimizer):
 
     @property
     def penalty(self) -> TracePenalty | None:
-        """The penalty of the next step. Assign to it for a schedule; ``None`` turns it off."""
+        """The penalty of the next step. Assign to it for a schedule; ``None`` turns it off.
+
+        One that is turned on inside ``training_step`` starts a step later.
+        """
         return self._run.current_penalty()
 
     @penalty.setter
@@ -182,7 +193,13 @@ class NoisyOptimizer(torch.optim.Optimizer):
         """
         if perturb_stand_in.get() is not None:
             raise RuntimeError(_STEPS_IN_A_MEASUREMENT)
-        return _step(self._run, closure, kwargs)
+        run = self._run
+        closure = closure or getattr(run.inner, "forward_backward_func", None)  # GSAM keeps its own
+        if closure is not None:
+            return _step_with_closure(run, closure, kwargs)
+        if not run.labels.reached and _is_dummy_step(run):
+            return run.inner.step(**kwargs)
+        return _descend(run, run.inner.step, **kwargs)
 
     def zero_grad(self, set_to_none: bool | None = None, *args: Any, **kwargs: Any) -> None:
         """Clear the gradients.
@@ -251,8 +268,10 @@ class NoisyOptimizer(torch.optim.Optimizer):
         return sorted({*super().__dir__(), *inner})
 
     def __getstate__(self) -> dict[str, Any]:
-        # A scheduler replaces `step` on the instance, and a proxy's attributes are its framework's.
-        own = vars(self) if "_run" in vars(self) else {}
+        # Only a subclass keeps attributes. What others hang on an optimizer may not pickle, and
+        # torch's own leave it behind too. Nor is a scheduler's `step` kept, or a proxy's state.
+        is_subclass = type(self) is not NoisyOptimizer and "_run" in vars(self)
+        own = vars(self) if is_subclass else {}
         kept = {name: value for name, value in own.items() if not hasattr(NoisyOptimizer, name)}
         return {**kept, "_run": self._run.pickled()}
 
@@ -270,21 +289,12 @@ class NoisyOptimizer(torch.optim.Optimizer):
         return f"NoisyOptimizer({self._run.inner!r}, {self.noise!r}{penalty})"
 
 
-def _step(run: NoisyRun, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
-    closure = closure or getattr(run.inner, "forward_backward_func", None)  # GSAM keeps its own
-    if closure is not None:
-        return _step_with_closure(run, closure, kwargs)
-    if not run.labels.reached and _is_dummy_step(run):
-        return run.inner.step(**kwargs)
-    return _descend(run, run.inner.step, **kwargs)
-
-
 def _descend(run: NoisyRun, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A step on the gradient that is there."""
+    """Finish the gradient, take the inner optimizer's step, which is ``method``, and count it."""
     if run.is_torchs_own:
         _finish_gradient(run, None)
         result = method(*args, **kwargs)
-    else:
+    else:  # it may replace the gradient, or compute one of its own
         with ExitStack() as until_stepped:
             _finish_gradient(run, until_stepped)
             was_skipped = active(run.noise) and _last_with_gradient(run) is None
@@ -383,7 +393,7 @@ def _undone_on_error(parameters: list[Tensor]) -> Iterator[None]:
 
 def _ascend(run: NoisyRun, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The first half of a step of SAM. The pass that follows gets the same labels."""
-    if (noise := run.label_noise()) and _last_with_gradient(run) is not None:
+    if (noise := on_labels(run.current_noise())) and _last_with_gradient(run) is not None:
         confirm_labels(run, noise)
     _confirm_penalty(run)
     if run.has_ascended and method.__name__ in _ASCENTS and active(run.noise):

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from operator import attrgetter
 
 import pytest
 import torch
@@ -105,3 +106,40 @@ def test_a_pickle_of_a_newer_release_is_refused():
     state["_run"]["format"] += 1
     with pytest.raises(ValueError, match="Upgrade"):
         object.__new__(ln.NoisyOptimizer).__setstate__(state)
+
+
+class Owner(torch.nn.Linear):
+    """It holds its optimizer and its scheduler, and the optimizer's noise holds it."""
+
+    def __init__(self):
+        super().__init__(4, 3)
+        sgd = torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)
+        self.optimizer = ln.NoisyOptimizer(sgd, ln.CovarianceNoise(self.factor))
+        self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 1, gamma=0.5)
+
+    def factor(self, x):
+        return x[:, None] * self.bias.norm()
+
+    def fit(self):
+        for _ in range(2):
+            train(self, self.optimizer, 1)
+            self.scheduler.step()
+        return self
+
+
+@every_clone
+@pytest.mark.parametrize("first", ["optimizer", "scheduler", "optimizer.noise", "weight"])
+def test_a_reference_cycle_is_cloned_from_any_of_its_members(clone, first):
+    original = Owner().fit()
+    _, cloned = clone((attrgetter(first)(original), original))
+    assert cloned.scheduler.optimizer is cloned.optimizer is not original.optimizer
+    assert same_state(original.fit(), cloned.fit())
+    assert cloned.optimizer.slow_time == original.optimizer.slow_time
+
+
+@every_clone
+def test_what_is_hung_on_the_wrapper_is_left_behind_as_on_any_optimizer(clone):
+    model, optimizer = started(noise=FLIP)
+    optimizer.scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1.0)
+    optimizer.last_loss = model(X).sum()
+    assert clone(optimizer).slow_time == optimizer.slow_time

@@ -62,7 +62,11 @@ def test_a_checkpoint_of_format_1_still_opens():
     for monitor in monitors:
         stored, loaded = saved["callbacks"][monitor.state_key], monitor.state_dict()
         torch.testing.assert_close(loaded.pop("points", None), stored.pop("points", None))
-        assert loaded == stored
+        # Today's format has a later version, and more fields.
+        assert loaded.pop("version") >= stored.pop("version")
+        for new, old in zip(loaded.pop("stretches", []), stored.pop("stretches", []), strict=True):
+            assert old.items() <= new.items()
+        assert stored.items() <= loaded.items()
 
 
 @pytest.mark.parametrize(

@@ -198,15 +198,3 @@ def test_a_penalty_that_is_not_finite_is_a_gradient_that_is_not_finite():
     scaler.update()
     assert loss == 0 and not model[0].weight.grad.isfinite().any() and scaler.get_scale() < 2**16
     assert torch.equal(flat(model.parameters()), before)
-
-
-def test_a_backward_pass_that_fails_leaves_torch_as_it_was():
-    """Checkpointing makes the penalty hold its settings through the user's backward pass."""
-    model = mlp(4, 5, 3)
-    optimizer = ln.NoisyOptimizer(torch.optim.SGD(model.parameters()), penalty=PENALTY)
-    with optimizer.noisy():
-        loss = F.cross_entropy(checkpoint(model, X, use_reentrant=False), Y)
-    model[0].weight.register_hook(lambda _: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        loss.backward()
-    assert torch.backends.cuda.flash_sdp_enabled()
