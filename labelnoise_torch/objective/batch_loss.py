@@ -34,6 +34,7 @@ from .checks import Check
 SKIPPED = object()  # what a loss returns for a batch that training leaves out
 Weigh = Callable[["BatchLoss"], float]  # gives a batch its weight in the mean over the data
 WEIGHTS = Check[Weigh]("how batches weigh")
+REENTRANT = "CheckpointFunctionBackward"  # the kind of node that reentrant checkpointing leaves
 _MEAN = 1  # torch's number for reduction="mean"
 # The peak of a measurement over the bytes of its activations, by the order of its derivatives.
 _PEAKS = (1.5, 2.0, 6.0)
@@ -75,7 +76,7 @@ class BatchLoss:
 
     def gradient(self) -> Tensor:
         """``∇ℓ``, of shape ``(D,)``. The graph is kept."""
-        if "CheckpointFunctionBackward" not in self.graph.kinds:
+        if REENTRANT not in self.graph.kinds:
             return flattened(backward([self.value], self.leaves), self.leaves)
         # Reentrant checkpointing hides its parameters from the graph, and works only this way.
         for leaf in self.leaves:

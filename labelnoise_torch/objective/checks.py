@@ -49,6 +49,7 @@ class CheckCache:
     primary_levels: frozenset[str] = frozenset()  # of "std" and "flip", those with a primary loss
     has_checked_level: bool = False  # the rate of flips, against the number of classes
     differentiates: bool = False  # the loss itself takes derivatives
+    checkpoints_dropout: bool = False  # dropout runs inside reentrant checkpointing
     writes_weights: bool = False  # as a layer does that clamps its own
     autograd_gives_nan: bool = False  # for a second derivative
     depends_on_batching: bool = False  # no weights make it the loss of one large batch

@@ -20,7 +20,7 @@ from ..support.failures import Attempt
 from ..support.graph import backward, flattened
 from ..support.randomness import generator_for, normal
 from ..support.rounding import rounding
-from .batch_loss import BatchLoss
+from .batch_loss import REENTRANT, BatchLoss
 from .batches import Pieces
 from .checks import Check
 from .point_loss import PointLoss
@@ -128,7 +128,7 @@ def is_twice_differentiable(loss: PointLoss, batch: BatchLoss) -> bool:
 def _check_second_derivative(loss: PointLoss, batch: BatchLoss) -> bool:
     """torch's own operations raise if they have none. A custom backward may be silently wrong."""
     differences = _FiniteDifferences(loss, batch)
-    if "CheckpointFunctionBackward" not in batch.graph.kinds:
+    if REENTRANT not in batch.graph.kinds:
         v = normal(loss.x.shape, loss.x, generator_for(loss.x.device, "trial"))
         with Attempt(RuntimeError) as attempt:
             product = _double_backward(loss, batch)(v)

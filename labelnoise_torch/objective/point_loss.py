@@ -113,7 +113,7 @@ class PointLoss:
                 perturb_stand_in.reset(token)
             if value is SKIPPED:
                 return BatchLoss(self.x.new_zeros(()), [], self.leaves, batch, index, None), labels
-            if recorder.finish() and labels.finish():
+            if recorder.finish(value) and labels.finish():
                 break
         loss = BatchLoss(
             _scalar(value),

@@ -34,9 +34,10 @@ from ..losses import (
 from ..noise import LabelNoise
 from ..support.devices import SETTING_FOR
 from ..support.elementary import HIGHER_ORDER, SECOND_ORDER
+from ..support.graph import Graph
 from ..support.internals import is_checkpointed, view_base
 from ..support.nested import tensors_in, value_sources
-from .batch_loss import activation_bytes, memory_guard
+from .batch_loss import REENTRANT, activation_bytes, memory_guard
 from .checks import CheckCache
 from .model_state import HeldModel
 
@@ -113,7 +114,7 @@ class Recorder(LossInterceptor):
         self._stand_ins, self._dtype = evaluation.model.stand_ins, evaluation.model.dtype
         needs_third = evaluation.higher_order or self._checks.differentiates
         self._rewrites = HIGHER_ORDER if needs_third else SECOND_ORDER
-        self._differentiates = False
+        self._differentiates = self._has_removed_untracked_dropout = False
         self._memory_guard, self._bytes = memory_guard.get(), 0
 
     def __torch_function__(
@@ -173,12 +174,22 @@ class Recorder(LossInterceptor):
         if function in _CASTS:
             return args[0].to(self._dtype)
         rewrite = self._rewrites.get(function)
-        if rewrite is None and function in _DROPPING:
+        if rewrite is None and function in _DROPPING and self._may_remove_dropout(args, kwargs):
             rewrite = partial(_without_dropout, function)
         if (rewrite is None and function not in SETTING_FOR) or is_checkpointed():
             return function(*args, **kwargs)
         with SETTING_FOR.get(function, nullcontext)():
             return (rewrite or function)(*args, **kwargs)
+
+    def _may_remove_dropout(self, args: tuple, options: dict) -> bool:
+        """Reentrant checkpointing runs its part without a graph, and later again with one. Dropout
+        there has to stay, so that ``modes.py`` finds its module and puts that in eval mode."""
+        if torch.is_grad_enabled() or not _would_drop(args, options):
+            return True
+        if self._checks.checkpoints_dropout:
+            return False
+        self._has_removed_untracked_dropout = True
+        return True
 
     def _substitute(self, value: Any, widen: bool) -> Any:
         """An argument, with stand-ins for its tensors however the code has reached them."""
@@ -192,8 +203,12 @@ class Recorder(LossInterceptor):
             return torch.promote_types(value, self._dtype)
         return value
 
-    def finish(self) -> bool:
+    def finish(self, value: Any) -> bool:
         """Whether this evaluation stands. If not, the checks are corrected for the next."""
+        root = getattr(value, "grad_fn", None) if self._has_removed_untracked_dropout else None
+        if root is not None and REENTRANT in Graph([root], []).kinds:
+            self._checks.checkpoints_dropout = True
+            return False
         if self._differentiates and self._rewrites is SECOND_ORDER:
             # The Hessian of such a loss holds third derivatives of the model.
             self._checks.differentiates = True

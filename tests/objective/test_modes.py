@@ -6,12 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torchvision.ops import stochastic_depth
 
 import labelnoise_torch as ln
 
-from ..reference import dense_hessian, flat, mlp
+from ..reference import dense_hessian, flat, gradient, mlp
 from ..spy import Spy
 from ..training import blobs
 from ..watching import TRACE, exact
@@ -73,6 +74,25 @@ def test_each_module_is_measured_in_the_mode_that_it_is_in_now(name):
     assert ("batch statistics" in ln.hessian_trace(objective, probes=2).route) == (name in NORMS)
     model.eval()
     torch.testing.assert_close(objective.loss(), evaluated)
+
+
+class Attending(nn.Module):
+    def forward(self, x):
+        tokens, rate = x[..., None], 0.5 * self.training
+        return F.scaled_dot_product_attention(tokens, tokens, tokens, dropout_p=rate)[..., 0]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("layer", [nn.Dropout, Attending])
+def test_dropout_is_also_off_when_checkpointing_runs_it_again(layer, reentrant):
+    model, (x, y) = nn.Sequential(nn.Linear(4, 3), layer(), nn.Linear(3, 3)), blobs()
+
+    def loss_fn(model, batch):
+        logits = checkpoint(model[1:], model[0](batch[0]), use_reentrant=reentrant)
+        return F.cross_entropy(logits, batch[1])
+
+    found = ln.Objective(model.train(), (x, y), loss_fn=loss_fn).gradient()
+    torch.testing.assert_close(found, gradient(model.eval(), lambda: F.cross_entropy(model(x), y)))
 
 
 def test_a_measurement_inside_another_keeps_the_modes_of_the_last():
