@@ -7,6 +7,7 @@ Under FSDP2 it wraps ``load_checkpoint`` too.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,10 +40,17 @@ def noisy_context(strategy: Any, penalises: bool) -> AbstractContextManager[None
     return noisy(runs, penalises, not strategy.lightning_module.automatic_optimization)
 
 
-def _noisy_step(strategy: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Looks the optimizers up at every step, so those of an earlier ``fit`` drop out."""
-    with noisy_context(strategy, penalises=True):
-        return step(*args, **kwargs)
+@dataclass(eq=False, repr=False)
+class _NoisyTrainingStep:
+    """Looks the optimizers up at every step, so those of an earlier ``fit`` drop out. It stays on
+    the strategy, so a pickled Trainer names this class and its fields."""
+
+    strategy: Any
+    training_step: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with noisy_context(self.strategy, penalises=True):
+            return self.training_step(*args, **kwargs)
 
 
 def _load_checkpoint(
@@ -85,7 +93,7 @@ def attach(module: Any) -> None:
             f"{type(strategy).__name__} takes the optimizer step out of our hands. "
             "Use DDP, or FSDP2 through ModelParallelStrategy."
         )
-    if getattr(strategy.training_step, "func", None) is not _noisy_step:
-        strategy.training_step = partial(_noisy_step, strategy, strategy.training_step)
+    if not isinstance(strategy.training_step, _NoisyTrainingStep):
+        strategy.training_step = _NoisyTrainingStep(strategy, strategy.training_step)
         if base_named(strategy, "ModelParallelStrategy"):
             strategy.load_checkpoint = partial(_load_checkpoint, strategy, strategy.load_checkpoint)

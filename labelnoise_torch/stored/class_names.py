@@ -47,6 +47,7 @@ STORED_CLASSES = {
     "optim.penalty.channel": "PenaltyChannel",
     "optim.run": "NoisyRun",
     "optim.streams": "Streams",
+    "optim.trainer": "_NoisyTrainingStep",
     "optim.wrapper": "NoisyOptimizer",
     "problems.olm": "OLM _Network",
     "problems.toys": "Circle Motor",
