@@ -18,8 +18,8 @@ from torch import Tensor
 from ..losses import perturb_stand_in
 from ..monitors import (
     LoaderInfo,
-    Monitor,
     MonitorRunner,
+    PublicMonitor,
     Run,
     RunLength,
     bare_model,
@@ -27,6 +27,7 @@ from ..monitors import (
     checked_monitors,
     describe_loader,
     load_states,
+    monitor_of,
     states_of,
 )
 from ..noise import Noise, check_noise, on_labels
@@ -49,7 +50,7 @@ def attach(
     trainer: Any,
     noise: Noise | None = None,
     *,
-    monitors: Sequence[Monitor] = (),
+    monitors: Sequence[PublicMonitor] = (),
     penalty: TracePenalty | None = None,
     seed: int | None = None,
 ) -> None:
@@ -58,6 +59,10 @@ def attach(
     The metrics go to ``trainer.state.log_history`` and to whatever the Trainer reports to. If that
     is nothing, they go to TensorBoard, under ``output_dir``. The noise, the penalty and the
     monitors are saved with each checkpoint, and resume with it.
+
+    The monitors measure the Trainer's ``compute_loss``. For GPT-2 its count of tokens includes the
+    first of each text, which is never predicted. So the monitored loss and trace are a little
+    below those of the model's own mean.
 
     >>> import tempfile, transformers as hf, labelnoise_torch as ln
     >>> config = hf.GPT2Config(vocab_size=5, n_positions=3, n_embd=4, n_layer=1, n_head=1)
@@ -277,8 +282,9 @@ class _Driver:
     It comes right after the Trainer's own flow, so that other callbacks find fresh values.
     """
 
-    def __init__(self, trainer: Any, monitors: Sequence[Monitor]) -> None:
-        self._trainer, self._monitors = trainer, monitors
+    def __init__(self, trainer: Any, monitors: Sequence[PublicMonitor]) -> None:
+        self._trainer, self._public = trainer, monitors
+        self._monitors = list(map(monitor_of, monitors))
         self._runner: MonitorRunner | None = None
         self._saved: Path | None = None
         self._index = self._epoch_length = 0
@@ -310,7 +316,7 @@ class _Driver:
     def _save(self, save: Callable[[str], None], output_dir: str) -> None:
         save(output_dir)
         if self._trainer.args.should_save:
-            state = states_of(self._monitors, self._trainer.state.global_step)
+            state = states_of(self._public, self._trainer.state.global_step)
             torch.save(state, Path(output_dir, _STATE_FILE))
 
     def _load(self, load: Callable[[str | None], None], checkpoint: str | None) -> None:
@@ -322,7 +328,7 @@ class _Driver:
         for monitor in self._monitors:
             monitor.reset_state()
         if saved is not None and saved.exists():
-            load_states(self._monitors, torch.load(saved, "cpu", weights_only=True))
+            load_states(self._public, torch.load(saved, "cpu", weights_only=True))
         self._run = _TrainerRun(self._trainer)
         self._runner = MonitorRunner(self._run, self._monitors)
         self._epoch_length = self._run.loader_info().batches or 0

@@ -16,7 +16,17 @@ import torch
 from lightning.pytorch.trainer.states import RunningStage
 
 from .. import monitors as plain
-from ..monitors import LoaderInfo, Monitor, MonitorRunner, Run, RunLength, describe_loader
+from ..monitors import (
+    LoaderInfo,
+    Monitor,
+    MonitorRunner,
+    PublicMonitor,
+    Run,
+    RunLength,
+    constructor_of,
+    describe_loader,
+    monitor_of,
+)
 from ..objective import (
     Isolation,
     Ranks,
@@ -31,7 +41,6 @@ from ..optim import noisy_context
 from ..support.intrusions import patch, surround
 from ..support.validation import base_named
 
-_PACKAGE = __name__.partition(".")[0]
 _UNGATHERED_STRATEGIES = ("FSDPStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy")
 # With these settings a reader passes over a missing key, which would otherwise end the run.
 _SKIP_MISSING_KEY = {"strict": False, "save_top_k": 0}
@@ -42,7 +51,7 @@ _Callback: Any = type(
 )
 
 
-class _MonitorCallback(Monitor, _Callback):
+class _MonitorCallback(PublicMonitor, _Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
             return
@@ -51,32 +60,31 @@ class _MonitorCallback(Monitor, _Callback):
                 f"{type(self).__name__} cannot gather the parameters that {strategy.__name__} has "
                 "sharded. Train with DDP, or with FSDP2 through ModelParallelStrategy."
             )
-        if self.loss_fn is None:
+        if monitor_of(self).loss_fn is None:
             refuse_unsafe_replay(pl_module)
         if trainer.global_step == 0:
-            self.reset_state()
+            monitor_of(self).reset_state()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        monitors = [callback for callback in trainer.callbacks if isinstance(callback, Monitor)]
+        monitors = [each for each in trainer.callbacks if isinstance(each, PublicMonitor)]
         if self is monitors[0]:
-            _Driver(trainer, monitors).install()
+            _Driver(trainer, list(map(monitor_of, monitors))).install()
 
 
-# With the package as their module, pickles name them as users do, and this file is free to move.
-class HessianTraceMonitor(plain.HessianTraceMonitor, _MonitorCallback):
-    __doc__, __module__ = plain.HessianTraceMonitor.__doc__, _PACKAGE
+class HessianTraceMonitor(_MonitorCallback, holds=plain.HessianTraceMonitor):
+    __init__ = constructor_of(plain.HessianTraceMonitor)
 
 
-class ManifoldDistanceMonitor(plain.ManifoldDistanceMonitor, _MonitorCallback):
-    __doc__, __module__ = plain.ManifoldDistanceMonitor.__doc__, _PACKAGE
+class ManifoldDistanceMonitor(_MonitorCallback, holds=plain.ManifoldDistanceMonitor):
+    __init__ = constructor_of(plain.ManifoldDistanceMonitor)
 
 
-class SpectrumMonitor(plain.SpectrumMonitor, _MonitorCallback):
-    __doc__, __module__ = plain.SpectrumMonitor.__doc__, _PACKAGE
+class SpectrumMonitor(_MonitorCallback, holds=plain.SpectrumMonitor):
+    __init__ = constructor_of(plain.SpectrumMonitor)
 
 
-class LimitMonitor(plain.LimitMonitor, _MonitorCallback):
-    __doc__, __module__ = plain.LimitMonitor.__doc__, _PACKAGE
+class LimitMonitor(_MonitorCallback, holds=plain.LimitMonitor):
+    __init__ = constructor_of(plain.LimitMonitor)
 
 
 class _LightningRun(Run):

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ..monitors import (
     LoaderInfo,
-    Monitor,
     MonitorRunner,
+    PublicMonitor,
     Run,
     RunLength,
     bare_model,
@@ -21,6 +21,7 @@ from ..monitors import (
     checked_data,
     checked_monitors,
     load_states,
+    monitor_of,
     states_of,
 )
 from ..objective import Ranks, batch_size, loss_of_a_batch
@@ -107,7 +108,7 @@ class Tracker:
     def __init__(
         self,
         model: nn.Module,
-        monitors: Sequence[Monitor],
+        monitors: Sequence[PublicMonitor],
         *,
         data: Any = None,
         criterion: Callable[[Any, Any], Tensor] | None = None,
@@ -117,7 +118,8 @@ class Tracker:
         steps: int | None = None,
         distributed: bool | None = None,
     ) -> None:
-        model, self._monitors = bare_model(model), checked_monitors(monitors)
+        model, self._public = bare_model(model), checked_monitors(monitors)
+        self._monitors = list(map(monitor_of, self._public))
         if not self._monitors:
             raise ValueError("monitors is empty. Pass, for instance, [HessianTraceMonitor()].")
         if not (writer is None or callable(writer) or hasattr(writer, "add_scalar")):
@@ -217,7 +219,7 @@ class Tracker:
 
     def state_dict(self) -> dict[str, Any]:
         """The step and the state of each monitor. It holds no training data."""
-        return states_of(self._monitors, self._run.steps_taken)
+        return states_of(self._public, self._run.steps_taken)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved step. Load the model first. On an error, nothing changes.
@@ -225,5 +227,5 @@ class Tracker:
         Args:
             state: What ``state_dict()`` returned.
         """
-        self._run.steps_taken, self._batches = load_states(self._monitors, state), 0
+        self._run.steps_taken, self._batches = load_states(self._public, state), 0
         self._begin()

@@ -7,11 +7,20 @@ each step. Start reading at ``monitor.py``, and then ``runner.py``.
 - When, and with how much work: ``budget.py``.
 - On which examples: ``sample.py`` and ``batch_attributes.py``.
 - Without changing the run: ``replay.py``.
+- What a user holds, subclasses and pickles: ``public.py``.
 """
 
 from .limit import LimitMonitor
 from .measurements import HessianTraceMonitor, ManifoldDistanceMonitor, SpectrumMonitor
-from .monitor import Monitor, checked_monitors, load_states, states_of
+from .monitor import Monitor
+from .public import (
+    PublicMonitor,
+    checked_monitors,
+    constructor_of,
+    load_states,
+    monitor_of,
+    states_of,
+)
 from .run import LoaderInfo, Run, RunLength, bare_model, bare_optimizer, describe_loader
 from .runner import MonitorRunner
 from .sample import checked_data

@@ -55,20 +55,13 @@ _SHORTEST_INTERVAL = 10  # steps
 _LONGEST_WAIT = 0.25
 
 
-@dataclass(frozen=True)
-class TimeShare:
-    """What a kind of monitor may spend."""
-
-    fraction: float = 0.04  # of the time that training takes
-    planned_points: int = 3  # one point is sized so that this many fit in that fraction
-    fewest_points: int = 2  # for which it may exceed that fraction
-
-
 @dataclass(eq=False)
 class Account:
     """The share of one monitor, and what it has spent. Times are wall seconds."""
 
-    share: TimeShare
+    fraction: float  # of the time that training takes
+    planned_points: int  # one point is sized so that this many fit in that fraction
+    fewest_points: int  # for which it may exceed that fraction
     interval: int | None  # the user's ``every_n_steps``, which overrides the schedule
     due: int = 0  # no point is considered before this step
     point_seconds: float = 0.0  # of the last point, as the forecast of the next
@@ -135,10 +128,11 @@ class Budget:
 
     def affordable_examples(self, batch_size: int, at_once: int) -> int:
         """The size of the default sample on each rank, if ``at_once`` batches can be merged."""
-        seconds = self.run / _PASSES_IN_A_RUN
+        seconds = self.run / _PASSES_IN_A_RUN  # for one gradient of the sample
         if at_once == 1 and not self.is_tryout:
             seconds /= _STREAMING
         with_launch = max(seconds - self.launch, 0) / (self.compute + self.launch / at_once)
+        # So many batches may be taken as if launching them were free.
         small = math.inf if self.is_tryout else _SMALL_SAMPLE / batch_size
         batches = max(with_launch, min(small, seconds / (self.compute + self.vector)))
         examples = int(batches) * batch_size if batches >= 1 else int(batches * batch_size)
@@ -153,7 +147,7 @@ class Budget:
         """The units of a task that one point gets, or 0 if it is skipped."""
         if self.passes < task.skipped_below and account.interval is None:
             return 0
-        passes = self.passes * account.share.fraction / account.share.planned_points
+        passes = self.passes * account.fraction / account.planned_points
         if task.reserve:
             passes = min(passes, _SHARE_BEYOND_RESERVE * (self.passes - task.reserve))
         each = task.passes + task.vectors * self.passes / (self.run / self.vector)
@@ -171,7 +165,7 @@ class Schedule:
         self._switched_at = self._start
         for account in accounts:
             account.charged, account.has_measured = 0.0, False
-        wanted = sum(each.share.fraction for each in accounts if each.interval is None)
+        wanted = sum(each.fraction for each in accounts if each.interval is None)
         self._scale = min(1.0, _ALL_SHARES / wanted) if wanted else 1.0
 
     @contextmanager
@@ -213,7 +207,7 @@ class Schedule:
 
     def longest_interval(self, account: Account) -> int:
         """The steps between its fewest points, or 0 in a run of unknown length."""
-        return (self._run.length().steps or 0) // (account.share.fewest_points - 1)
+        return (self._run.length().steps or 0) // (account.fewest_points - 1)
 
     def has_earned_a_point(self, account: Account) -> bool:
         """All ranks call this together, and the clock of rank 0 decides."""
@@ -224,6 +218,7 @@ class Schedule:
         return wait == 0
 
     def _steps_to_wait(self, account: Account) -> int:
+        """Until the account has earned what it was charged, at the pace of the run so far."""
         length, elapsed = self._run.length(), time.perf_counter() - self._start
         steps = self._run.step - self._first_step
         done = [steps / max(length.steps - self._first_step, 1)] if length.steps else []
@@ -241,13 +236,17 @@ class Schedule:
         return math.ceil(steps * min(overdraft, _LONGEST_WAIT)) or 1
 
     def _allowance(self, account: Account, training: float) -> float:
-        """The seconds of this account in a run that trains for so long."""
+        """The seconds of this account in a run that trains for so long.
+
+        That is its share, or the cost of its fewest points if that is more and the others can
+        spare it.
+        """
         promised = sum(
             max(other.charged + other.point_seconds, _cost_of_fewest_points(other))
             for other in self._accounts
             if other is not account and other.interval is None
         )
-        share = self._scale * account.share.fraction * training
+        share = self._scale * account.fraction * training
         share -= self._common / len(self._accounts)
         needed = _cost_of_fewest_points(account)
         # Others whose first and last points break the budget do not take its own share away.
@@ -256,4 +255,4 @@ class Schedule:
 
 
 def _cost_of_fewest_points(account: Account) -> float:
-    return account.share.fewest_points * account.point_seconds
+    return account.fewest_points * account.point_seconds

@@ -37,7 +37,7 @@ from ..optim import NoisyRun, describe, is_adaptive, is_storable, rebuild
 from ..stored.monitors import upgraded_limit_state
 from ..support.randomness import mix
 from ..support.validation import MOST_PATHS, non_negative, tolerance, work_limit
-from .monitor import MeasureContext, Monitor, with_shared_arguments
+from .monitor import MeasureContext, Monitor
 from .replay import gathered
 from .run import Run
 
@@ -142,7 +142,6 @@ class _Prediction:
         return _Prediction(self.points.to(device), moments, self.stderr)
 
 
-@with_shared_arguments
 @dataclass(eq=False, repr=False, kw_only=True)
 class LimitMonitor(Monitor):
     """Logs the predicted ``limit/trace``, and ``limit/gap``: how far the run is from that path.
@@ -181,12 +180,8 @@ class LimitMonitor(Monitor):
 
     keys = ("limit/trace", "limit/gap", *_ADAPTIVE_KEYS)
     follows_steps = True
-    _needs_all_data = True
-    _state_format = 2
-    _run_attributes = (
-        *Monitor._run_attributes,
-        *("_prediction", "_stretches", "_closed", "_trained_modules", "_step_settings"),
-    )
+    needs_all_data = True
+    state_format = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -202,31 +197,31 @@ class LimitMonitor(Monitor):
         self._trained_modules: set[nn.Module] = set()  # in train mode since the last point
         self._step_settings: tuple[Noise | None, list[Group], int] | None = None
 
-    def _charted_keys(self, run: Run) -> set[str]:
-        keys = super()._charted_keys(run)
+    def charted_keys(self, run: Run) -> set[str]:
+        keys = super().charted_keys(run)
         return keys if is_adaptive(run.only_optimizer()) else keys - set(_ADAPTIVE_KEYS)
 
     def _lacks_data(self) -> str:
         return (
             "LimitMonitor needs all the training data, which defines the manifold, and could not "
-            f"take it from the loader. Raise examples= (now {self._sample_spec().size}), or "
+            f"take it from the loader. Raise examples= (now {self.sample_size}), or "
             "pass data=."
         )
 
-    def _begin(self, run: Run) -> None:
+    def begin(self, run: Run) -> None:
         loader = run.loader_info()
-        is_too_large = (loader.examples or 0) > self._sample_spec().size
+        is_too_large = (loader.examples or 0) > self.sample_size
         has_data = self.data is not None or run.data is not None
         if not has_data and (is_too_large or loader.draws_with_replacement):
             raise ValueError(self._lacks_data())
         for stretch in self._stretches:
             if stretch.missing_noise:
-                stretch.noise, stretch.missing_noise = self._noise_in(run), None
+                stretch.noise, stretch.missing_noise = self.noise_in(run), None
 
-    def _before_step(self, run: Run) -> None:
+    def before_step(self, run: Run) -> None:
         self._step_settings = None
         self._trained_modules.update(module for module in run.modules() if module.training)
-        noise = active(self._noise_in(run))
+        noise = active(self.noise_in(run))
         try:
             groups = _optimizer_settings(run, noise)
         except AssumptionError:
@@ -237,7 +232,7 @@ class LimitMonitor(Monitor):
         if self._prediction is not None and any(group.rate for group in groups):
             self._step_settings = noise, groups, noisy.streams.step
 
-    def _after_step(self, run: Run, examples: int) -> None:
+    def after_step(self, run: Run, examples: int) -> None:
         settings, self._step_settings = self._step_settings, None
         if settings is None:
             return
@@ -249,14 +244,14 @@ class LimitMonitor(Monitor):
                 self._stretches.append(_Stretch.starting(noise, groups))
             self._stretches[-1].add(steps, examples, groups)
 
-    def _note(self, run: Run) -> tuple[bool, _Stretch | None]:
+    def note(self, run: Run) -> tuple[bool, _Stretch | None]:
         """Whether the prediction has started, and the last stretch that belongs to this point."""
         self._closed = self._stretches[-1] if self._stretches else None
         return self._prediction is not None, self._closed
 
-    def _measure(self, context: MeasureContext) -> dict[str, float]:
+    def measure(self, context: MeasureContext) -> dict[str, float]:
         run, (had_started, last) = context.run, context.note
-        noise = self._noise_in(run)
+        noise = self.noise_in(run)
         groups = _optimizer_settings(run, active(noise))
         if not run.ranks.first(had_started and self._prediction is not None):
             return {}
@@ -336,23 +331,21 @@ class LimitMonitor(Monitor):
         return _Prediction(torch.cat(ends), flow.moments, stderr)
 
     def _warn_by_kind(self, message: str) -> None:
-        self._warn_once("".join(filter(str.isalpha, message))[:_LETTERS_OF_A_KIND], message)
+        self.warn_once("".join(filter(str.isalpha, message))[:_LETTERS_OF_A_KIND], message)
 
-    def _state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         prediction = self._prediction
         return {
-            **super()._state(),
+            **super().state_dict(),
             "points": prediction and prediction.points,
             "stretches": [stretch.stored() for stretch in self._stretches],
             "moments": prediction and prediction.moments,
             "stderr": prediction.stderr if prediction else 0.0,
         }
 
-    def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
-        return upgraded_limit_state(state)
-
-    def _restore(self, state: dict[str, Any]) -> None:
-        super()._restore(state)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = upgraded_limit_state(state)
+        super().load_state_dict(state)
         self._stretches = [_Stretch.restored(fields) for fields in state["stretches"]]
         self._prediction = None
         if state["points"] is not None:

@@ -26,8 +26,8 @@ from ..manifold import DISTANCES, AssumptionError, Manifold
 from ..objective import DETACHED, SURROGATE, BatchLoss, ObjectiveSpec, objective_of
 from ..optim import Preconditioner, is_preconditioned, preconditioner_of, stability_limit
 from ..support.validation import flag, one_of, tolerance, work_limit
-from .budget import DENSITY_STEPS, ROOT_DIAGONAL_PROBES, TRACE_PROBES, TimeShare, descent_iterations
-from .monitor import MeasureContext, Monitor, with_shared_arguments
+from .budget import DENSITY_STEPS, ROOT_DIAGONAL_PROBES, TRACE_PROBES, descent_iterations
+from .monitor import MeasureContext, Monitor
 from .replay import gathered
 from .run import Run
 
@@ -37,7 +37,6 @@ _ROOT_KEYS = ("curvature/root_diagonal", "curvature/root_diagonal_stderr")
 _MOST_ROOT_PROBES = 16
 
 
-@with_shared_arguments
 @dataclass(eq=False, repr=False, kw_only=True)
 class HessianTraceMonitor(Monitor):
     """Logs ``curvature/trace`` with its error, and each layer's share of it.
@@ -72,8 +71,10 @@ class HessianTraceMonitor(Monitor):
         *_ROOT_KEYS,
         "curvature_by_layer/",
     )
-    # A curve needs ten points. The rest is room for costs that vary.
-    _share = TimeShare(planned_points=20, fewest_points=14)
+    # A curve needs ten points, and the rest is room for costs that vary. Under batch norm a trace
+    # costs at least some 20 gradients of one batch. So ten points need a run of about 2,500 steps,
+    # and one of fewer than some 1,500 can exceed the budget.
+    planned_points, fewest_points = 20, 14
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -86,15 +87,15 @@ class HessianTraceMonitor(Monitor):
         is_off = not self.root_diagonal and key.removeprefix(self.prefix) in _ROOT_KEYS
         return not is_off and super().logs_key(key)
 
-    def _charted_keys(self, run: Run) -> set[str]:
-        keys = super()._charted_keys(run)
-        if self.prefix + _SAMPLE_KEY not in self._latest:
+    def charted_keys(self, run: Run) -> set[str]:
+        keys = super().charted_keys(run)
+        if self.prefix + _SAMPLE_KEY not in self.latest:
             keys.remove(_SAMPLE_KEY)
         return keys if self.root_diagonal else keys - set(_ROOT_KEYS)
 
-    def _measure(self, context: MeasureContext) -> dict[str, float]:
+    def measure(self, context: MeasureContext) -> dict[str, float]:
         objective = context.objective
-        probes = self.probes or context.budget.affordable(TRACE_PROBES, self._account)
+        probes = self.probes or context.budget.affordable(TRACE_PROBES, self.account)
         # Under batch statistics, fewer probes of the norms give only a worst-case error bar.
         norm_probes = self.probes or max(probes, TRUSTED_COUNT)
         budgets = dict.fromkeys(PARTS, probes) | dict.fromkeys(NORMS, norm_probes)
@@ -119,12 +120,12 @@ class HessianTraceMonitor(Monitor):
         return metrics
 
     def _measure_root_diagonal(self, context: MeasureContext, x: Tensor) -> dict[str, float]:
-        probes = self.probes or context.budget.affordable(ROOT_DIAGONAL_PROBES, self._account)
+        probes = self.probes or context.budget.affordable(ROOT_DIAGONAL_PROBES, self.account)
         probes = min(probes, _MOST_ROOT_PROBES)
         try:
             found = root_diagonal(context.objective, x, probes, context.step)
         except UnavailableError as error:
-            if self._is_first_warning("root diagonal"):  # the words may differ from point to point
+            if self.is_first_warning("root diagonal"):  # the words may differ from point to point
                 context.run.notify(
                     f"{_ROOT_KEYS[0]} is left out at step {context.step}, and wherever this "
                     f"recurs. {error} Pass root_diagonal=False to stop trying."
@@ -145,7 +146,6 @@ def _by_layer(by_parameter: dict[str, float]) -> dict[str, float]:
     return layers
 
 
-@with_shared_arguments
 @dataclass(eq=False, repr=False, kw_only=True)
 class SpectrumMonitor(Monitor):
     """Logs ``curvature/top_eigenvalue``, beside ``curvature/stability_limit`` for SGD.
@@ -176,25 +176,25 @@ class SpectrumMonitor(Monitor):
         "curvature/preconditioned_eigenvalue",
         "curvature/preconditioned_limit",
     )
-    _share = TimeShare(fraction=0.02)
+    time_share = 0.02
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.rtol, self.density = tolerance("rtol", self.rtol), flag("density", self.density)
 
-    def _charted_keys(self, run: Run) -> set[str]:
-        optimizer, keys = run.only_optimizer(), super()._charted_keys(run)
+    def charted_keys(self, run: Run) -> set[str]:
+        optimizer, keys = run.only_optimizer(), super().charted_keys(run)
         if optimizer is None or not is_preconditioned(optimizer):
             keys.remove("curvature/preconditioned_eigenvalue")
         return keys
 
-    def _note(self, run: Run) -> tuple[float | None, Preconditioner | None]:
+    def note(self, run: Run) -> tuple[float | None, Preconditioner | None]:
         optimizer = run.only_optimizer()
         if optimizer is None:
             return None, None
         return stability_limit(optimizer), preconditioner_of(optimizer)
 
-    def _measure(self, context: MeasureContext) -> dict[str, float]:
+    def measure(self, context: MeasureContext) -> dict[str, float]:
         objective, (limit, preconditioner) = context.objective, context.note
         # Gathering comes first, while the ranks are still in step.
         scales = None if preconditioner is None else _flat(preconditioner.scales, objective)
@@ -219,12 +219,12 @@ class SpectrumMonitor(Monitor):
         top = top_eigenpairs(context.objective, x, self.rtol, context.step, root, decay)
         if not top.converged:
             message = f"the top eigenvalue at step {context.step} has not converged. Raise rtol."
-            self._warn_once("unconverged", message)
+            self.warn_once("unconverged", message)
         return top.values.item()
 
     def _draw_density(self, context: MeasureContext, limit: float | None) -> None:
         """All ranks compute it if one has a TensorBoard to show it on."""
-        run, steps = context.run, context.budget.affordable(DENSITY_STEPS, self._account)
+        run, steps = context.run, context.budget.affordable(DENSITY_STEPS, self.account)
         if steps and run.ranks.total(len(run.boards())):
             objective = objective_of(context.objective)
             density = spectral_density(objective, probes=2, steps=steps, seed=context.step)
@@ -258,7 +258,6 @@ def _picture(density: SpectralDensity, limit: float | None) -> np.ndarray:
     return np.asarray(canvas.buffer_rgba())[..., :3]
 
 
-@with_shared_arguments
 @dataclass(eq=False, repr=False, kw_only=True)
 class ManifoldDistanceMonitor(Monitor):
     """Logs ``manifold/distance``, and ``manifold/excess_loss``: the loss above its floor.
@@ -301,21 +300,21 @@ class ManifoldDistanceMonitor(Monitor):
         if self.max_iterations is not None:
             self.max_iterations = work_limit("max_iterations", self.max_iterations)
 
-    def _measure(self, context: MeasureContext) -> dict[str, float]:
+    def measure(self, context: MeasureContext) -> dict[str, float]:
         objective, metrics = context.objective, {}
         with objective.at(objective.point()) as loss:
             if loss.holds_everywhere(lambda batch: batch.is_plain_sum and batch.has_floor):
                 excess = loss.mean(BatchLoss.excess, loss.x.new_zeros(()))
                 metrics["manifold/excess_loss"] = excess.item()
         task = descent_iterations(len(loss.x))
-        iterations = self.max_iterations or context.budget.affordable(task, self._account)
+        iterations = self.max_iterations or context.budget.affordable(task, self.account)
         try:
             distance = Manifold(objective_of(objective)).distance(
                 rtol=self.rtol, max_iterations=iterations, method=self.method
             )
         except AssumptionError as error:
             message = f"the distance is undefined, and training goes on. {error}"
-            self._warn_once("undefined", message)
+            self.warn_once("undefined", message)
             return metrics
         metrics["manifold/distance"] = distance.value
         if distance.excess_left is not None:

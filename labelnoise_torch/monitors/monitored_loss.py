@@ -1,6 +1,6 @@
 """Turn a sample and the user's step into the objective that monitors measure.
 
-Monitors with the same ``SampleSpec`` share one ``MonitoredLoss``, and so its sample and its checks.
+Monitors with the same ``sample_key`` share one ``MonitoredLoss``, and so its sample and its checks.
 For each point, inside ``TrainingSnapshot.restored``, it takes these steps:
 
 1. get the batches, from the sample or from the user's data;
@@ -38,13 +38,12 @@ from ..support.failures import Attempt, users_code
 from ..support.randomness import borrowed_global_state
 from .batch_attributes import BatchAttributes
 from .budget import FEWEST_EXAMPLES, Budget
-from .monitor import MeasureContext
+from .monitor import MeasureContext, Monitor
 from .replay import TrainingSnapshot
 from .run import Run
 from .sample import (
     GivenData,
     SampleBatch,
-    SampleSpec,
     TrainingSample,
     private_copy,
     with_own_objects,
@@ -55,11 +54,14 @@ _LAYOUT_ERRORS = (RuntimeError, TypeError, ValueError, LookupError, MemoryError)
 
 
 class MonitoredLoss:
-    """The data and the loss of some monitors, and all that has been found out about them."""
+    """The data and the loss of some monitors, and all that has been found out about them.
 
-    def __init__(self, run: Run, spec: SampleSpec) -> None:
-        self._run, self._spec, self._size = run, spec, spec.size
-        self._data = run.data if spec.data is None else spec.data
+    ``monitor`` is any one of them. Only the arguments behind its ``sample_key`` are read.
+    """
+
+    def __init__(self, run: Run, monitor: Monitor) -> None:
+        self._run, self._monitor, self._size = run, monitor, monitor.sample_size
+        self._data = run.data if monitor.data is None else monitor.data
         self._given: GivenData | None = None  # once ``_data`` has been read
         self.sample: TrainingSample | None = None  # unless there is ``_data``
         self.budget: Budget | None = None  # once a batch has had a loss
@@ -67,7 +69,8 @@ class MonitoredLoss:
         self.has_undecided_attributes = False  # on any rank
         self._batch_size = self._most_at_once = 1  # found with the budget
         self._mode_finder = ModeFinder()
-        # While the form of the loss and of the sample stays the same, so does what follows it.
+        # The modes, weights and batches of the last point. Until they change, the checks are kept,
+        # and so are the arguments of ``_rebatched``.
         self._form: object = None
         self._checks: dict[Any, CheckCache] = defaultdict(CheckCache)
         self._cuts, self._at_once = False, 1
@@ -76,7 +79,7 @@ class MonitoredLoss:
     @property
     def is_replayed(self) -> bool:
         """Whether the loss is the run's own step, which can be checked against a real one."""
-        return self._spec.loss_fn is None and self._run.is_checkable
+        return self._monitor.loss_fn is None and self._run.is_checkable
 
     @property
     def takes_batches(self) -> bool:
@@ -129,7 +132,7 @@ class MonitoredLoss:
         if self.sample is None:
             trained = run.loader_info().batch_size or min(trained, FEWEST_EXAMPLES)
         self.budget = Budget.for_run(run.length(), cost, x, trained / self._batch_size)
-        if self.sample is not None and not (self._spec.examples or self._spec.needs_all):
+        if self.sample is not None and not (self._monitor.examples or self._monitor.needs_all_data):
             examples = self.budget.affordable_examples(self._batch_size, self._most_at_once)
             self.sample.shrink(examples * run.ranks.size)
             self._size = self.sample.size
@@ -162,7 +165,7 @@ class MonitoredLoss:
         own = self.budget.passes_over(examples / self._batch_size, pieces), examples
         shares = ranks.gather((*own, self._has_all_data(batches)))
         passes, counts, have_all_data = zip(*shares, strict=True)
-        is_shared = self.sample is not None or not self._spec.needs_all
+        is_shared = self.sample is not None or not self._monitor.needs_all_data
         objective = objective.on(stream or items, ranks if is_shared else Ranks())
         return MeasureContext(
             run=self._run,
@@ -177,7 +180,7 @@ class MonitoredLoss:
         source = self.sample or self._given
         # A batch that could not be cut holds some examples for a second time.
         has_repeats = not self._cuts and any(batch.rows for batch in batches)
-        if source is None or (self._spec.needs_all and has_repeats):
+        if source is None or (self._monitor.needs_all_data and has_repeats):
             return False
         return source.has_all_data
 
@@ -209,9 +212,13 @@ class MonitoredLoss:
         return self._given.batches(transfer), self._given.stream(transfer)
 
     def _read_data(self, batch_statistics: bool) -> GivenData:
-        spec, run = self._spec, self._run
-        ranks = 1 if spec.needs_all else run.ranks.size
-        share = None if spec.needs_all or not spec.examples else -(-spec.examples // ranks)
+        monitor, run = self._monitor, self._run
+        ranks = 1 if monitor.needs_all_data else run.ranks.size
+        share = (
+            None
+            if monitor.needs_all_data or not monitor.examples
+            else -(-monitor.examples // ranks)
+        )
         batches = as_batches(self._data, run.has_criterion, batch_statistics, ranks > 1)
         with users_code:
             return GivenData(batches, share, self._size)
@@ -234,7 +241,7 @@ class MonitoredLoss:
         """The loss on these batches of this rank, and a value that changes when its form does."""
         items = [batch.item for batch in batches]
         objective = ObjectiveSpec(snapshot.model_state(), items, self._loss_of)
-        training, batch_statistics = objective.state.training, self._spec.batch_statistics
+        training, batch_statistics = objective.state.training, self._monitor.batch_statistics
         state, form = self._mode_finder.find(objective, training, batch_statistics)
         weights = frozenset(map(id, snapshot.weights))
         return replace(objective, state=state), (form, weights, frozenset(snapshot.shapes))
@@ -242,9 +249,9 @@ class MonitoredLoss:
     def _loss_of(self, item: tuple[Any, int, dict[Any, Any]]) -> Any:
         batch, index, attributes = with_own_objects(item)
         self.attributes.assign(attributes)
-        if self._spec.loss_fn is None:
+        if self._monitor.loss_fn is None:
             return self._run.loss(batch, int(index))
-        return self._spec.loss_fn(self._run.model, batch)
+        return self._monitor.loss_fn(self._run.model, batch)
 
 
 def _rebatched(batches: list[SampleBatch], cuts: bool, at_once: int) -> list[Any]:

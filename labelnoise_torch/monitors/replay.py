@@ -247,7 +247,11 @@ def _compare_losses(real: RealStep, state: ModelState) -> None:
 
 
 def _replayed(real: RealStep, spec: ObjectiveSpec, x: Tensor, seed: int | None = None) -> float:
-    """The loss at ``x`` with dropout and noise on: the real step's draws, or those of ``seed``."""
+    """The loss at ``x`` with dropout and noise on: the real step's draws, or those of ``seed``.
+
+    ``PointLoss.evaluate`` cannot give this. It sets seeds of its own and takes over the calls of
+    the loss, whereas this has to run as training did, or the check would prove nothing.
+    """
     run = real.snapshot.run
     with spec.alone_at(x) as loss, borrowed_global_state(x.device) as set_seed:
         isolation = loss.isolation

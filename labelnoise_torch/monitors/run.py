@@ -59,7 +59,6 @@ class Run(ABC):
     can_wait = True  # whether a point may be written some steps after it was due
     losses: Sequence[Any] = ()  # the functions that the user has given in place of the step
     _notices: frozenset[str] = frozenset()
-    _searched: tuple[frozenset[int], bool] = frozenset(), False
 
     # Progress and settings
 
@@ -122,17 +121,11 @@ class Run(ABC):
         own = [p for module in self.modules() for p in module.parameters(recurse=False)]
         groups = [group for each in self.optimizers() for group in each.param_groups]
         trained = [p for group in groups for p in group["params"] if p.requires_grad]
-        ids = frozenset(map(id, trained))
-        if not ids.isdisjoint(map(id, own)) or self._loss_reaches(ids):
+        ids = set(map(id, trained))
+        if not ids.isdisjoint(map(id, own)):
             return trained
-        return [p for p in own if p.requires_grad]
-
-    def _loss_reaches(self, ids: frozenset[int]) -> bool:
-        """Whether it holds one of these tensors outside its modules. The search is made once."""
-        if ids != self._searched[0]:
-            reached = Snapshot([self.model, *self.losses], apart=self.optimizers()).values
-            self._searched = ids, not ids.isdisjoint(reached)
-        return self._searched[1]
+        reached = Snapshot([self.model, *self.losses], apart=self.optimizers()).values
+        return [p for p in own if p.requires_grad] if ids.isdisjoint(reached) else trained
 
     # Replaying a step
 

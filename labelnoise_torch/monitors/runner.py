@@ -29,7 +29,7 @@ from .run import Run
 
 # Points that wait hold copies of the weights, in up to this share of the usable memory.
 _WAITING_MEMORY = 0.125
-# So many steps may pass without a loss before the replay goes unchecked.
+# The replay is checked on the first step that has a finite loss, if one of so many has.
 _STEPS_TO_CHECK = 20
 _ASK_FOR_DATA = "Pass data= to the monitor: a DataLoader, a list of batches or one batch."
 
@@ -38,6 +38,8 @@ Metrics = dict[str, float]
 
 @dataclass(frozen=True)
 class _Point:
+    """One step at which monitors measure: a point of their curves."""
+
     snapshot: TrainingSnapshot
     notes: dict[Monitor, Any]  # of each monitor that has yet to measure it
 
@@ -60,30 +62,29 @@ class MonitorRunner:
         by_key: dict[Hashable, MonitoredLoss] = {}
         self._loss_of: dict[Monitor, MonitoredLoss] = {}
         for monitor in monitors:
-            spec = monitor._sample_spec()
-            if spec.key not in by_key:
-                by_key[spec.key] = MonitoredLoss(run, spec)
-            self._loss_of[monitor] = by_key[spec.key]
-            monitor._begin(run)
+            if monitor.sample_key not in by_key:
+                by_key[monitor.sample_key] = MonitoredLoss(run, monitor)
+            self._loss_of[monitor] = by_key[monitor.sample_key]
+            monitor.begin(run)
         self._losses = list(by_key.values())
-        self._schedule = Schedule(run, [monitor._account for monitor in monitors])
+        self._schedule = Schedule(run, [monitor.account for monitor in monitors])
         self._followers = [monitor for monitor in monitors if monitor.follows_steps]
         self._examples = 0  # of the step under way, on all ranks
         self._training = _in_train_mode(run)
         self.seen_step = run.step  # that of the last ``after_step``
         self._has_begun = self._has_layout = False
         # The step of each monitor's last point, also where that still waits.
-        self._last_point = {monitor: monitor._measured_at for monitor in monitors}
+        self._last_point = {monitor: monitor.measured_at for monitor in monitors}
         self._start: _Point | None = None  # the first point, until the ranks have agreed on it
         self._waiting: list[_Point] = []
-        self._real: RealStep | None = None
+        self._real: RealStep | None = None  # the step that the replay is compared with
         self._steps_to_check = _STEPS_TO_CHECK if any(e.is_replayed for e in self._losses) else 0
         self._sampling_errors: dict[MonitoredLoss, Exception] = {}  # not yet known to other ranks
-        self._tried_budgets: set[MonitoredLoss] = set()  # those that failed
+        self._budget_failed: set[MonitoredLoss] = set()  # not to be tried at every step
 
     def latest(self) -> Metrics:
         """The metrics of each monitor's last point."""
-        return {key: value for each in self.monitors for key, value in each._latest.items()}
+        return {key: value for each in self.monitors for key, value in each.latest.items()}
 
     def monitors_of(self, *keys: str) -> list[Monitor]:
         """Those that log any of these keys."""
@@ -108,11 +109,12 @@ class MonitorRunner:
         if isinstance(error, MemoryError) or is_out_of_memory(error):
             cause += " Lower examples=, or pass data= in smaller batches."
         for monitor in monitors:
-            monitor._warn_once(type(error).__name__, f"{what}, and training goes on. {cause}")
+            monitor.warn_once(type(error).__name__, f"{what}, and training goes on. {cause}")
 
     def _measuring(
         self, monitors: Sequence[Monitor], step: int | None = None
     ) -> AbstractContextManager[list[Exception]]:
+        """Surrounds work whose failure costs these monitors a point."""
         step = self.run.step if step is None else step
         return self._reporting(monitors, f"nothing was measured at step {step}")
 
@@ -161,6 +163,7 @@ class MonitorRunner:
                     self._real = RealStep(self.run, self._training, batch, index)
 
     def _offer(self, loss: MonitoredLoss, batch: Any, index: int) -> None:
+        """Give the batch to a sample that is still filling."""
         with self._measuring(self._users_of(loss)) as errors:
             try:
                 loss.offer(batch, index)
@@ -174,7 +177,7 @@ class MonitorRunner:
         """While the weights and the optimizer's settings are those that the step starts from."""
         for monitor in self._followers:
             with self._measuring([monitor]):
-                monitor._before_step(self.run)
+                monitor.before_step(self.run)
 
     def count_examples(self, batch: Any, times: int = 1) -> None:
         """So many batches like this one go into the step."""
@@ -198,7 +201,7 @@ class MonitorRunner:
             examples, self._examples = self._examples, 0
             for monitor in self._followers:
                 with self._measuring([monitor]):
-                    monitor._after_step(self.run, examples)
+                    monitor.after_step(self.run, examples)
         elif not ends_epoch:
             return {}  # gradients are being accumulated
         if self._start or self._steps_to_check or self._filling():
@@ -255,16 +258,16 @@ class MonitorRunner:
 
     def _find_budget(self, loss: MonitoredLoss) -> None:
         """Early, so that the sample stops filling at the size that the run can afford."""
-        if loss.budget is not None or loss in self._tried_budgets:
+        if loss.budget is not None or loss in self._budget_failed:
             return
-        self._tried_budgets.add(loss)
         # After such an error, the measurement tries again, and names the cause if it recurs.
         expected = PeerFailedError, MemoryError, ValueError, FloatingPointError
-        with self._measuring(self._users_of(loss)), Attempt(*expected):
+        with self._measuring(self._users_of(loss)) as errors, Attempt(*expected) as attempt:
             snapshot = TrainingSnapshot(self.run, self._training, is_kept=False)
             with self.run.ranks.together(), snapshot.restored(loss.is_replayed):
                 loss.find_budget(snapshot)
-            self._tried_budgets.remove(loss)
+        if errors or attempt.error:
+            self._budget_failed.add(loss)
 
     def _is_due(self, monitor: Monitor, previous_step: int) -> bool:
         loss, step, interval = self._loss_of[monitor], self.run.step, monitor.every_n_steps
@@ -272,12 +275,12 @@ class MonitorRunner:
             # Its cost is not known yet. In a long wait, it gets its fewest points.
             if not (loss.is_spread and self.run.can_wait):
                 return False
-            interval = self._schedule.longest_interval(monitor._account)
+            interval = self._schedule.longest_interval(monitor.account)
         if interval is not None:
             return interval > 0 and step // interval > previous_step // interval
         if self._last_point[monitor] == step or loss.failure is not None:
             return False
-        return self._schedule.has_earned_a_point(monitor._account)
+        return self._schedule.has_earned_a_point(monitor.account)
 
     # Measuring
 
@@ -303,7 +306,7 @@ class MonitorRunner:
                 monitors = [monitor for monitor in monitors if monitor not in later]
             self._catch_up(monitors)
             self._measure_now([monitor for monitor in new if monitor in monitors])
-        return {key: value for monitor in monitors for key, value in monitor._latest.items()}
+        return {key: value for monitor in monitors for key, value in monitor.latest.items()}
 
     def preview(self, ends_epoch: bool) -> None:
         """Update ``latest`` where code can expect a value: at a monitor's interval, and after an
@@ -315,7 +318,7 @@ class MonitorRunner:
                 is_at_interval = (
                     monitor.every_n_steps and self._last_point[monitor] == self.run.step
                 )
-                if is_at_interval or (ends_epoch and not monitor._latest):
+                if is_at_interval or (ends_epoch and not monitor.latest):
                     monitors.append(monitor)
         if monitors:
             with self._schedule.charging():
@@ -329,7 +332,7 @@ class MonitorRunner:
         notes = {}
         for monitor in monitors:
             with self._measuring([monitor]):
-                notes[monitor] = monitor._note(self.run)
+                notes[monitor] = monitor.note(self.run)
         return _Point(TrainingSnapshot(self.run, self._training, is_kept), notes)
 
     def _measure_now(self, monitors: Sequence[Monitor], is_preview: bool = False) -> None:
@@ -339,7 +342,7 @@ class MonitorRunner:
             self._measure_point(self._point(monitors, is_kept=False), monitors, is_preview)
         if errors:
             for monitor in monitors:
-                monitor._latest = {}
+                monitor.latest = {}
 
     def _catch_up(self, monitors: Sequence[Monitor]) -> None:
         """Measure the points that wait for these monitors."""
@@ -361,7 +364,7 @@ class MonitorRunner:
             if not group:
                 continue
             with (
-                self._schedule.point([monitor._account for monitor in group]),
+                self._schedule.point([monitor.account for monitor in group]),
                 self._measuring(group, snapshot.step),
                 self._context(loss, snapshot, is_preview) as shared,
             ):
@@ -373,11 +376,11 @@ class MonitorRunner:
             if snapshot.slow_time is not None:
                 own["noise/slow_time"] = snapshot.slow_time
             own = {monitor.prefix + key: value for key, value in own.items()}
-            if (monitor._measured_at, monitor._latest) != (snapshot.step, own):
+            if (monitor.measured_at, monitor.latest) != (snapshot.step, own):
                 metrics |= own
-            monitor._latest = own
+            monitor.latest = own
             if not is_preview:
-                monitor._measured_at = snapshot.step
+                monitor.measured_at = snapshot.step
         if not is_preview:
             with self._reporting(monitors, f"a logger failed on the point of step {snapshot.step}"):
                 self._write(metrics, images, snapshot.logged_step)
@@ -402,11 +405,11 @@ class MonitorRunner:
         self, monitor: Monitor, shared: MeasureContext, note: Any, images: dict[str, np.ndarray]
     ) -> Metrics:
         """One monitor's metrics, or none if it fails. Its pictures are added to ``images``."""
-        with self._schedule.charging(monitor._account), self._measuring([monitor], shared.step):
+        with self._schedule.charging(monitor.account), self._measuring([monitor], shared.step):
             with self.run.ranks.together():
-                objective = shared.objective.under(monitor._noise_in(self.run))
+                objective = shared.objective.under(monitor.noise_in(self.run))
                 context = replace(shared, objective=objective, note=note, images={})
-                metrics = monitor._measure(context)
+                metrics = monitor.measure(context)
             images |= {monitor.prefix + key: image for key, image in context.images.items()}
             return metrics
         return {}
@@ -415,7 +418,7 @@ class MonitorRunner:
         run = self.run
         for board, prefix in run.boards():
             if not self._has_layout:
-                keys = [(monitor.prefix, monitor._charted_keys(run)) for monitor in self.monitors]
+                keys = [(monitor.prefix, monitor.charted_keys(run)) for monitor in self.monitors]
                 write_layout(board, prefix, keys)
             for key, image in images.items():
                 board.add_image(prefix + key, image, logged_step, dataformats="HWC")

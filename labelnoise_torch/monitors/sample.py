@@ -25,34 +25,12 @@ from ..support.nested import kind_of, leaves, mapped, tensors_in
 from ..support.randomness import borrowed_global_state, rewound_generators
 from .run import Run
 
-# The default size of a sample, and the most that is held for a monitor that needs all the data.
-_DEFAULT_EXAMPLES, _ALL_EXAMPLES = 512, 4096
 # A training set that fits in the sample is waited for until this many times the sample has passed.
 _PATIENCE = 3
 # Spreading the sample over an epoch holds the first points back, too long in a shorter run.
 _EPOCHS_TO_SPREAD = 2
 # A stream of unknown length that has gone on for this many examples is taken to be endless.
 _LONGEST_STREAM = 10_000
-
-
-@dataclass(frozen=True, eq=False)
-class SampleSpec:
-    """What a monitor asks to measure on. Monitors with equal keys share their sample."""
-
-    data: Any
-    loss_fn: Callable[[Any, Any], Any] | None
-    examples: int | None
-    batch_statistics: bool
-    needs_all: bool  # every rank has to get all the training data
-
-    @property
-    def key(self) -> Hashable:
-        return id(self.data), id(self.loss_fn), self.examples, self.batch_statistics, self.needs_all
-
-    @property
-    def size(self) -> int:
-        """The most examples to hold in memory."""
-        return self.examples or (_ALL_EXAMPLES if self.needs_all else _DEFAULT_EXAMPLES)
 
 
 @dataclass(frozen=True)
@@ -109,8 +87,9 @@ class TrainingSample:
 
     @property
     def is_spread(self) -> bool:
+        """Whether it takes batches from all over the first epoch, and not only the first ones."""
         is_worth_waiting = self._is_long_run or self._is_sorted
-        return self._loader.is_ordered and self._is_too_small and is_worth_waiting
+        return self._loader.is_ordered and self._has_too_much_data and is_worth_waiting
 
     @property
     def has_all_data(self) -> bool:
@@ -123,7 +102,7 @@ class TrainingSample:
         return (self._has_seen_all or is_proved) and len(self._counts) <= self.size
 
     def wants_next(self) -> bool:
-        """Asked once for each batch that passes."""
+        """Whether to keep the batch that is passing. It has to be asked once for each."""
         self._passed_batches += 1
         filled = self._kept_examples * self._ranks.size / self.size
         is_ahead = filled * (self._loader.batches or 0) >= self._passed_batches
@@ -135,7 +114,7 @@ class TrainingSample:
         size = batch_size(own)
         if size == 0:
             return
-        marks: Sequence[Hashable] | None = None if self._is_too_small else _fingerprints(own)
+        marks: Sequence[Hashable] | None = None if self._has_too_much_data else _fingerprints(own)
         marks = marks or [(rank, place, row) for row in range(size)]  # each counts as new
         self._kept.append(SampleBatch(own, BatchIndex(index), attributes))
         self._unshared.append(_Seen(rank, place, marks, _has_sorted_labels(own)))
@@ -207,13 +186,14 @@ class TrainingSample:
         self._epoch_start = len(self._seen)
 
     @property
-    def _is_too_small(self) -> bool:
-        """Whether the training set is known to be larger."""
+    def _has_too_much_data(self) -> bool:
+        """Whether the training set is known to be larger than the sample."""
         return (self._loader.examples or 0) > self.size
 
     @property
     def _is_full(self) -> bool:
-        could_hold_all = self._loader.examples and not self._is_too_small
+        """Whether enough examples have passed, repeats included."""
+        could_hold_all = self._loader.examples and not self._has_too_much_data
         return self._counts.total() >= self.size * (_PATIENCE if could_hold_all else 1)
 
     @property

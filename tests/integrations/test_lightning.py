@@ -272,7 +272,7 @@ def test_the_command_line_of_lightning_builds_a_monitor(monkeypatch):
     options = {"trainer": {**QUIET, "callbacks": [given]}, "seed_everything": 0}
     cli = LightningCLI(LightningModule, args=options, run=False, save_config_callback=None)
     (monitor,) = cli.trainer.callbacks
-    assert (monitor.every_n_steps, monitor.probes, monitor.state_key[-4:]) == (7, 3, "[a/]")
+    assert repr(monitor.__getstate__()) == repr(ln.HessianTraceMonitor(**arguments).__getstate__())
 
 
 def test_bad_arguments_and_states():

@@ -36,14 +36,14 @@ def test_the_default_sample_grows_with_the_planned_run():
     assert costly(100) < costly(30_000) < costly(10**6) == costly(100, examples=512) == 512
 
 
-def test_a_trial_run_of_a_tiny_model_keeps_all_its_small_batches():
+def test_a_short_run_of_a_tiny_model_keeps_all_its_small_batches():
     module, data = Classifier(middle=lambda: nn.BatchNorm1d(WIDTH)), loader(96)
     assert (
         len(rows_seen(module, data, length={"max_epochs": 1}, probes=1, root_diagonal=False)) == 96
     )
 
 
-def test_monitors_share_their_sample_and_their_trials():
+def test_monitors_share_their_sample_and_their_checks():
     def evaluations(count):
         calls = Spy()
 

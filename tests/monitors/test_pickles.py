@@ -1,6 +1,7 @@
 """A monitor is copied as its arguments and its state, and those of earlier releases still load."""
 
 import copy
+import dataclasses
 import pickle
 import pickletools
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning_utilities import apply_to_collection
 
 import labelnoise_torch as ln
 
@@ -27,6 +29,11 @@ COPIES = pytest.mark.parametrize(
 def modules_named_in(pickled):
     words = (word for _, word, _ in pickletools.genops(pickled) if isinstance(word, str))
     return {word for word in words if word.startswith(("labelnoise_torch", "tests", "lightning"))}
+
+
+def pickled_arguments(monitor):
+    (record,) = monitor.__getstate__().values()
+    return record["arguments"]
 
 
 @COPIES
@@ -51,7 +58,8 @@ def factor(x):
 def test_steps_under_a_noise_that_holds_code_keep_its_kind():
     twin = pickle.loads(stored_in_a_run("SGD", ln.CovarianceNoise(factor))["pickle"])
     (stretch,) = copy.deepcopy(twin).state_dict()["stretches"]
-    assert stretch["noise"] == {"kind": "CovarianceNoise"} and twin.noise.factor is factor
+    assert stretch["noise"] == {"kind": "CovarianceNoise"}
+    assert pickled_arguments(twin)["noise"].factor is factor
 
 
 class Counting(ln.HessianTraceMonitor):
@@ -78,6 +86,45 @@ def test_a_subclass_keeps_its_own_attributes(copied):
     assert twin.state_dict() == monitor.state_dict() and f"own/{TRACE}" in repr(twin.state_dict())
 
 
+class Keeps(ln.HessianTraceMonitor):
+    """Its own attributes have the names of arguments."""
+
+    def __init__(self):
+        super().__init__(2, rtol=0, probes=34, root_diagonal=False)
+        self.data, self.prefix, self.noise, self.rtol = blobs(6), "own", 0.5, None
+
+
+def test_the_attributes_of_a_subclass_do_not_change_what_is_measured():
+    with pytest.warns(UserWarning, match="does not change what is measured") as caught:
+        monitor = Keeps()
+    twin = pickle.loads(pickle.dumps(monitor))
+    runner = watched(module := Classifier(), twin, max_steps=6)
+    assert runner.last == true_trace(module.net) and not runner.said
+    assert (twin.prefix, twin.noise, len(caught)) == ("own", 0.5, 4)
+
+
+@pytest.mark.parametrize("name", ["every_n_steps", "examples", "probes"])
+def test_an_argument_that_is_set_too_late_is_not_silently_ignored(name):
+    with pytest.warns(UserWarning, match=f"Pass {name}= when you make"):
+        setattr(rough(), name, 5)
+
+
+def test_a_subclass_may_be_a_dataclass():
+    @dataclasses.dataclass
+    class Named(ln.SpectrumMonitor):
+        prefix: str
+
+        def __post_init__(self):
+            super().__init__(prefix=f"{self.prefix}/")
+
+    assert Named("own").state_key == "Named[own/]"
+
+
+def test_libraries_do_not_open_a_monitor_and_its_data():
+    monitor = rough(data=blobs())
+    assert apply_to_collection([monitor], torch.Tensor, torch.zeros_like)[0] is monitor
+
+
 def test_a_pickle_of_a_later_release_is_refused():
     pickled = pickle.dumps(rough(), protocol=0).replace(b"I1\n", b"I99\n", 1)
     with pytest.raises(ValueError, match=r"pickled .* format 99.*Upgrade"):
@@ -87,9 +134,9 @@ def test_a_pickle_of_a_later_release_is_refused():
 @pytest.mark.parametrize(("name", "optimizer"), [("limit_v1", "SGD"), ("limit_adam_v2", "Adam")])
 def test_a_prediction_that_an_earlier_release_pickled_keeps_its_steps(name, optimizer):
     stored = torch.load(FIXTURES / f"{name}.pt", weights_only=False)
-    old, loaded = pickle.loads(stored["pickle"]), ln.LimitMonitor()
+    old, loaded = pickle.loads(stored["pickle"]), ln.LimitMonitor(99, paths=2, prefix="a/")
     loaded.load_state_dict(stored["state"])
-    assert (type(old), old.every_n_steps, old.paths, old.prefix) == (type(loaded), 99, 2, "a/")
+    assert type(old) is type(loaded) and pickled_arguments(old) == pickled_arguments(loaded)
     assert repr(old.state_dict()) == repr(loaded.state_dict())
     assert modules_named_in(pickle.dumps(old)) == {"labelnoise_torch"}
     found, today = old.state_dict(), stored_in_a_run(optimizer)["state"]

@@ -62,7 +62,7 @@ LOADERS = {
 
 @pytest.mark.parametrize("name", LOADERS)
 def test_any_data_that_trains_is_measured_whole(name):
-    runner = watched(module := Classifier(), exact(100), data=LOADERS[name](), max_steps=20)
+    runner = watched(module := Classifier(), exact(100), data=LOADERS[name](), max_steps=14)
     assert runner.last == true_trace(module.net) and not runner.said
 
 
