@@ -5,8 +5,7 @@ replay has neither. Like a CUDA graph, it writes every result to where it was in
 ``Tape`` is the recording, and ``Replay`` decides when to make one and whether to trust it.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,9 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..support.failures import Attempt
-from ..support.internals import OperationWatcher, written_by
-from ..support.nested import tensors_in
+from ..support.failures import Attempt, users_code
+from ..support.internals import OperationWatcher, UnreadableError, written_by
 from ..support.rounding import epsilon
 from ..support.validation import is_validating
 
@@ -73,6 +71,8 @@ class _Step:
             return guard
         if self.is_in_place:
             return compute
+        if compute.func.overloadpacket.__name__ in ("zeros_like", "new_zeros"):  # type: ignore[attr-defined]
+            return result.zero_  # they have no ``out=``, and would allocate at every replay
         if isinstance(result, Tensor):
             return self._writing_directly() or (lambda: _store(result, compute()))
         return store_each
@@ -84,15 +84,24 @@ def _store(place: Any, found: Tensor) -> None:
     place.copy_(found)
 
 
+# The arguments of an elementary operation nest only in lists and tuples. A recording goes through
+# thousands of them, for which the general walkers of ``support/nested.py`` are too slow.
+
+
 def _detached(value: Any) -> Any:
-    """A recording goes through thousands of arguments, and ``mapped`` takes too long over each."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [_detached(each) for each in value]
     return value.detach() if isinstance(value, Tensor) else value
 
 
-def _storages(values: Any) -> set[int]:
-    return {tensor.untyped_storage().data_ptr() for tensor in tensors_in(values)}
+def _storages(values: Iterable[Any]) -> set[int]:
+    found = set()
+    for value in values:
+        if isinstance(value, Tensor):
+            found.add(value.untyped_storage().data_ptr())
+        elif isinstance(value, (list, tuple)):
+            found |= _storages(value)
+    return found
 
 
 class Tape:
@@ -106,13 +115,15 @@ class Tape:
         self._input, self._steps = x.clone(), list[_Step]()
         with OperationWatcher(self._record):
             self._outputs = [each.detach() for each in function(self._input)]
-        self._replays = [step.replay() for step in self._needed(self._varying(self._steps))]
+        steps = self._needed(self._varying(self._steps))
         del self._steps
+        with users_code:  # this runs each operation once more
+            self._replays = [step.replay() for step in steps]
 
     def _record(self, operation: Any, args: tuple, kwargs: dict, result: Any) -> None:
         if operation.is_view or torch.Tag.inplace_view in operation.tags:
             return
-        reads, made = _storages([args, *kwargs.values()]), _storages(result)
+        reads, made = _storages([*args, *kwargs.values()]), _storages([result])
         changed = _storages(written_by(operation, args, kwargs))
         if made and made <= reads and not changed:  # a view in all but name
             return
@@ -126,7 +137,7 @@ class Tape:
 
     def _varying(self, steps: list[_Step]) -> list[_Step]:
         """The steps that depend on the input. What is changed in place has to be made anew too."""
-        varying, kept = _storages(self._input), []
+        varying, kept = _storages([self._input]), []
         varying.update(*(step.writes & step.reads for step in steps))
         for step in steps:
             if not varying.isdisjoint(step.reads | step.writes):
@@ -144,7 +155,7 @@ class Tape:
         return kept[::-1]
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        with torch.inference_mode():
+        with torch.inference_mode(), users_code:
             self._input.copy_(x)
             for replay in self._replays:
                 replay()
@@ -154,9 +165,9 @@ class Tape:
 class Replay:
     """A recording that stands in for the function ``plain``, where that is safe.
 
-    What is recorded is ``recordable``. It returns a flag, which says whether it is accurate at its
-    input, and then the same tensors as ``plain``. The recording is used only if it agrees with
-    ``plain`` at the input that ``distant`` gives for the recorded one.
+    What is recorded is ``recordable``, which returns the same tensors as ``plain``, or raises
+    ``ReplayError``. The recording is used only if it agrees with ``plain`` at another input, which
+    ``distant`` makes of the recorded one.
     """
 
     def __init__(
@@ -173,9 +184,9 @@ class Replay:
             return
         far, rtol = self._distant(x), epsilon(x, 0.5)
         # torch refuses with a RuntimeError what cannot be replayed, such as a sparse tensor.
-        with Attempt(ReplayError, RuntimeError, FloatingPointError):
+        with Attempt(ReplayError, UnreadableError, RuntimeError, FloatingPointError):
             tape = Tape(self._recordable, x)
-            pairs = zip(tape(far)[1:], self._plain(far), strict=True)
+            pairs = zip(tape(far), self._plain(far), strict=True)
             if all((a - b).norm() <= rtol * b.norm() for a, b in pairs):
                 self._tape = tape
 
@@ -183,9 +194,8 @@ class Replay:
         """The results of ``plain``, or ``None`` where the caller has to compute them."""
         if self._tape is None:
             return None
-        with suppress(ReplayError):
-            is_accurate, *results = self._tape(x)
-            if is_accurate:
-                return results
-        self._tape = None  # a path that has come here will stay
-        return None
+        try:
+            return self._tape(x)
+        except ReplayError:
+            self._tape = None  # the next inputs lie near this one, and would fail too
+            return None

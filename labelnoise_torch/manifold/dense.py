@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.func import grad, vjp, vmap
 
 from ..linalg.solvers import cholesky_inverse, spectral_solve
+from ..support.failures import users_code
 from ..support.randomness import generator_for, normal
 from ..support.rounding import epsilon
 from .assumptions import (
@@ -54,7 +55,8 @@ class _Jacobian:
             return torch.autograd.grad(residual, leaf, cotangent, create_graph=True)[0]
 
         parts = torch.eye(derivatives.outputs, device="cpu").to(x).split(derivatives.chunk(len(x)))
-        rows = [vmap(pull_back, out_dims=1)(part) for part in parts]
+        with users_code:
+            rows = [vmap(pull_back, out_dims=1)(part) for part in parts]
         # The graph stays, so that ∇ tr H costs one more backward pass.
         self._graph = torch.cat(rows, 1) if len(rows) > 1 else rows[0]
         self.residual, self.matrix = residual.detach(), self._graph.detach()
@@ -67,9 +69,10 @@ class _Jacobian:
         if not self._graph.requires_grad:
             return torch.zeros_like(self._leaf)
         cotangent = self.matrix * (2 if scales is None else 2 * scales)
-        return torch.autograd.grad(
-            self._graph, self._leaf, cotangent, retain_graph=True, materialize_grads=True
-        )[0]
+        with users_code:
+            return torch.autograd.grad(
+                self._graph, self._leaf, cotangent, retain_graph=True, materialize_grads=True
+            )[0]
 
 
 def _svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -154,10 +157,9 @@ class DenseFrame(ResidualFrame):
         rank = int((values > epsilon(values, SPECTRUM_NOISE) * values[0]).sum())
         return self._here(self.scales, rank)
 
-    def residual(self, points: Tensor) -> Tensor:
-        if points is self.x:
-            return self._jacobian.residual
-        return self.derivatives.residuals(points).detach()
+    @property
+    def _own_residual(self) -> Tensor:
+        return self._jacobian.residual
 
     def image(self, moves: Tensor) -> Tensor:
         return (self._jacobian.matrix @ moves[..., None])[..., 0]
@@ -176,7 +178,7 @@ class DenseFrame(ResidualFrame):
                 inverse = cholesky_inverse(matrix @ matrix.T, shift)
                 if inverse is not None:
                     return inverse(outputs[0])[None]
-        # At an edge of the manifold some directions lose their grip, and only bring rounding.
+        # At an edge of the manifold some eigenvalues vanish, and would only magnify rounding.
         floor = epsilon(outputs, 2 * BARELY_RESOLVED) * self.eigenvalues[:, :1]
         return spectral_solve(self.eigenvalues, self.output_axes, outputs, shift, floor)
 
@@ -245,7 +247,8 @@ class HessianFrame(Frame):
         return self._is_finite & (self.eigenvalues > MINIMUM_GAP * rest[:, None]).all(1)
 
     def settled(self, allowed: float) -> Frame | None:
-        """Off the manifold, eigenvalues that the distance can explain are taken as tangent."""
+        """Off the manifold the tangent eigenvalues are not zero, but grow with the distance. So
+        those that are small enough for that count as tangent."""
         spectrum, slope = self._spectra[0], self._stretched(self._own_gradient).norm().item()
         largest = spectrum.abs().max().item()
         if not slope <= allowed * largest:

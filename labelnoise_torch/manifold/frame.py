@@ -70,8 +70,8 @@ class Frame(ABC):
 
     @abstractmethod
     def correction(self, points: Tensor, tolerance: float = 0.0) -> Tensor:
-        """Newton's step, to be taken from nearby ``points`` to get back to the manifold along this
-        normal space. An iterative solve may be off by ``tolerance``."""
+        """Newton's step along this normal space: nearby ``points``, less this, lie closer to the
+        manifold. An iterative solve may be off by ``tolerance``."""
 
     @abstractmethod
     def check(self) -> None:
@@ -162,7 +162,8 @@ class Frame(ABC):
         return points, is_done
 
     def settled(self, allowed: float) -> "Frame | None":
-        """For one point: the checked frame on the manifold, if that is within ``allowed``."""
+        """For one point: go to the manifold by Newton's method, and return the frame there, after
+        its ``check``. It is ``None`` if the manifold is further away than ``allowed``."""
         if not self.correction(self.x).norm() <= allowed:
             return None
         points, is_done = self.retract(self.x, SETTLED_ROUNDINGS * epsilon(self.x), 2 * allowed)
@@ -191,9 +192,10 @@ class ResidualFrame(Frame):
     def scaled(self, scales: Tensor) -> "ResidualFrame":
         """The frame at the same point under other scales."""
 
+    @property
     @abstractmethod
-    def residual(self, points: Tensor) -> Tensor:
-        """``ρ`` at each row."""
+    def _own_residual(self) -> Tensor:
+        """``ρ`` at ``x``, from the forward pass that ``A`` needs anyway."""
 
     @abstractmethod
     def image(self, moves: Tensor) -> Tensor:
@@ -227,6 +229,12 @@ class ResidualFrame(Frame):
     def _spectrum_noise(self) -> float:
         """The rounding of ``spectrum``, against its largest value."""
         return epsilon(self.x)
+
+    def residual(self, points: Tensor) -> Tensor:
+        """``ρ`` at each row."""
+        if points is self.x:
+            return self._own_residual
+        return self.derivatives.residuals(points).detach()
 
     def least_norm(
         self,
@@ -263,7 +271,7 @@ class ResidualFrame(Frame):
         return bool(residual.norm() <= reduction * self.residual(self.x).norm() + floor)
 
     def is_fitted(self, misfit: float = 0.0) -> bool:
-        """To this share of the size of the outputs, or as well as can be told."""
+        """Whether ``‖ρ‖`` is within this share of the size of the outputs, or within rounding."""
         share = max(misfit, epsilon(self.x, BARELY_RESOLVED))
         return bool(self.residual(self.x).norm() <= share * self.derivatives.residual.scale)
 

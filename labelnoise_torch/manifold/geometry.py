@@ -49,7 +49,7 @@ _FITTED = 1e-3
 # Gauss-Newton's error is of second order, so it is tried once the flow's steps are within this many
 # times the root of the accuracy.
 _WORTH_A_TRY = 10
-_TRIAL_STEPS = 100  # from nearby, a regular manifold is reached in a few
+_NEARBY_STEPS = 100  # of gradient flow: from nearby, a regular manifold is reached in a few
 _REACH = 0.1  # a path is taken to move by this share of the size of its start
 # A rough spectrum tells a saddle: a negative eigenvalue that is this share of the top one.
 _SADDLE, _ROUGH_RTOL, _ROUGH_BUDGET = 1e-4, 1e-2, 60
@@ -70,7 +70,7 @@ class Geometry:
     """
 
     def __init__(self, objective: ObjectiveSpec, x: Tensor, rtol: float = SOLVE_RTOL) -> None:
-        objective, self._rtol, self._asked = objective.gathered(), rtol, x.dtype
+        objective, self._rtol, self._answer_dtype = objective.gathered(), rtol, x.dtype
         self.start = objective.widest(x)
         is_small = len(x) <= DENSE_HESSIAN
         self.derivatives = Derivatives(merged(objective, self.start), self.start, is_small)
@@ -83,7 +83,7 @@ class Geometry:
         derivatives, scales = self.derivatives, self.scales
         if derivatives.outputs * derivatives.size > DENSE_JACOBIAN:
             has_room = has_room_for_gram(derivatives.outputs, self.start)
-            solver = GramSolver(self._rtol, has_room, self._asked)
+            solver = GramSolver(self._rtol, has_room, self._answer_dtype)
             return lambda points: MatrixFreeFrame(derivatives, points, scales, solver)
         if derivatives.is_small and accelerators.are_enabled():
             return replayed_frames(derivatives, scales)
@@ -121,7 +121,7 @@ class Geometry:
         ``slack`` of the manifold, against ``1 + ‖x‖``, needs no flow."""
         x, reach = self.start, _REACH * (1 + self.start.norm().item())
         with suppress(NoGapError):
-            if settled := self.settle(x, slack):
+            if settled := self._settle(x, slack):
                 return settled
         frame = self._near_frame(x, rtol)
         if frame is None:
@@ -191,16 +191,17 @@ class Geometry:
         if lowest < -max(_SADDLE, epsilon(x, HALF_THE_DIGITS)) * abs(top):
             raise saddle_error(lowest)
 
-    def settle(self, x: Tensor, slack: float) -> Frame | None:
+    def _settle(self, x: Tensor, slack: float) -> Frame | None:
         """The frame on the manifold next to ``x``, or ``None`` if that is further than ``slack``,
         which is relative to ``1 + ‖x‖``. Raises if what is found there is no regular manifold."""
         return self._frame(x).settled(slack * (1 + x.norm().item()))
 
     def frame_on_manifold(self, x: Tensor, slack: float, allows_edge: bool = False) -> Frame:
-        """As ``settle``, but it raises, and says why, if ``x`` is not on the manifold."""
+        """The frame on the manifold next to ``x``. Raises, and says why, if there is none within
+        ``slack``. With ``allows_edge``, a point at an edge brings a warning instead."""
         failure: AssumptionError | None = None
         try:
-            if frame := self.settle(x, slack):
+            if frame := self._settle(x, slack):
                 return frame
         except NoGapError as error:
             failure = error
@@ -211,9 +212,12 @@ class Geometry:
         raise failure or self._why_unsettled(x, slack)
 
     def _at_the_edge(self, frame: ResidualFrame, misfit: float) -> ResidualFrame:
-        """At a matrix of low rank, or where units saturate, some eigenvalues are on their way to
-        zero, and Newton's method chases them. The drift is continuous there. So the targets are
-        moved by the tiny misfit that is left, which puts the point on a regular manifold."""
+        """A frame from which a path can start at an edge of the manifold.
+
+        Newton's method never settles there, as it divides by the eigenvalues that vanish. But the
+        drift is continuous. So the targets are moved by the tiny misfit that is left, which puts
+        the point on a regular manifold.
+        """
         spectrum, firm = frame.spectrum, frame.firm_rank(misfit)
         assert spectrum is not None and firm is not None
         warnings.warn(
@@ -250,5 +254,5 @@ class Geometry:
     def _settles_when_projected(self, x: Tensor, slack: float) -> bool:
         other = Geometry(self.objective, x, self._rtol)
         with suppress(AssumptionError):
-            return other.settle(other.limit(PROJECTION_RTOL, _TRIAL_STEPS), slack) is not None
+            return other._settle(other.limit(PROJECTION_RTOL, _NEARBY_STEPS), slack) is not None
         return False

@@ -45,7 +45,9 @@ _LARGEST_SPECTRUM, LARGEST_GRAM = 8000, 16000
 _GRAM_COPIES = 4  # in memory while it is decomposed
 _MOST_ITERATIONS = 5000
 _FEW_ITERATIONS = 12  # a preconditioner that needs no more is never renewed
-_SINGLE_RTOL = 0.99e-4  # the rounding of float32, times the root of a condition number of 10⁶
+# Passes may run in float32 for solves of this accuracy, which is that of a path with rtol=1e-3. It
+# is the rounding of float32, times the root of a condition number of 10⁶.
+_SINGLE_RTOL = 0.99e-4
 _SHIFT_RATIO, _KEPT_SHIFTS = 8, 2  # a factor serves the shifts within this ratio
 # An iteration, in flops of a large matrix product: for each flop of a forward pass, for each entry
 # of the factor, and for starting the operations of one batch.
@@ -77,25 +79,25 @@ class GramSolver:
     Args:
         rtol: The accuracy of a projection.
         has_room: Whether the Gram matrix may be formed.
-        asked: The dtype in which the user gets the answer.
+        answer_dtype: The dtype in which the user gets the answer.
     """
 
-    def __init__(self, rtol: float, has_room: bool, asked: torch.dtype) -> None:
-        self.rtol, self.has_room, self._asked = rtol, has_room, asked
+    def __init__(self, rtol: float, has_room: bool, answer_dtype: torch.dtype) -> None:
+        self.rtol, self.has_room, self._answer_dtype = rtol, has_room, answer_dtype
         self.has_converged = True  # in the last solve
-        self._dtype = torch.float32
+        self._dtype = torch.float32  # of the preconditioner
         self._gram: Tensor | None = None
-        self._inverses: dict[float, Product] = {}
+        self._inverses: dict[float, Product] = {}  # by the shift, rounded
         self._renewal_cost = self._spent = 0.0
         self._solves, self._is_stale = 0, True
-        self._solutions: dict[Hashable, Tensor] = {}
+        self._solutions: dict[Hashable, Tensor] = {}  # the latest for each key
 
     @property
     def pass_dtype(self) -> torch.dtype | None:
         """float32, if passes through the model may run in it: the answer is asked in float32 and
         roughly, and a float32 factor has shown that the problem is well-conditioned."""
         is_rough = self.rtol >= _SINGLE_RTOL and self._gram is not None
-        return self._dtype if is_rough and self._asked == self._dtype else None
+        return self._dtype if is_rough and self._answer_dtype == self._dtype else None
 
     def _renew(self, jacobian: Linearisation, scales: Tensor | None) -> None:
         self._gram, self._inverses = None, {}  # so that two are never in memory
@@ -107,6 +109,7 @@ class GramSolver:
         self._spent, self._solves, self._is_stale = self._renewal_cost, 0, False
 
     def _inverse(self, jacobian: Linearisation, scales: Tensor | None, shift: float) -> Product:
+        """The preconditioner for this shift."""
         if self._is_stale:
             self._renew(jacobian, scales)
         assert self._gram is not None
@@ -187,10 +190,9 @@ class MatrixFreeFrame(ResidualFrame):
         other.linearisation = self.linearisation
         return other
 
-    def residual(self, points: Tensor) -> Tensor:
-        if points is self.x:
-            return self.linearisation.residual[None]
-        return self.derivatives.residuals(points).detach()
+    @property
+    def _own_residual(self) -> Tensor:
+        return self.linearisation.residual[None]
 
     def image(self, moves: Tensor) -> Tensor:
         return self.linearisation.apply(moves[0])[None]

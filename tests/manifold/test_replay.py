@@ -1,5 +1,7 @@
 """A small model's drift is recorded and replayed, and gives the path of the plain route."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -48,6 +50,44 @@ def test_a_model_that_reads_its_weights_is_not_replayed(read):
     objective = ln.Objective(model, (x, model(x).detach()), criterion=F.mse_loss)
     found, expected, saved = with_and_without_replays(model, objective)
     assert torch.equal(found, expected) and saved < 0
+
+
+def test_a_model_that_fails_where_a_recording_is_checked_is_not_replayed():
+    class LookingUp(nn.Linear):
+        def forward(self, x):
+            places = (30 * (self.weight.detach() - start).abs()).long()
+            return F.linear(x, self.weight * torch.ones(1)[places], self.bias).tanh()
+
+    model, x = LookingUp(3, 2), vectors(2)
+    start = model.weight.detach().clone()
+    objective = ln.Objective(model, (x, model(x).detach()), criterion=F.mse_loss)
+    found, expected, saved = with_and_without_replays(model, objective)
+    assert torch.equal(found, expected) and saved < 0
+
+
+def test_a_replay_ends_where_the_gram_matrix_becomes_ill_conditioned():
+    """The outputs are ``a`` and ``a + b c``, and the path takes ``b`` towards zero."""
+
+    class Product(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = nn.Parameter(torch.tensor([1.0, 0.5, 0.0]))
+
+        def forward(self, x):
+            a, b, c = self.weights
+            passes(1)
+            return a + x * b * c
+
+    passes, model, x = Spy(), Product(), torch.tensor([0.0, 1.0])
+    objective = ln.Objective(model, (x, torch.ones(2)), criterion=F.mse_loss)
+    limit, counts = ln.LimitingDiffusion(objective, UNIT), []
+    limit.drift()  # for the checks that run only once
+    for time in (0.5, 4, 9):
+        passes.items.clear()
+        end = limit.simulate([time]).points[0, 0]
+        assert end[1].item() == pytest.approx(0.5 * math.exp(-time), abs=2e-5)
+        counts.append(len(passes.items))
+    assert counts[0] == counts[1] < counts[2]
 
 
 def test_a_tape_renews_what_is_changed_in_place_and_notices_another_branch():
