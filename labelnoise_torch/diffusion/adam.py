@@ -10,6 +10,8 @@ which adds the terms ``w`` and ``s``. With the *shift* ``ρ = (1 − β₂) / η
     s  = E[g ∘ g ∘ (S − J) g]
 
 ``v``, ``w`` and ``s`` have the shape ``(D,)``, and ``∘`` is the product entry by entry.
+``AdamDynamics`` computes the drift, and ``AdamStepper`` follows it. The least accurate weights are
+those into units that Adam switches off: their error is up to 50 times ``rtol``.
 """
 
 import math
@@ -36,15 +38,17 @@ _OUTPUTS_PER_PROBE, _EXACT_NUMBERS = 8, 2**26
 _OUTCOMES_PER_PROBE = 2
 _RATE_PROBES = 8  # the rates are only compared with one another, by factors of 100
 
-_EXCEPTIONAL = 100  # times the usual rate: no slower parameter is left at rest
-# Together, those that are left may be this share of the tolerance from rest. One that is left
-# already counts for the second share, so that it does not go back and forth.
-_FROM_REST, _ONCE_LEFT = 0.3, 0.3
+# A parameter is *fast* if it returns to its rest, where its drift is zero, at this many times the
+# usual rate. Only a fast one may be *frozen* there, so that it does not force short steps.
+_FAST = 100
+# Together, the frozen may be this share of the tolerance from their rest. The distance of one that
+# is frozen already is scaled by the second share, so that it does not go back and forth.
+_FROM_REST, _ONCE_FROZEN = 0.3, 0.3
 # Steps at the edge of stability keep a parameter a few of its tolerances from rest, so the fast
 # ones get a tolerance that is this many times tighter.
-_EMPHASIS = 20
+_FAST_ERROR_WEIGHT = 20
 _SHORTEST_PATH = 0.01  # against the size of the point, for that tolerance at the start
-_CREEP = 0.01  # the rate of one that is left, times the whole time. Zero would hide its drift
+_CREEP = 0.01  # the rate of a frozen one, times the whole time. Zero would hide its drift
 _FADED = 1e-4  # of the noise at the start
 _MOST_SHORT_STEPS = 2000  # that are shorter than one step of the optimizer itself
 
@@ -52,7 +56,8 @@ _TOO_FAST = "the drift changed within single steps of the optimizer, so its rate
 
 
 class AdamDynamics(Dynamics):
-    """Its drift is for a frame from ``with_moments``, and ``moments`` is the ``v`` of the latest.
+    """Adam's drift. It needs a frame from ``with_moments``, which also sets ``moments`` to that
+    frame's ``v``.
 
     The probes come from ``seed`` and stay the same along a path, which keeps the drift smooth.
     ``rtol`` is the accuracy of its solves.
@@ -119,6 +124,7 @@ class AdamDynamics(Dynamics):
         return self._constant / 2 * self._scales * stiffness - decay
 
     def _can_sum(self, frame: Frame) -> bool:
+        """Whether the outputs are few enough for ``w`` and ``s`` to be summed, and not sampled."""
         size = max(frame.derivatives.outputs, len(self._skew) // 2)
         fits = size * frame.x.numel() <= _EXACT_NUMBERS
         return size <= (_OUTPUTS_PER_PROBE if fits else 1) * _GROUPS * self._probes_in_group
@@ -181,7 +187,7 @@ class AdamStepper(FlowStepper):
 
     And Adam switches whole units off within a finite time. Their ``v`` then goes to zero, and the
     rate at which their weights are held at rest grows without bound. Once they have come to rest,
-    to within the tolerance, they are left there.
+    to within the tolerance, they are frozen there: their speed is cut to almost nothing.
     """
 
     dynamics: AdamDynamics
@@ -195,7 +201,7 @@ class AdamStepper(FlowStepper):
         self._first_targets = dynamics.variances(frame.linearisation)
         self._targets, self._short_steps = [self._first_targets], 0
         if end:
-            self._leave_at_rest()
+            self._freeze_at_rest()
             self.step = self._first_step()
 
     def _at_stage(self, frame: Frame, stage: int, step: float) -> Frame:
@@ -218,7 +224,7 @@ class AdamStepper(FlowStepper):
         self.moments, self._targets = self.dynamics.moments, self._targets[-1:]
         super().accept(state, step)
         if self.time < self._end:
-            self._leave_at_rest()
+            self._freeze_at_rest()
         has_faded = (self.moments < _FADED * self._first_targets) | (self._slowing < 1)
         self.faded = int(has_faded.sum())
         if step < self.dynamics.rule.rate**2:
@@ -226,21 +232,23 @@ class AdamStepper(FlowStepper):
         if self._short_steps > _MOST_SHORT_STEPS:
             self._exit(0, _TOO_FAST)
 
-    def _leave_at_rest(self) -> None:
-        """Slow down the exceptionally fast parameters that are nearest to their rest."""
-        rates, was_left = self.dynamics.rates(self.frame), self._slowing < 1
-        # A mean of roots, weighted by the noise, in which the dying have no say.
+    def _freeze_at_rest(self) -> None:
+        """Choose anew which fast parameters are frozen: those that are nearest to their rest."""
+        rates, was_frozen = self.dynamics.rates(self.frame), self._slowing < 1
+        # The usual rate is a mean of roots, weighted by the noise, so dying units have no say.
         weights = self._targets[0] * (rates > 0)
         usual = (rates**0.25 @ weights / weights.sum()).nan_to_num() ** 4
-        is_fast = rates > (_EXCEPTIONAL * usual).clamp_min(_EXCEPTIONAL / self._end)
-        to_rest = self.velocity[0] / (self._slowing * rates) * torch.where(was_left, _ONCE_LEFT, 1)
-        self._emphasis = torch.where(is_fast & ~was_left, _EMPHASIS, 1)
+        is_fast = rates > (_FAST * usual).clamp_min(_FAST / self._end)
+        to_rest = (
+            self.velocity[0] / (self._slowing * rates) * torch.where(was_frozen, _ONCE_FROZEN, 1)
+        )
+        self._error_weights = torch.where(is_fast & ~was_frozen, _FAST_ERROR_WEIGHT, 1)
         places = is_fast.nonzero()[:, 0]
         squares, order = to_rest[places].square().sort()
         allowed = _FROM_REST * self._tolerance(_SHORTEST_PATH * self._scale)
-        left = places[order[squares.cumsum(0) <= allowed**2]]
-        if len(left) or was_left.any():
+        frozen = places[order[squares.cumsum(0) <= allowed**2]]
+        if len(frozen) or was_frozen.any():
             self._slowing = torch.ones_like(rates)
-            self._slowing[left] = _CREEP / self._end / rates[left]
+            self._slowing[frozen] = _CREEP / self._end / rates[frozen]
             self.frame = self.dynamics.with_moments(self.frame, self.moments, self._slowing)
             self.velocity = self.dynamics.velocity(self.frame)

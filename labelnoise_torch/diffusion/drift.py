@@ -8,8 +8,7 @@ Each is found for all the paths of a frame, and has the shape ``(paths, D)``.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -24,7 +23,6 @@ from ..manifold import (
     mixed_and_regularization,
     weighted_third,
 )
-from ..noise import CovarianceNoise, factor_at
 from ..support.failures import users_code
 from ..support.memory import require
 from ..support.randomness import generator_for, normal, signs
@@ -114,17 +112,15 @@ def at_each_row(function: PointFunction, dtype: torch.dtype) -> PointFunction:
     return on_rows
 
 
+@dataclass(eq=False)
 class Dynamics:
-    """The limit without noise, where only ``extra`` moves. Each noise overrides what it adds.
+    """The limit without noise, where only ``extra`` moves. Each noise overrides what it adds."""
 
-    ``extra_drift`` takes all the rows of a frame.
-    """
+    rule: StepRule
+    extra_drift: PointFunction | None  # of all the rows of a frame
 
     stderr = 0.0  # of the terms that were sampled last, in norm
     may_turn_random = False  # whether ``is_random`` depends on the point
-
-    def __init__(self, rule: StepRule, extra_drift: PointFunction | None) -> None:
-        self.rule, self._extra_drift = rule, extra_drift
 
     def tangent_drifts(self, frame: Frame) -> tuple[Tensor, Tensor]:
         """The mixed and the regularization term."""
@@ -156,8 +152,8 @@ class Dynamics:
 
     def _extra(self, frame: Frame) -> Tensor | None:
         total = self.rule.decay(frame.x, frame.scales) if self.rule.has_decay else None
-        if self._extra_drift is not None:
-            given = self._extra_drift(frame.x)
+        if self.extra_drift is not None:
+            given = self.extra_drift(frame.x)
             if given.shape != frame.x.shape:
                 raise ValueError(
                     f"extra_drift(x) must have the shape of x, {tuple(frame.x.shape[1:])}, "
@@ -187,34 +183,33 @@ class Dynamics:
         return Drift(**firsts, stderr=self.stderr)
 
 
+@dataclass(eq=False)
 class IsotropicDynamics(Dynamics):
     """``Σ = std² I``. Without scales nothing is mixed, and the regularization is
     ``−(std² / 4) P ∇ ln pdet H``, where ``pdet`` is the product of the eigenvalues that are not
     zero. Under scales, the noise is not the same in all directions."""
 
-    def __init__(self, rule: StepRule, extra_drift: PointFunction | None, std: float) -> None:
-        super().__init__(rule, extra_drift)
-        self._std, self._variance = std, std**2
+    std: float
 
     def tangent_drifts(self, frame: Frame) -> tuple[Tensor, Tensor]:
         paths, rank = frame.eigenvalues.shape
         axes = torch.eye(rank, device="cpu").to(frame.x).expand(paths, -1, -1)
         if frame.scales is None:
             slope = frame.tangent(weighted_third(frame, axes, 1 / frame.eigenvalues)[:, None])[:, 0]
-            return torch.zeros_like(slope), -0.25 * self._variance * slope
+            return torch.zeros_like(slope), -0.25 * self.std**2 * slope
         fix = "Use fewer examples, or one learning rate."
         require(4 * rank * frame.x.numel(), frame.x, "Isotropic noise under several rates", fix)
         basis = frame.normal(axes)
         mixed = frame.third(basis / frame.eigenvalues[..., None], frame.tangent(frame.push(basis)))
         slope = lyapunov_third(frame, frame.coordinates(frame.push(basis)))
-        terms = self._variance * frame.tangent(torch.stack([-mixed, -0.5 * slope], 1))
+        terms = self.std**2 * frame.tangent(torch.stack([-mixed, -0.5 * slope], 1))
         return terms[:, 0], terms[:, 1]
 
     def compensation(self, frame: Frame) -> Tensor:
         x, size = frame.x, frame.x.shape[1]
 
         def along(directions: Tensor) -> Tensor:
-            return self._variance * compensation(frame, frame.tangent(frame.push(directions)))
+            return self.std**2 * compensation(frame, frame.tangent(frame.push(directions)))
 
         if size <= _EXACT_TANGENTS:
             return along(torch.eye(size, device="cpu").to(x)[None])
@@ -228,29 +223,23 @@ class IsotropicDynamics(Dynamics):
         return True
 
     def tangent_noise(self, frame: Frame, draw: Tensor) -> Tensor:
-        return self._std * frame.tangent(frame.push(draw))[:, 0]
+        return self.std * frame.tangent(frame.push(draw))[:, 0]
 
 
+@dataclass(eq=False)
 class CovarianceDynamics(Dynamics):
-    """``σ(x)`` is the user's factor, of shape ``(D, m)``, which was written for ``dtype``."""
+    """``Σ = σ σᵀ`` for the user's own factor ``σ(x)``."""
+
+    factor: PointFunction  # from (paths, D) to (paths, D, m)
+    dtype: torch.dtype  # in which the user computes it
+    _latest: tuple[Frame, Tensor] | None = field(default=None, init=False)
 
     may_turn_random = True
-
-    def __init__(
-        self,
-        rule: StepRule,
-        extra_drift: PointFunction | None,
-        noise: CovarianceNoise,
-        dtype: torch.dtype,
-    ) -> None:
-        super().__init__(rule, extra_drift)
-        self._factor, self._dtype = at_each_row(partial(factor_at, noise), dtype), dtype
-        self._latest: tuple[Frame, Tensor] | None = None
 
     def _rows(self, frame: Frame) -> Tensor:
         """``(S σ)ᵀ``, of shape ``(paths, m, D)``."""
         if self._latest is None or self._latest[0] is not frame:
-            self._latest = frame, frame.push(self._factor(frame.x).mT)
+            self._latest = frame, frame.push(self.factor(frame.x).mT)
         return self._latest[1]
 
     def tangent_drifts(self, frame: Frame) -> tuple[Tensor, Tensor]:
@@ -262,7 +251,7 @@ class CovarianceDynamics(Dynamics):
     def is_random(self, frame: Frame) -> bool:
         rows = self._rows(frame)
         # The user's factor has the rounding of the user's dtype.
-        return not is_negligible(frame.tangent(rows).to(self._dtype), rows)
+        return not is_negligible(frame.tangent(rows).to(self.dtype), rows)
 
     def draw(self, frame: Frame, generator: torch.Generator) -> Tensor:
         return normal((len(frame.x), 1, self._rows(frame).shape[1]), frame.x, generator)

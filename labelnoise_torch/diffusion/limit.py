@@ -9,6 +9,7 @@ point of shape ``(D,)`` to the end of its gradient flow (Li, Wang and Arora, arX
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,15 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..manifold import SOLVE_RTOL, Frame, Geometry, on_manifold_slack
-from ..noise import CovarianceNoise, IsotropicNoise, LabelNoise, Noise, active, check_noise
+from ..noise import (
+    CovarianceNoise,
+    IsotropicNoise,
+    LabelNoise,
+    Noise,
+    active,
+    check_noise,
+    factor_at,
+)
 from ..objective import Objective, ObjectiveSpec, own_noise, plain_spec_of, spec_of
 from ..support.devices import differentiable_kernels
 from ..support.failures import users_code
@@ -148,7 +157,9 @@ class LimitingDiffusion:
             times: The slow times at which to record, ascending.
             x: The start; by default the model's parameters.
             paths: How many to draw. Without tangent noise they are all the same.
-            rtol: The accuracy of a step: by default 1e-5 for a flow and 0.02 for a diffusion.
+            rtol: The accuracy of a step: by default 1e-5 for a flow and 0.02 for a diffusion. From
+                1e-3 up, a large float32 network is differentiated in float32, unless it is
+                ill-conditioned. All else is computed in float64.
             observe: A function of a point, to record in its place.
             seed: Fixes the paths, and the probes of Adam's drift.
             max_steps: The most steps of the gradient flow to ``Φ(x)``. Running out raises
@@ -209,7 +220,8 @@ def _prepare(
     elif isinstance(noise, IsotropicNoise):
         dynamics = IsotropicDynamics(rule, extra, noise.std)
     elif isinstance(noise, CovarianceNoise):
-        dynamics = CovarianceDynamics(rule, extra, noise, x.dtype)
+        factor = at_each_row(partial(factor_at, noise), x.dtype)
+        dynamics = CovarianceDynamics(rule, extra, factor, x.dtype)
     else:
         dynamics = Dynamics(rule, extra)
     geometry.scales = dynamics.first_scales(geometry)

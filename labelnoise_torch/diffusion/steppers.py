@@ -25,6 +25,8 @@ from ..manifold import ESCAPE, HALF_THE_DIGITS, AssumptionError, Frame
 from ..support.rounding import epsilon
 from .drift import Dynamics, NotFiniteError
 
+# The defaults, for each step. The errors of the steps add up: at 1e-2, a long flow on a network can
+# end 3% of its length away.
 FLOW_RTOL, DIFFUSION_RTOL = 1e-5, 0.02
 
 _LOST_RANK = "the Hessian lost rank or gained it, or the manifold ended"
@@ -37,7 +39,8 @@ _NEAR_ENOUGH = 0.5  # of the error allowed in a step, for the last correction af
 # as no less than the second share of the whole.
 _STUCK, _EARLIEST = 1e-7, 1e-6
 _FAR_OUT = 100  # a stuck path this many times further out than its start was running away
-_WATCHFUL_STEP = 1 / 16  # of the whole time, where noise along the manifold may set in anywhere
+# The longest step, against the whole time, for a noise whose tangent part may set in anywhere.
+_LONGEST_STEP = 1 / 16
 
 _FINEST_RTOL = 1e-5  # of a diffusion, whose number of steps grows as its inverse
 # A diffusion's error is itself random, so the change of the step that it asks for is clipped, and
@@ -65,7 +68,7 @@ class _PathStepper(Stepper[State]):
 
 
 class FlowStepper(_PathStepper[tuple[Frame, list[Tensor]]]):
-    """One deterministic path, from time 0 to ``end``. It stops if the noise turns tangent.
+    """One deterministic path, from time 0 to ``end``. It stops if the noise gets a tangent part.
 
     ``rtol`` bounds each step's error against the distance moved. The standard error of a sampled
     drift adds up along the path, as its probes stay the same.
@@ -74,7 +77,7 @@ class FlowStepper(_PathStepper[tuple[Frame, list[Tensor]]]):
     growth = 6.0
     moments: Tensor | None = None  # Adam's v, where the path stands
     faded = 0  # the parameters whose v has all but gone
-    _emphasis: Tensor | float = 1.0  # on the error of each parameter
+    _error_weights: Tensor | float = 1.0  # of each parameter
 
     def __init__(
         self,
@@ -90,7 +93,7 @@ class FlowStepper(_PathStepper[tuple[Frame, list[Tensor]]]):
         self._tableau = tableau or (BOGACKI_SHAMPINE if rtol >= _LOW_ORDER_RTOL else DORMAND_PRINCE)
         self.order, self.step = self._tableau.order, self._first_step()
         if dynamics.may_turn_random:
-            self.longest = _WATCHFUL_STEP * end
+            self.longest = _LONGEST_STEP * end
         self.has_stopped = dynamics.is_random(frame)
         self._last_step: tuple[Tensor, float, list[Tensor]] | None = None  # start, size, slopes
         self._failure: AssumptionError | None = None  # of the last attempt
@@ -101,8 +104,8 @@ class FlowStepper(_PathStepper[tuple[Frame, list[Tensor]]]):
         return _FIRST_MOVE * self._scale / speed if speed else self._end
 
     def advance_to(self, time: float, rounding: float) -> Tensor | None:
-        """The point at ``time``, on the manifold to ``rounding``, or ``None`` if the noise has
-        turned tangent before then. Steps may pass ``time``, and are then interpolated."""
+        """The point at ``time``, on the manifold to ``rounding``, or ``None`` if the path has
+        become random before then. Steps may pass ``time``, and are then interpolated."""
         steps = adaptive_steps(self, self._end)
         while self.time < time and not self.has_stopped:
             self._bar.update(next(steps, 0.0))
@@ -134,7 +137,7 @@ class FlowStepper(_PathStepper[tuple[Frame, list[Tensor]]]):
         if self.has_stopped:
             return math.inf, None
         tolerance = self._tolerance((frame.x - self.frame.x).norm().item())
-        errors = self._emphasis * combine(self._tableau.error, slopes)
+        errors = self._error_weights * combine(self._tableau.error, slopes)
         return step * errors.norm().item() / tolerance, (frame, slopes)
 
     def _stages(self, step: float) -> tuple[Frame, list[Tensor]]:
@@ -226,7 +229,8 @@ class DiffusionStepper(_PathStepper[tuple[Frame, Tensor, Tensor]]):
     def choose_step(self, remaining: float) -> float:
         if math.isnan(self.step):
             self.step = self._first_step(remaining)
-        if not self.dynamics.is_random(self.frame):  # so the error gives no warning of its onset
+        # Where the noise has no tangent part yet, a long step could skip the place where it starts.
+        if not self.dynamics.is_random(self.frame):
             self.step = min(self.step, self._rtol * self._end)
         return remaining / math.ceil(remaining / self.step)  # equal steps that land on the end
 

@@ -27,7 +27,8 @@ class Trajectory:
         times: The slow times.
         points: Of shape ``(paths, len(times), D)``, or with ``observe(x)`` in place of ``x``.
         exit_time: For each path, when the assumptions stopped holding; infinite if they never did.
-            A path that has exited stays where it stopped.
+            A path that has exited stays where it stopped. For a random path the time is accurate
+            to one step, and slightly late on average.
         exit_reason: For each path, why, or ``None``.
         stderr: Where a term of the drift was sampled, the standard error of the point at each time,
             in norm. It adds up that of the drift, so it is mostly too large. Otherwise ``None``.

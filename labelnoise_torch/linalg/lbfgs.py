@@ -25,7 +25,7 @@ _MOVES_IN_A_STEP = 20
 _SUFFICIENT_GAIN = 1e-4
 # A rejected move is cut to the minimum of a parabola, within these shares of itself.
 _CUTS, _MOST_CUTS = (0.1, 0.5), 8
-_PROBE = 1e-4  # against the size of the point: the trial that finds the first time step
+_PROBE = 1e-4  # against the size of the point: the move that finds the first time step
 
 
 def memory_size(parameters: int) -> int:
@@ -86,9 +86,9 @@ class Lbfgs:
 class Descent:
     """A descent on ``function``, which returns a value, perhaps infinite, and a gradient.
 
-    Iterating evaluates it once, and yields whether the ``point`` has moved there. It ends when no
-    lower point can be found. ``heading`` is the direction of the last time step, ``slope``
-    the mean slope along it, and ``sharpest`` the largest curvature that was met.
+    Each iteration evaluates it at one new place, and yields whether ``point`` has moved there. It
+    ends when no lower point can be found. ``heading`` is the direction of the last time step,
+    ``slope`` the mean slope along it, and ``sharpest`` the largest curvature that was met.
     """
 
     def __init__(self, function: Callable[[Tensor], tuple[float, Tensor]], start: Tensor) -> None:

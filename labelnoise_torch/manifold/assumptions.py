@@ -3,6 +3,9 @@
 The minimisers have to form a smooth manifold. That needs a loss without kinks, and a *spectral
 gap*: the eigenvalues of the Hessian split into those of the normal space, which stand clear of
 zero, and those of the tangent space, which are only rounding.
+
+At an *edge* of the manifold the Hessian loses rank, as at a matrix of low rank or where units
+saturate. Some normal eigenvalues are then on their way to zero, and the others are called *firm*.
 """
 
 import math
@@ -43,7 +46,7 @@ _SMALLEST_JUMP, _JUMP_ROUNDINGS = 1e-6, 300
 _HALVINGS, _FALL_OF_A_JUMP = 16, (2**-0.5, 2**0.75)
 _MOST_HALVINGS = 40
 # The line is cut to these shares of its length, until the loss is defined on all of it.
-_REACHES = (1.0, 0.1, 0.01)
+_LINE_LENGTHS = (1.0, 0.1, 0.01)
 
 NO_MINIMISER = (
     "The loss has no finite minimiser: cross-entropy on hard labels falls for ever as the logits "
@@ -109,8 +112,7 @@ def require_gap(eigenvalues: Tensor, noise: float) -> None:
 
 
 def firm_rank(eigenvalues: Tensor, noise: float) -> int | None:
-    """At an edge of the manifold some eigenvalues are on their way to zero, and the others are
-    *firm*. This counts the firm among the descending ``eigenvalues``, or is ``None`` at no edge.
+    """How many of the descending ``eigenvalues`` are firm, or ``None`` if this is no edge.
 
     Those that vanish come after a steep fall. Or else they are too small for a run to feel, and
     still stand clear of the rounding, which is ``noise`` times the largest.
@@ -145,8 +147,8 @@ def has_kink(objective: ObjectiveSpec, x: Tensor, lines: int) -> bool:
     floor = max(_SMALLEST_JUMP, _JUMP_ROUNDINGS * epsilon(x))
     for _ in range(lines):
         direction = spread * normal(x.shape, x, generator)
-        for reach in _REACHES:
-            jumps = _jumps(partial(slope, reach * direction), floor)
+        for length in _LINE_LENGTHS:
+            jumps = _jumps(partial(slope, length * direction), floor)
             if jumps is not None:
                 break
         if jumps:
@@ -155,6 +157,7 @@ def has_kink(objective: ObjectiveSpec, x: Tensor, lines: int) -> bool:
 
 
 def _roughness(values: list[float]) -> float:
+    """The size of the fourth difference of five values, which is zero for a cubic."""
     return abs(math.fsum(a * b for a, b in zip(_FOURTH_DIFFERENCE, values, strict=True)))
 
 

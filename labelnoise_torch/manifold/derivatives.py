@@ -75,7 +75,6 @@ class Residual:
         self.by_batch: dict[int, list[Segment]] = {}
         self.rows: dict[int, slice] = {}  # of each batch
         self.offset: Tensor | None = None  # as if the targets had moved by this
-        self._length = 0
 
     def add(self, batch: BatchLoss, share: float) -> None:
         """Append the outputs of a batch, which has this share of the loss."""
@@ -86,12 +85,11 @@ class Residual:
                 raise AssumptionError(NO_MINIMISER)
             place = batch.calls.index(call)
             segments.append(Segment(place, ideal, call.root(scale, ideal), call.ruled_out))
-        start = self._length
-        self._length += sum(segment.root.shape.numel() for segment in segments)
-        self.rows[batch.index] = slice(start, self._length)
+        start, size = len(self), sum(segment.root.shape.numel() for segment in segments)
+        self.rows[batch.index] = slice(start, start + size)
 
     def __len__(self) -> int:
-        return self._length
+        return next(reversed(self.rows.values())).stop if self.rows else 0
 
     @cached_property
     def scale(self) -> float:
@@ -108,8 +106,9 @@ class Residual:
 class Derivatives:
     """The derivatives of an objective at many points at once, by ``torch.func``.
 
-    The objective is inspected once, at ``x``. If a dense Hessian is affordable, a loss that may be
-    a mere penalty gets no residual, since its outputs never reach their ideal.
+    The objective is inspected once, at ``x``. Some known losses, such as ``huber_loss`` and
+    ``kl_div``, often serve as penalties, which never reach their floor. So with one of them there
+    is no residual if ``has_dense_hessian``: the Hessian is then small enough to be formed instead.
 
     Attributes:
         objective: The same, with its batches in a list.
@@ -181,7 +180,8 @@ class Derivatives:
             )
 
     def require_smooth(self) -> None:
-        """A model that could have a kink is checked again at every call."""
+        """Raise if the loss has a kink. A model with ``kinked_operations`` is checked at every
+        call, and any other only once."""
         checks, kinked = self.objective.checks, self.kinked_operations
         if checks.known(_SMOOTH):
             return

@@ -24,10 +24,11 @@ from .assumptions import NO_MINIMISER, AssumptionError
 from .flow import gradient_flow, has_faded_out
 from .geometry import DENSE_HESSIAN
 
-# A descent has not arrived while more than this share of the excess loss is left.
+# A descent has not arrived while more than this share of the excess loss is left. Getting below it
+# is not enough: the last thousandth lies in flat directions, and can hold a third of the distance.
 _EXCESS_LEFT = 1e-3
-# What is left of a steep direction can hide a flat one, so the signs have to last for some moves.
-_LASTING = 10
+# A steep direction can hide a flat one, so the end has to look near for this many moves in a row.
+_MOVES_NEAR = 10
 # A small residual proves a solve only up to some condition number. Unscaled features reach this.
 _LARGEST_CONDITION = 1e12
 _FLOW_SHARE = 0.01  # of rtol, for each step of the flow, whose errors add up
@@ -86,8 +87,8 @@ def _is_curved(batch: BatchLoss) -> bool:
 
 
 class _DistanceSearch:
-    """A descent on an objective, and the signs that it has arrived: the loss is level, or for some
-    moves in a row the excess is low and the way that is left is short."""
+    """A descent on an objective. It has arrived when the gradient is only rounding, or when for
+    some moves in a row the excess is low and the rest of the way is estimated to be short."""
 
     def __init__(
         self, objective: ObjectiveSpec, start: Tensor, has_floor: bool, rtol: float
@@ -121,7 +122,7 @@ class _DistanceSearch:
                     if not self._length:
                         self._first_excess = self._excess
                     has_arrived = self._advance(budget, bar)
-        if has_arrived and self._near_for < _LASTING:
+        if has_arrived and self._near_for < _MOVES_NEAR:
             end = self._descent.point
             has_arrived = not has_faded_out(self._objective, self._start.to(end), end)
         left = max(self._excess, 0) / self._first_excess if self._first_excess > 0 else 0.0
@@ -141,7 +142,7 @@ class _DistanceSearch:
             is_level = descent.gradient.norm() <= level * descent.sharpest
             if is_level or self._excess <= epsilon(descent.point) * abs(descent.value):
                 return is_wide
-            if self._near_for >= _LASTING:
+            if self._near_for >= _MOVES_NEAR:
                 return True
         return is_wide and not descent.gradient.any()
 

@@ -53,6 +53,20 @@ def test_a_loss_that_fails_on_another_batch_size_is_counted_by_its_outputs():
     torch.testing.assert_close(first, 2 * second)
 
 
+def test_a_sum_that_fails_on_another_batch_size_needs_batches_of_the_runs_size():
+    def summed(z, y):
+        return F.mse_loss(z.view(4, 3), y, reduction="sum") / 12
+
+    objective = fitted(nn.Tanh(), summed)[1]
+    with pytest.raises(ln.AssumptionError, match=r"could not be checked.*batch_size=2\."):
+        ln.LimitingDiffusion(objective, UNIT, batch_size=2).drift()
+    first, second = (
+        ln.LimitingDiffusion(each, UNIT, batch_size=4).drift().total
+        for each in (objective, fitted(nn.Tanh())[1])
+    )
+    torch.testing.assert_close(first, second)
+
+
 def test_data_that_the_batch_does_not_hold_is_counted_by_its_outputs():
     model, x = mlp(3, 8, 3), torch.randn(4, 3)
     y = model(x).detach()
