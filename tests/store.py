@@ -1,7 +1,7 @@
 """Pickles every public object that can be pickled, as a user of the installed release would.
 
-``python -m tests.store FILE`` wrote ``objects_v2.pt`` at commit ec65106, and ``objects_v2b.pt`` at
-117f76c, whose classes held other fields.
+``python -m tests.store FILE`` wrote ``objects_v2.pt`` at commit ec65106, ``objects_v2b.pt`` at
+117f76c, whose classes held other fields, and ``objects_v3.pt`` with version 0.3.0.
 """
 
 import pickle

@@ -35,6 +35,7 @@ DIGESTS = {
     "objects_v1.pt": "b134320e7c5f160a",
     "objects_v2.pt": "2cdd733e29449ab4",
     "objects_v2b.pt": "3d2b88e914a3e7d4",
+    "objects_v3.pt": "7d8224fb3b9948de",
     "other_states_v1.pt": "395d909488f96561",
     "penalty_v2.pt": "b87de80e29dad72d",
     "tracker_v1.pt": "b0f0b179fea227bd",
@@ -145,7 +146,7 @@ def test_pickled_monitors_work(stored):
     assert {f"a/{key}" for key in INTERFACE["keys"]} <= set(runner.callback_metrics)
 
 
-@pytest.fixture(params=["objects_v2.pt", "objects_v2b.pt"])
+@pytest.fixture(params=["objects_v2.pt", "objects_v2b.pt", "objects_v3.pt"])
 def later(request):
     return torch.load(FIXTURES / request.param, weights_only=False)
 

@@ -1,7 +1,10 @@
 """The values inside nested tuples, lists, mappings and dataclasses, such as a batch."""
 
+import copy
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -34,13 +37,34 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def mapped(value: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
     """A copy of the containers, with ``function`` applied to each value of this ``kind``."""
-    return apply_to_collection(value, kind, function, allow_frozen=True)
+
+    def apply(each: Any) -> Any:
+        if isinstance(each, kind):
+            return function(each)
+        # The library would leave the fields of a frozen dataclass as they are.
+        copied = copy.copy(each)
+        for name, _ in inspect.getmembers(type(each), lambda m: isinstance(m, cached_property)):
+            vars(copied).pop(name, None)
+        for field in dataclasses.fields(each):
+            if field.init:
+                new = mapped(getattr(each, field.name), kind, function)
+                object.__setattr__(copied, field.name, new)
+        return copied
+
+    return apply_to_collection(value, (kind, _FROZEN), apply)
 
 
 def kind_of(test: Callable[[Any], bool]) -> type:
     """For ``leaves`` and ``mapped``: a class whose instances are the values that pass ``test``."""
     meta = type("Meta", (type,), {"__instancecheck__": lambda _, value: test(value)})
     return meta("Kind", (), {})
+
+
+def _is_frozen(value: Any) -> bool:
+    return getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False)
+
+
+_FROZEN = kind_of(_is_frozen)
 
 
 def value_sources(name: str, args: tuple, options: dict) -> list[Tensor]:

@@ -1,1 +1,0 @@
-from ..curvature.conftest import no_unexpected_fallback  # noqa: F401
