@@ -17,8 +17,8 @@ and ``tr G`` is a sum of squared per-example gradient norms. To follow that case
     per_example/reductions.py   ``norms`` turns those two into a number for each example
 
 The rest can wait. ``gauss_newton.py`` defines ``G`` and ``R``, ``tally.py`` averages the samples,
-and ``losses/roots.py`` has the square root of the loss's Hessian that shapes each probe. The default
-estimator, in ``quick_trace.py``, is a subclass of the plain one that needs less work.
+and ``losses/roots.py`` has the square root of the loss's Hessian that shapes each probe. The
+default estimator, in ``quick_trace.py``, is a subclass of the plain one that needs less work.
 """
 
 import math
