@@ -56,6 +56,7 @@ class BatchLoss:
     stops_gradients: bool = False  # a detached value flows back into the graph
     has_batch_statistics: bool = False
     own_noises: Collection[str] = ()  # the layers that would add noise to training
+    keeps_dropout: bool = False  # inside activation checkpointing, where no mode can turn it off
     has_jumps: bool = False  # in its slope, which Gaussian label noise turns into curvature
     awaits_average: bool = False  # over its labels, which is left out until batches have weights
     # Gives the mean over the labels, where ``value`` has its gradient but is a constant off.
@@ -229,7 +230,7 @@ class AveragedLoss(BatchLoss):
     def __init__(self, value: Tensor, plain: BatchLoss, has_jumps: bool) -> None:
         super().__init__(value, [], plain.leaves, plain.batch, plain.index, lambda _: plain.weight)
         self._plain, self.has_jumps = plain, has_jumps
-        self.stops_gradients = plain.stops_gradients
+        self.stops_gradients, self.keeps_dropout = plain.stops_gradients, plain.keeps_dropout
         self.has_batch_statistics = plain.has_batch_statistics
 
     @cached_property

@@ -11,7 +11,7 @@ train mode something else.
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -28,6 +28,7 @@ from ..support.rounding import SAME_VALUE
 from ..support.validation import base_named
 from .batches import batch_size, on_guessed_batches, take
 from .checks import Check, CheckCache
+from .dropout import NoDropout
 from .model_state import ModelState, Modes
 from .recorder import BATCH_NORM
 from .spec import ObjectiveSpec
@@ -113,23 +114,32 @@ class ModeFinder:
             checks.keep(_IS_DROPOUT, False, kind)
             if other is None or other.draws[kind] >= seen.draws[kind]:
                 continue
-            if other.terms == seen.terms and _is_typical(spec, other.value, modes, kind):
+            if other.terms == seen.terms and _only_drops(spec, kind, modes, fewer):
                 checks.keep(_IS_DROPOUT, True, kind)
                 modes, seen = fewer, other
         return modes, seen
 
 
-def _is_typical(spec: ObjectiveSpec, value: float, modes: Modes, kind: type) -> bool:
-    """Whether ``value`` lies among the losses with this kind of module in train mode."""
+def _only_drops(spec: ObjectiveSpec, kind: type, modes: Modes, fewer: Modes) -> bool:
+    """Whether the loss with this kind of module in eval mode, as in ``fewer``, lies among those
+    with it in train mode. torch's own dropout is off in all of them, as it would lift the loss of a
+    fitted model far above that of eval mode."""
     weighted = [m for m in modes if type(m) is kind and next(m.parameters(), None) is not None]
     if not weighted or issubclass(kind, _ONLY_DROP):
         return True
-    state = spec.state.in_modes(modes)
-    drawn = [_observe(spec, state, seed).value for seed in range(_DRAWS)]
-    values = torch.tensor(drawn, dtype=torch.float64, device="cpu")
-    return bool(
-        (value - values.mean()).abs() <= _DEVIATIONS * values.std() + SAME_VALUE * abs(value)
-    )
+    undropped = replace(spec, loss_of=partial(_without_dropout, spec.loss_of))
+    runs = [(fewer, 0), *((modes, seed) for seed in range(_DRAWS))]
+    with Attempt(ValueError):
+        value, *drawn = (_observe(undropped, spec.state.in_modes(m), s).value for m, s in runs)
+        values = torch.tensor(drawn, dtype=torch.float64, device="cpu")
+        allowed = _DEVIATIONS * values.std() + SAME_VALUE * abs(value)
+        return bool((value - values.mean()).abs() <= allowed)
+    return False
+
+
+def _without_dropout(loss_of: Callable[[Any], Tensor], batch: Any) -> Tensor:
+    with NoDropout():
+        return loss_of(batch)
 
 
 def _torch_norms(modules: Iterable[nn.Module]) -> Modes:

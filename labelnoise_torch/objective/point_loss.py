@@ -125,6 +125,7 @@ class PointLoss:
             stops_gradients=evaluation.stops_gradients,
             has_batch_statistics=recorder.has_batch_statistics,
             own_noises=recorder.own_noises,
+            keeps_dropout=recorder.keeps_dropout,
         )
         return loss, labels
 
@@ -279,11 +280,17 @@ def _scalar(value: Any) -> Tensor:
 
 
 def _usable(batch: BatchLoss, must_be_finite: bool) -> BatchLoss:
-    """The batch, unless its loss cannot be differentiated."""
+    """The batch, unless its loss cannot be measured."""
     if must_be_finite and not batch.value.isfinite():
         raise FloatingPointError(
             f"The loss is {batch.value.item()} on batch {batch.index}. "
             "Check the data, and whether training has diverged."
+        )
+    if batch.keeps_dropout:
+        raise ValueError(
+            "Dropout runs inside activation checkpointing, where it cannot be turned off without "
+            "changing the rest of the loss. Turn checkpointing off for the measurement, or use an "
+            "nn.Dropout layer there in place of the function."
         )
     if not batch.value.requires_grad:
         raise ValueError(

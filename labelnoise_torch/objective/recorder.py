@@ -8,7 +8,7 @@ the precision of the measurement, and turns dropout off. It hands each known los
 - ``GivenLabels`` repeats a training step whose draws of the labels are given.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -39,6 +39,7 @@ from ..support.internals import is_checkpointed, view_base
 from ..support.nested import tensors_in, value_sources
 from .batch_loss import REENTRANT, activation_bytes, memory_guard
 from .checks import CheckCache
+from .dropout import without_dropout, would_drop
 from .model_state import HeldModel
 
 DROPOUT, BATCH_NORM = "dropout", "batch norm"
@@ -55,14 +56,6 @@ _DETACHING = frozenset([Tensor.detach, torch.detach, Tensor.data.__get__])  # ty
 _DETACHING_IN_PLACE = frozenset([Tensor.detach_, torch.detach_])
 # Through these, code can write to a weight behind autograd's back.
 _UNTRACKING = _DETACHING | {Tensor.data.__set__}  # type: ignore[attr-defined]
-# Eval mode misses these: F.dropout(h, 0.5) is on by default.
-_DROPPING = frozenset(
-    [
-        *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d),
-        *(F.alpha_dropout, F.feature_alpha_dropout, F.scaled_dot_product_attention),
-    ]
-)
-_RATE = 4  # the place of dropout_p among the arguments of attention
 
 
 @dataclass(eq=False)
@@ -109,7 +102,7 @@ class Recorder(LossInterceptor):
     def __init__(self, policy: LabelPolicy, evaluation: Evaluation) -> None:
         super().__init__(policy)
         self.own_noises: set[str] = set()  # the layers that would add noise to training
-        self.has_batch_statistics = False
+        self.has_batch_statistics = self.keeps_dropout = False
         self._evaluation, self._checks = evaluation, evaluation.checks
         self._stand_ins, self._dtype = evaluation.model.stand_ins, evaluation.model.dtype
         needs_third = evaluation.higher_order or self._checks.differentiates
@@ -156,8 +149,6 @@ class Recorder(LossInterceptor):
             self.has_batch_statistics |= func is not F.batch_norm or options["training"]
             if func is F.batch_norm and options["training"]:
                 self.own_noises.add(BATCH_NORM)
-        elif func in _DROPPING and _would_drop(args, options):
-            self.own_noises.add(DROPOUT)
         result = self.dispatch(func, args, options)
         if self._memory_guard and isinstance(result, Tensor) and result.requires_grad:
             added = activation_bytes(func, args, result)
@@ -174,22 +165,24 @@ class Recorder(LossInterceptor):
         if function in _CASTS:
             return args[0].to(self._dtype)
         rewrite = self._rewrites.get(function)
-        if rewrite is None and function in _DROPPING and self._may_remove_dropout(args, kwargs):
-            rewrite = partial(_without_dropout, function)
+        if would_drop(function, args, kwargs):
+            self.own_noises.add(DROPOUT)
+            if self._may_remove_dropout():
+                rewrite = partial(without_dropout, function)
+            else:
+                self.keeps_dropout = True
         if (rewrite is None and function not in SETTING_FOR) or is_checkpointed():
             return function(*args, **kwargs)
         with SETTING_FOR.get(function, nullcontext)():
             return (rewrite or function)(*args, **kwargs)
 
-    def _may_remove_dropout(self, args: tuple, options: dict) -> bool:
-        """Reentrant checkpointing runs its part without a graph, and later again with one. Dropout
-        there has to stay, so that ``modes.py`` finds its module and puts that in eval mode."""
-        if torch.is_grad_enabled() or not _would_drop(args, options):
-            return True
-        if self._checks.checkpoints_dropout:
-            return False
-        self._has_removed_untracked_dropout = True
-        return True
+    def _may_remove_dropout(self) -> bool:
+        """Under checkpointing it has to stay, so that ``modes.py`` finds its module and puts that
+        in eval mode. The reentrant kind runs without a graph, and shows itself only at the end."""
+        if torch.is_grad_enabled():
+            return not is_checkpointed()
+        self._has_removed_untracked_dropout |= not self._checks.checkpoints_dropout
+        return not self._checks.checkpoints_dropout
 
     def _substitute(self, value: Any, widen: bool) -> Any:
         """An argument, with stand-ins for its tensors however the code has reached them."""
@@ -218,22 +211,6 @@ class Recorder(LossInterceptor):
 
 def _is_weight(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad and value.is_leaf
-
-
-def _would_drop(args: tuple, options: dict[str, Any]) -> bool:
-    if "training" in options:
-        return bool(options["training"] and options["p"])
-    return bool(args[_RATE] if len(args) > _RATE else options.get("dropout_p"))
-
-
-def _without_dropout(function: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
-    if function is not F.scaled_dot_product_attention:
-        options["training"] = False
-    elif len(args) > _RATE:
-        args = (*args[:_RATE], 0.0, *args[_RATE + 1 :])
-    else:
-        options["dropout_p"] = 0.0
-    return function(*args, **options)
 
 
 class Labels(LabelPolicy):

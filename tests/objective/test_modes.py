@@ -95,6 +95,50 @@ def test_dropout_is_also_off_when_checkpointing_runs_it_again(layer, reentrant):
     torch.testing.assert_close(found, gradient(model.eval(), lambda: F.cross_entropy(model(x), y)))
 
 
+class Block(nn.Linear):
+    """It has weights, and calls dropout itself, as the attention of a transformer does."""
+
+    def __init__(self, reentrant, margin=0.0, is_always_on=False):
+        super().__init__(64, 64)
+        self.reentrant, self.margin, self.is_always_on = reentrant, margin, is_always_on
+
+    def drop(self, x):
+        hidden = F.dropout(super().forward(x), 0.5, self.training or self.is_always_on)
+        return hidden + self.margin * self.training
+
+    def forward(self, x):
+        if self.reentrant is None:
+            return self.drop(x)
+        return checkpoint(self.drop, x, use_reentrant=self.reentrant)
+
+
+def nearly_fitted(block):
+    """Its loss is far lower without dropout than with any draw of it."""
+    model, x = nn.Sequential(nn.Linear(4, 64), block), blobs()[0]
+    return model, (x, F.linear(model[0](x), block.weight, block.bias).detach() + 0.01)
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_dropout_is_off_in_a_fitted_model(reentrant):
+    model, (x, y) = nearly_fitted(Block(reentrant))
+    found = ln.Objective(model.train(), (x, y), criterion=F.mse_loss).gradient()
+    model[1].reentrant = None
+    torch.testing.assert_close(found, gradient(model.eval(), lambda: F.mse_loss(model(x), y)))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("options", [{"is_always_on": True}, {"margin": 0.05}])
+def test_dropout_that_checkpointing_keeps_on_is_refused(options, reentrant):
+    model, data = nearly_fitted(Block(reentrant, **options))
+    objective = ln.Objective(model.train(), data, criterion=F.mse_loss)
+    for measure in (ln.Objective.gradient, ln.hessian_trace, ln.top_eigenvalues):
+        with pytest.raises(ValueError, match="Turn checkpointing off"):
+            measure(objective)
+    model[1].reentrant = None
+    found = ln.Objective(model, data, criterion=F.mse_loss).loss()
+    assert found.item() == pytest.approx((model[1].margin - 0.01) ** 2)
+
+
 def test_a_measurement_inside_another_keeps_the_modes_of_the_last():
     model, data, inner = nn.Sequential(nn.Linear(4, 3), Margin()), blobs(), Spy()
     objective = ln.Objective(model, data, criterion=lambda z, y: z.square().mean())
