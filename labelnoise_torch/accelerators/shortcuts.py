@@ -24,6 +24,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ..objective import Check, CheckCache
 from ..per_example import dots, falling_back
+from ..support.failures import our_code
 from ..support.graph import Graph, backward, kind, kinds
 from ..support.internals import Node, output_shape
 from ..support.randomness import generator_for, signs
@@ -61,6 +62,7 @@ class Ledger:
     )
     _terms: list[Tensor] = field(default_factory=list)
 
+    @our_code
     def watch(self, node: Node, own: Sequence[Tensor | None], incoming: Sequence[Tensor]) -> None:
         """A hook for a node that has no closed form, while the gradients are formed."""
         gradients = [get_gradient_edge(g) for g in own if g is not None and g.requires_grad]
@@ -176,6 +178,7 @@ class _GradientByForm(torch.autograd.Function):
         return gradient.detach()
 
     @staticmethod
+    @our_code
     def backward(ctx: Any, t: Tensor) -> Gradients:
         if (ledger := ctx.ledger()) is not None and ledger.is_open:
             change, *factors = ctx.derivatives.half(t)
@@ -196,6 +199,7 @@ def _with_form(form: ClosedForm, ledger: Ledger, delta: Tensor, gradient: Tensor
     return _GradientByForm.apply(delta, form.anchor, (gradient, derivatives, weakref.ref(ledger)))
 
 
+@our_code
 def _replace(form: ClosedForm, ledger: Ledger, own: Gradients, incoming: Gradients) -> Gradients:
     (gradient, *others), delta = own, incoming[0]
     # A closed form takes the layer's parameters for constants.
@@ -212,6 +216,7 @@ def _bypass(chain: Chain, ledger: Ledger | None, stack: ExitStack) -> None:
         taken.extend(delta for delta in incoming if delta is not None)
         return (None,)
 
+    @our_code
     def hand_in(gradient: Tensor) -> Tensor:
         if not taken:
             return gradient

@@ -17,7 +17,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 from ..losses import widened
-from ..support.failures import Attempt, users_code
+from ..support.failures import Attempt, our_code, users_code
 from ..support.graph import BILINEAR, KINKED, LINEAR, Graph, backward, kind, kinds
 from ..support.internals import Node, function_of, unit_gradients
 from ..support.nested import METADATA, tensors_in
@@ -213,6 +213,7 @@ class Reversals:
         """Around a backward pass that creates a graph, which shows what the hooks do."""
         self._rescalings[0] = 0
 
+        @our_code
         def compare(found: tuple, given: tuple) -> None:
             if any(map(_is_rescaled, given, found)):
                 self._rescalings[0] += 1

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from ..objective import BatchLoss, Check, CheckCache, batch_size, leading_shape
+from ..support.failures import our_code
 from ..support.graph import Graph, backward, kind, members
 from ..support.internals import Node
 from ..support.randomness import generator_for, signs
@@ -295,6 +296,7 @@ def _watching_gradients(graph: Graph) -> Iterator[list[Tensor]]:
     """Yields, for each gradient that passes inside, whether it has an entry that is not zero."""
     flows: list[Tensor] = []
 
+    @our_code
     def note(gradients: Sequence[Tensor | None]) -> None:
         flows.extend(g.any() for g in gradients if g is not None and g.layout == torch.strided)
 

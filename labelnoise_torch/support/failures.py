@@ -4,25 +4,33 @@ A check runs the user's code on input that it may not accept, such as half a bat
 can raise anything. So errors are marked where they leave it, and ``Attempt`` catches only those.
 """
 
+from contextlib import ContextDecorator
 from types import TracebackType
 from typing import Self
 
 from .memory import is_out_of_memory
 
-_MARK = "_left_users_code"
+_MARK = "_is_from_users_code"
 
 
-class _UsersCode:
+class _Origin(ContextDecorator):
+    """Marks whose code an error has left. The innermost mark counts."""
+
+    def __init__(self, is_users: bool) -> None:
+        self._is_users = is_users
+
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception):
-            vars(error)[_MARK] = True
+            vars(error).setdefault(_MARK, self._is_users)
 
 
 # Goes around a call of the user's code, or a backward pass through it. Errors keep their type.
-users_code = _UsersCode()
+users_code = _Origin(is_users=True)
+# Goes around a hook of ours that runs within such a backward pass.
+our_code = _Origin(is_users=False)
 
 
 class Attempt:
@@ -35,6 +43,10 @@ class Attempt:
     ...     1 / 0
     >>> attempt.error
     ZeroDivisionError('division by zero')
+    >>> with Attempt(), users_code, our_code:
+    ...     1 / 0
+    Traceback (most recent call last):
+    ZeroDivisionError: division by zero
     """
 
     def __init__(self, *expected: type[Exception]) -> None:
@@ -52,7 +64,7 @@ class Attempt:
         if is_out_of_memory(error):
             is_caught = MemoryError in self._expected
         else:
-            is_caught = isinstance(error, self._expected) or _MARK in vars(error)
+            is_caught = isinstance(error, self._expected) or vars(error).get(_MARK, False)
         if is_caught:
             self.error = error.with_traceback(None)  # which would keep the graphs alive
         return is_caught
