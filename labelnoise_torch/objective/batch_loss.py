@@ -56,7 +56,7 @@ class BatchLoss:
     stops_gradients: bool = False  # a detached value flows back into the graph
     has_batch_statistics: bool = False
     own_noises: Collection[str] = ()  # the layers that would add noise to training
-    keeps_dropout: bool = False  # inside activation checkpointing, where no mode can turn it off
+    keeps_dropout: bool = False  # it ran inside activation checkpointing, so it stayed on
     has_jumps: bool = False  # in its slope, which Gaussian label noise turns into curvature
     awaits_average: bool = False  # over its labels, which is left out until batches have weights
     # Gives the mean over the labels, where ``value`` has its gradient but is a constant off.

@@ -5,6 +5,7 @@ stay in train mode for something else that it does there.
 """
 
 from collections.abc import Callable
+from contextlib import ContextDecorator
 from typing import Any
 
 import torch.nn.functional as F
@@ -42,7 +43,7 @@ def without_dropout(function: Callable[..., Tensor], *args: Any, **options: Any)
     return function(*args, **options)
 
 
-class NoDropout(TorchFunctionMode):
+class NoDropout(TorchFunctionMode, ContextDecorator):
     """Turns dropout off inside activation checkpointing too. That is right for values alone, as a
     backward pass would run the checkpointed part again with its dropout on."""
 

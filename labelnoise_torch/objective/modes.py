@@ -11,7 +11,7 @@ train mode something else.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -127,7 +127,7 @@ def _only_drops(spec: ObjectiveSpec, kind: type, modes: Modes, fewer: Modes) -> 
     weighted = [m for m in modes if type(m) is kind and next(m.parameters(), None) is not None]
     if not weighted or issubclass(kind, _ONLY_DROP):
         return True
-    undropped = replace(spec, loss_of=partial(_without_dropout, spec.loss_of))
+    undropped = replace(spec, loss_of=NoDropout()(spec.loss_of))
     runs = [(fewer, 0), *((modes, seed) for seed in range(_DRAWS))]
     with Attempt(ValueError):
         value, *drawn = (_observe(undropped, spec.state.in_modes(m), s).value for m, s in runs)
@@ -135,11 +135,6 @@ def _only_drops(spec: ObjectiveSpec, kind: type, modes: Modes, fewer: Modes) -> 
         allowed = _DEVIATIONS * values.std() + SAME_VALUE * abs(value)
         return bool((value - values.mean()).abs() <= allowed)
     return False
-
-
-def _without_dropout(loss_of: Callable[[Any], Tensor], batch: Any) -> Tensor:
-    with NoDropout():
-        return loss_of(batch)
 
 
 def _torch_norms(modules: Iterable[nn.Module]) -> Modes:
