@@ -5,7 +5,7 @@
 that comes from ``dense.py`` or from ``matrix_free.py``.
 """
 
-from .assumptions import HALF_THE_DIGITS, AssumptionError, is_negligible
+from .assumptions import HALF_THE_DIGITS, AssumptionError, NoMinimiserError, is_negligible
 from .derivatives import Derivatives
 from .distance import DISTANCES, Distance
 from .flow import ESCAPE

@@ -48,11 +48,6 @@ _MOST_HALVINGS = 40
 # The line is cut to these shares of its length, until the loss is defined on all of it.
 _LINE_LENGTHS = (1.0, 0.1, 0.01)
 
-NO_MINIMISER = (
-    "The loss has no finite minimiser: cross-entropy on hard labels falls for ever as the logits "
-    "grow, so there is no manifold. Use objective.under(LabelNoise(flip=...)) or label smoothing."
-)
-
 
 class AssumptionError(ValueError):
     """An assumption of the theory does not hold here. The message says which, and what to do.
@@ -66,6 +61,18 @@ class AssumptionError(ValueError):
     ...     print(str(error).partition(":")[0])
     The point is a saddle, not a minimiser
     """
+
+
+class NoMinimiserError(AssumptionError):
+    """Only infinite outputs would give the least loss."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(
+            message
+            or "The loss has no finite minimiser: cross-entropy on hard labels falls for ever as "
+            "the logits grow, so there is no manifold. Use objective.under(LabelNoise(flip=...)) "
+            "or label smoothing."
+        )
 
 
 class NoGapError(AssumptionError):

@@ -32,7 +32,7 @@ from ..objective import (
 )
 from ..support.graph import NOT_SMOOTH
 from ..support.internals import OperationWatcher
-from .assumptions import NO_MINIMISER, AssumptionError, has_kink
+from .assumptions import AssumptionError, NoMinimiserError, has_kink
 
 T = TypeVar("T")
 
@@ -82,7 +82,7 @@ class Residual:
         for call in batch.convex_calls:
             scale, ideal = call.scale * share, call.ideal()
             if not ideal.isfinite().all():
-                raise AssumptionError(NO_MINIMISER)
+                raise NoMinimiserError
             place = batch.calls.index(call)
             segments.append(Segment(place, ideal, call.root(scale, ideal), call.ruled_out))
         start, size = len(self), sum(segment.root.shape.numel() for segment in segments)

@@ -7,7 +7,9 @@ The *excess* loss is the loss above its floor, which is known for a sum of known
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import torch
@@ -20,7 +22,7 @@ from ..linalg.solvers import ConjugateGradients
 from ..objective import BatchLoss, ObjectiveSpec, PointLoss, has_second_derivative, merged
 from ..support.progress import progress
 from ..support.rounding import epsilon, resolution
-from .assumptions import NO_MINIMISER, AssumptionError
+from .assumptions import AssumptionError, NoMinimiserError
 from .flow import gradient_flow, has_faded_out
 from .geometry import DENSE_HESSIAN
 
@@ -32,6 +34,12 @@ _MOVES_NEAR = 10
 # A small residual proves a solve only up to some condition number. Unscaled features reach this.
 _LARGEST_CONDITION = 1e12
 _FLOW_SHARE = 0.01  # of rtol, for each step of the flow, whose errors add up
+# The iterations of a typical search, by its kind.
+_TYPICAL_PASSES, _TYPICAL_FLOW_STEPS = 100, 30
+
+# Called after each iteration, on all ranks, with the share of a typical search that one such
+# iteration is. It may raise to end the search.
+Watch = Callable[[float], None]
 
 
 @dataclass(frozen=True)
@@ -74,7 +82,7 @@ def _has_known_floor(loss: PointLoss) -> bool:
 
     is_unknown, is_endless = loss.mean(flaws, loss.x.new_zeros(2)).tolist()
     if is_endless and not is_unknown:
-        raise AssumptionError(NO_MINIMISER)
+        raise NoMinimiserError
     return not is_unknown
 
 
@@ -91,8 +99,9 @@ class _DistanceSearch:
     some moves in a row the excess is low and the rest of the way is estimated to be short."""
 
     def __init__(
-        self, objective: ObjectiveSpec, start: Tensor, has_floor: bool, rtol: float
+        self, objective: ObjectiveSpec, start: Tensor, has_floor: bool, rtol: float, watch: Watch
     ) -> None:
+        self._watch = watch
         self._objective, self._start, self._has_floor = objective, start, has_floor
         self._rtol, self._size, self._latest_excess = rtol, 1 + start.norm().item(), math.nan
         self._descent = Descent(self._evaluate, start)
@@ -119,6 +128,7 @@ class _DistanceSearch:
                 if wide.dtype != self._descent.point.dtype:  # go on in float64
                     self._descent.restart(wide)
                     self._excess, self._passes = self._latest_excess, self._passes + 1
+                    self._watch(1 / _TYPICAL_PASSES)
                     if not self._length:
                         self._first_excess = self._excess
                     has_arrived = self._advance(budget, bar)
@@ -136,6 +146,7 @@ class _DistanceSearch:
         for has_moved in islice(descent, budget - self._passes):
             self._passes += 1
             bar.update()
+            self._watch(1 / _TYPICAL_PASSES)
             if has_moved:
                 self._note_move()
             # A level loss needs no floor, so this also serves a model that cannot fit its data.
@@ -159,23 +170,28 @@ class _DistanceSearch:
         self._near_for = self._near_for + 1 if is_near and is_low else 0
 
 
-def descent_distance(objective: ObjectiveSpec, x: Tensor, rtol: float, budget: int) -> Distance:
+def descent_distance(
+    objective: ObjectiveSpec, x: Tensor, rtol: float, budget: int, watch: Watch = lambda share: None
+) -> Distance:
     """By a descent of at most ``budget`` passes over the data."""
     objective = merged(objective, x)
     with objective.at(x) as loss:
         has_floor = _has_known_floor(loss)
         descends = has_floor or len(x) > DENSE_HESSIAN or not _has_hessian(loss)
     if descends:
-        return _DistanceSearch(objective, x, has_floor, rtol).run(budget)
+        return _DistanceSearch(objective, x, has_floor, rtol, watch).run(budget)
     # Without a floor it is hard to tell when a descent has arrived. The flow can, at a price.
     objective = objective.gathered()
     x = objective.widest(x)
-    end = gradient_flow(objective, x, math.inf, _FLOW_SHARE * rtol, budget)
+    report = partial(watch, 1 / _TYPICAL_FLOW_STEPS)
+    end = gradient_flow(objective, x, math.inf, _FLOW_SHARE * rtol, budget, after_step=report)
     has_arrived = end.is_finished and not has_faded_out(objective, x, end.point)
     return Distance((end.point - x).norm().item(), has_arrived, end.steps)
 
 
-def linear_distance(objective: ObjectiveSpec, x: Tensor, rtol: float, budget: int) -> Distance:
+def linear_distance(
+    objective: ObjectiveSpec, x: Tensor, rtol: float, budget: int, watch: Watch = lambda share: None
+) -> Distance:
     """``‖G⁺ ∇L‖``, in float64: in float32 the flat directions are lost to rounding."""
     x = objective.widest(x)
     with merged(objective, x).at(x) as loss, progress("distance", budget) as bar:
@@ -196,6 +212,7 @@ def linear_distance(objective: ObjectiveSpec, x: Tensor, rtol: float, budget: in
         for _ in islice(solver, budget):
             spent += 1
             bar.update()
+            watch(1 / _TYPICAL_PASSES)
             if is_accurate():
                 break
     return Distance(solver.solution.norm().item(), is_accurate(), spent)

@@ -62,6 +62,7 @@ def gradient_flow(
     max_steps: int,
     is_close_enough: Callable[[Tensor, bool], bool] | None = None,
     scales: Tensor | None = None,
+    after_step: Callable[[], None] = lambda: None,
 ) -> FlowEnd:
     """Follow the flow for ``duration``, which may be infinite, or until ``is_close_enough``, which
     is given the point and whether the flow has turned stiff.
@@ -100,6 +101,7 @@ def gradient_flow(
                     "Check that the loss is bounded below, and start nearer to a minimiser."
                 )
             bar.update()
+            after_step()
             # Quiet: a step as long as all before it has changed nothing, and the moves shrink.
             move = (stepper.point - y).norm().item()
             is_quiet = move <= min(tolerance, max(last_move, least_move)) and step >= time

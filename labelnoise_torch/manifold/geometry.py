@@ -24,9 +24,9 @@ from ..support.rounding import SAME_VALUE, epsilon, rounding
 from .assumptions import (
     EDGE_GAP,
     HALF_THE_DIGITS,
-    NO_MINIMISER,
     AssumptionError,
     NoGapError,
+    NoMinimiserError,
     saddle_error,
 )
 from .dense import DenseFrame, HessianFrame
@@ -182,7 +182,7 @@ class Geometry:
     def _require_minimiser(self, x: Tensor) -> None:
         """For the end of gradient flow, which also stops at a saddle, or on an endless slope."""
         if has_faded_out(self.objective, self.start, x):
-            raise AssumptionError(NO_MINIMISER)
+            raise NoMinimiserError
         options = x, 1, _ROUGH_RTOL, _ROUGH_BUDGET, generator_for(x.device, "saddle")
         with self.objective.at(x) as loss:
             product = hessian(loss)
