@@ -6,7 +6,7 @@
   ``‖Sᵀ J v‖²`` scatters no more than a probe of the norms does.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ..losses import Root, WideSoftmaxRoot
+from ..losses import Root
 from ..objective import BatchLoss
 from ..per_example import (
     WATCHED_PROBES,
-    ExampleNorms,
     Layout,
     Probe,
     ProbeSites,
     Separation,
     Signs,
+    Use,
     dots,
 )
 from ..support.graph import backward, filled
@@ -65,12 +65,13 @@ class SharedProbe:
 
 
 def shared_probe(
-    batch: BatchLoss, roots: Sequence[Root], norms: ExampleNorms, curved: list[int]
+    batch: BatchLoss,
+    roots: Sequence[Root],
+    separation: Separation,
+    known_uses: Collection[Use],
+    curved: list[int],
 ) -> SharedProbe | None:
-    """Only where no directions are enumerated, and each example has a probe of its own."""
-    separation, known_uses = norms.separation, norms.known_uses
-    if not all(isinstance(root, WideSoftmaxRoot) for root in roots):
-        return None
+    """Only where each column has a probe of its own. The norms of ``known_uses`` are left out."""
     if separation.pooled or separation.gathered:
         return None
     tied = tied_heads(batch, separation)
@@ -113,9 +114,9 @@ class QuickSites(ProbeSites):
     def first_pass(self, outputs: list[Tensor], cotangents: list[Tensor]) -> list[Tensor | None]:
         self._ledger = Ledger(self.columns)
         # Whether half passes give the right totals. The second full pass checks it.
-        self._may_halve = None if self._shortcuts.are_used and not self.at_leaves else False
+        self.may_halve = None if self._shortcuts.are_used and not self.at_leaves else False
         # The gradients are linear in the cotangents, so their derivative in those is J.
-        needs_handles = self.shared or self._may_halve is None
+        needs_handles = self.shared or self.may_halve is None
         self._handles = [each.requires_grad_() for each in cotangents] if needs_handles else []
         products = [tied.product for tied in self._tied.values()]
         around = [edge for each in products for edge in (GradientEdge(each.node, 0), each.input)]
@@ -131,12 +132,15 @@ class QuickSites(ProbeSites):
             self._before_heads.append(before)
         return found[: len(self.edges)]
 
-    @torch.no_grad()
     def sample(self, signs: Signs, number: int) -> Tensor:
+        if self.may_halve and number >= WATCHED_PROBES and number % _FULL_EVERY:
+            return self.half_pass(signs)
+        return self.full_pass(signs, number)
+
+    @torch.no_grad()
+    def full_pass(self, signs: Signs, number: int) -> Tensor:
         handles = [] if self.proportions is None else self._handles
-        if self._may_halve and number >= WATCHED_PROBES and number % _FULL_EVERY:
-            return self._half_pass(signs, handles)
-        probe, is_checked = self.draw(signs), number > 0 and self._may_halve is None
+        probe, is_checked = self.draw(signs), number > 0 and self.may_halve is None
         self._ledger.is_open = is_checked
         found = self.images(probe, handles + (self._wanted_for_totals() if is_checked else []))
         images, changes = found[: len(self.edges)], found[len(self.edges) :]
@@ -144,7 +148,7 @@ class QuickSites(ProbeSites):
         shares = self.shares(probe, images)
         if is_checked:
             full, half = shares.sum(0), self._totals(probe, changes[len(handles) :])
-            self._may_halve = bool((half - full).norm() <= SAME_DERIVATIVE * full.norm())
+            self.may_halve = bool((half - full).norm() <= SAME_DERIVATIVE * full.norm())
         if self.proportions is None:
             return shares
         both = shares + self.proportions[:, None] * self._norms(probe, changes[: len(handles)])
@@ -159,7 +163,9 @@ class QuickSites(ProbeSites):
         cotangents = [each.detach() for each in probe.cotangents + self._head_cotangents(probe)]
         return self._shortcuts.second_backward(starts, [*self.edges, *others], cotangents)
 
-    def _half_pass(self, signs: Signs, handles: list[Tensor]) -> Tensor:
+    @torch.no_grad()
+    def half_pass(self, signs: Signs) -> Tensor:
+        handles = self._handles if self.adds_norms else []
         probe = self.draw(signs, keeps_pieces=False)
         self._ledger.is_open = self._ledger.is_half = True
         wanted = [*handles, *self._wanted_for_totals(), *([] if handles else self._ledger.ends)]

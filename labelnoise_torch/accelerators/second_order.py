@@ -7,7 +7,7 @@ For a layer ``y = f(x)`` with the gradient ``δ`` at ``y``, a probe arrives as a
     (δ · f″) t    the curvature that flows back, in the shape of x
 
 Autograd finds both anew for each probe, in many more operations. There are closed forms here for
-the softmax, for layer and batch norm, and for any run of elementwise operations.
+the softmax, for layer and batch norm, for a convolution, and for any run of elementwise operations.
 """
 
 from collections import Counter
@@ -31,12 +31,12 @@ Edge = tuple[Node, int]
 
 
 class Derivatives(NamedTuple):
-    """Two functions of ``t``, for one ``δ``."""
+    """Two functions of ``t``, for one ``δ``. A linear layer gives ``f′ t`` alone."""
 
     # f′ t and (δ · f″) t.
-    full: Callable[[Tensor], tuple[Tensor, Tensor]]
+    full: Callable[[Tensor], tuple[Tensor, Tensor | None]]
     # f′ t, and two tensors whose inner product is δ · f″(t, t).
-    half: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
+    half: Callable[[Tensor], tuple[Tensor, ...]]
 
 
 class ClosedForm(NamedTuple):
@@ -51,7 +51,22 @@ def closed_form(node: Node) -> ClosedForm | None:
         return _softmax(node)
     if name == "NativeLayerNormBackward0" or (name in BATCH_NORMS and saved(node, "training")):
         return _norm(node)
+    if name == "ConvolutionBackward0":
+        return _convolution(node)
     return None
+
+
+def _convolution(node: Node) -> ClosedForm:
+    """``f′ t = f(t)``. Autograd also forms a gradient of the kernel, which takes as long."""
+    kernel = saved(node, "weight").detach()
+    names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
+    options = tuple(saved(node, name) for name in names)
+
+    def change(t: Tensor) -> Tensor:
+        return torch.convolution(t, kernel, None, *options)
+
+    derivatives = Derivatives(lambda t: (change(t), None), lambda t: (change(t),))
+    return ClosedForm(saved(node, "input"), options, lambda *_: derivatives)
 
 
 def _softmax(node: Node) -> ClosedForm:

@@ -182,7 +182,8 @@ class _GradientByForm(torch.autograd.Function):
     def backward(ctx: Any, t: Tensor) -> Gradients:
         if (ledger := ctx.ledger()) is not None and ledger.is_open:
             change, *factors = ctx.derivatives.half(t)
-            ledger.enter(*factors)
+            if factors:
+                ledger.enter(*factors)
             if ledger.is_half:
                 return change, None, None
         return *ctx.derivatives.full(t), None
@@ -248,7 +249,7 @@ def _check_form(node: Node, form: ClosedForm) -> bool:
     """Whether both of its derivatives agree with autograd's, for random ``δ`` and ``t``."""
     like, source = form.anchor, GradientEdge(*node.next_functions[0])
     generator = generator_for(like.device, "rules")
-    delta, change = (signs(like.shape, like, generator) for _ in range(2))
+    delta, change = (signs(shape, like, generator) for shape in (output_shape(node), like.shape))
     delta.requires_grad_()
     (plain,) = backward([GradientEdge(node, 0)], [source], [delta], create_graph=True)
     if plain is None:
@@ -257,6 +258,8 @@ def _check_form(node: Node, form: ClosedForm) -> bool:
         backward([gradient], [delta, source], [change])
         for gradient in (plain, _with_form(form, Ledger(1), delta, plain))
     )
+    if found[1] is None:  # the form is linear
+        return _is_close(expected[0], found[0]) and (expected[1] is None or not expected[1].any())
     return all(map(_is_close, expected, found))
 
 

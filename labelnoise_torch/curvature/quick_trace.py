@@ -17,6 +17,7 @@ from ..accelerators.hard_examples import HardSites, Profile, hard_sites, profile
 from ..accelerators.last_layer import last_layer_norms
 from ..accelerators.quick_probes import QuickSites, shared_probe
 from ..accelerators.shortcuts import Shortcuts
+from ..losses import WideSoftmaxRoot
 from ..objective import BatchLoss
 from .gauss_newton import output_gradients
 from .tally import FEW_COLUMNS, BatchTally
@@ -33,6 +34,18 @@ _SHARING_COST = 0.2  # what a sample of the norms adds to a probe of the remaind
 # One in so many of the passes that hard examples would need goes to find their main directions,
 # but no more than a few.
 _PASSES_PER_SKETCH, _LONGEST_SKETCH = 7, 4
+
+
+def accelerate(split: BatchSplit) -> None:
+    """Take the last layer out of the norms' probes, and find the shortcuts of the remainder."""
+    if not split.norms:
+        return
+    batch, norms = split.batch, split.norms["norms"]
+    norms.leave_out(list(last_layer_norms(batch, split.roots, split.separation)))
+    if split.curved and split.is_network_alone:
+        kept = {*split.separation.nodes, *split.separation_for_remainder.nodes}
+        split.shortcuts = Shortcuts(batch.output_graph, kept, split.loss.checks)
+        norms.backward = split.shortcuts.backward
 
 
 class _HardRemainder(Remainder):
@@ -128,8 +141,10 @@ class _QuickRemainder(Remainder):
         if (copies := self._hard.copies.get(batch.index)) is not None:
             cotangents = [layout.scale(each, (copies == 0).to(each)) for each in cotangents]
         shared = None
-        if may_share and layout.examples > FEW_COLUMNS:
-            shared = shared_probe(batch, split.roots, split.norms["norms"], split.curved)
+        is_wide = all(isinstance(root, WideSoftmaxRoot) for root in split.roots)
+        if may_share and is_wide and layout.examples > FEW_COLUMNS:  # so nothing is enumerated
+            known = split.norms["norms"].known_uses
+            shared = shared_probe(batch, split.roots, split.separation, known, split.curved)
         separation, shortcuts = split.separation_for_remainder, split.shortcuts
         return QuickSites(batch, cotangents, split.curved, separation, shortcuts, shared)
 
@@ -153,16 +168,9 @@ class QuickTraceEstimator(TraceEstimator):
 
     def set_up(self, batch: BatchLoss) -> BatchSplit:
         split = super().set_up(batch)
-        if not split.norms:
-            return split
-        norms = split.norms["norms"]
-        norms.leave_out(list(last_layer_norms(batch, split.roots, split.separation)))
-        if norms.known_uses:
+        accelerate(split)
+        if split.norms and split.norms["norms"].known_uses:
             self._notes.add("last layer")
-        if split.curved and split.is_network_alone:
-            kept = {*split.separation.nodes, *split.separation_for_remainder.nodes}
-            split.shortcuts = Shortcuts(batch.output_graph, kept, self.loss.checks)
-            norms.backward = split.shortcuts.backward
         return split
 
     def revisions(self, rtol: float, budgets: Mapping[str, int], bar: tqdm) -> Iterator[None]:

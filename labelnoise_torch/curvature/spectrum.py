@@ -8,6 +8,7 @@ gives some eigenvalues ``θ`` with weights ``w`` that add up to 1, and the densi
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -120,14 +121,19 @@ def top_eigenpairs(
     k: int = 1,
     budget: int = _BUDGET,
     matrix: str = "hessian",
+    watch: Callable[[], None] = lambda: None,
 ) -> Eigenpairs:
-    """Those of ``root (H + decay) root``, where both are diagonal; without a root, of ``H``."""
+    """Those of ``root (H + decay) root``, where both are diagonal; without a root, of ``H``.
+
+    ``watch`` is called before each product, and may raise to end the search.
+    """
 
     def measure(fitting: ObjectiveSpec) -> Eigenpairs:
         with fitting.at(x) as loss:
             plain, generator = product_with(loss, matrix), generator_for(x.device, seed)
 
             def product(v: Tensor) -> Tensor:
+                watch()
                 return plain(v) if root is None else root * (plain(root * v) + decay * root * v)
 
             pairs = largest_eigenpairs(product, loss.x, k, rtol, budget, generator)

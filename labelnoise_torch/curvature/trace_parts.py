@@ -74,7 +74,7 @@ class BatchSplit:
         product: With the whole matrix, if the batch is not split. It then has nothing else.
     """
 
-    shortcuts: Any  # which only ``quick_trace.py`` sets and reads
+    shortcuts: Any  # which ``quick_trace.accelerate`` sets
 
     def __init__(
         self,
@@ -117,6 +117,17 @@ class BatchSplit:
         return (
             undivided(self.batch, self.loss.checks) if self.separation.pooled else self.separation
         )
+
+    def remainder_sites(self) -> ProbeSites:
+        batch, separation = self.batch, self.separation_for_remainder
+        outputs, cotangents = remainder_terms(batch, self.roots, subtracts_concave=False)
+        return ProbeSites(batch.leaves, outputs, cotangents, self.curved, separation)
+
+    def whole_sample(self) -> Tensor:
+        """``v ∘ Hv`` of a batch that is not split: ``(parameters, 1)``."""
+        assert self.product is not None
+        diagonal = hutchinson_probe(self.product, self.loss.x, self.generator)
+        return sums_by_piece(diagonal, self.loss.state.sizes)[:, None]
 
 
 class TracePart(Part[BatchSplit]):
@@ -234,10 +245,7 @@ class Remainder(TracePart):
         if not split.curved:
             return
         if self.name not in split.sites:
-            batch, separation = split.batch, split.separation_for_remainder
-            outputs, cotangents = remainder_terms(batch, split.roots, subtracts_concave=False)
-            sites = ProbeSites(batch.leaves, outputs, cotangents, split.curved, separation)
-            split.sites[self.name] = sites
+            split.sites[self.name] = split.remainder_sites()
         sites, tally = split.sites[self.name], self.tally(split.batch)
         tally.fill(lambda number: sites.sample(split.signs, number), self.count, bar)
         if tally.expected is None:
@@ -252,15 +260,8 @@ class Whole(TracePart):
         super().__init__("whole", cost=3.5, pilot=TRUSTED_COUNT)
 
     def draw(self, split: BatchSplit, bar: tqdm) -> None:
-        loss, product = split.loss, split.product
-        if product is None:
-            return
-
-        def sample(number: int) -> Tensor:
-            diagonal = hutchinson_probe(product, loss.x, split.generator)
-            return sums_by_piece(diagonal, loss.state.sizes)[:, None]
-
-        self.tally(split.batch).fill(sample, self.count, bar)
+        if split.product is not None:
+            self.tally(split.batch).fill(lambda _: split.whole_sample(), self.count, bar)
 
 
 class TraceEstimator(Estimator[BatchSplit]):

@@ -180,6 +180,10 @@ class _CrossEntropySmoother:
 class _TrainerRun(Run):
     """One call of ``train()``. Its loss is the Trainer's ``compute_loss``."""
 
+    advice_for_a_minimiser = (
+        "pass LabelNoise(flip=0.02) to attach, or label_smoothing_factor= to TrainingArguments"
+    )
+
     def __init__(self, trainer: Any) -> None:
         self._trainer, self.model = trainer, bare_model(trainer.model)
         self.ranks = Ranks(trainer.args.device if trainer.args.world_size > 1 else None)
@@ -356,7 +360,7 @@ class _Driver:
         if self._runner is not None:
             self._runner.after_step(ends_epoch=self._index == self._epoch_length)
             if control.should_training_stop:
-                self._runner.measure(self._monitors)
+                self._runner.measure(self._monitors, "last")
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._runner is not None and self._index != self._epoch_length:
@@ -368,7 +372,7 @@ class _Driver:
         monitors = [monitor for monitor in self._monitors if monitor.logs_key(key)]
         if self._runner is None or not monitors:
             return key, None
-        return key, self._runner.measure(monitors)
+        return key, self._runner.measure(monitors, "asked")
 
     def _evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._best_metric()  # now, as evaluation gives a schedule-free run other weights
@@ -387,4 +391,4 @@ class _Driver:
         """The last chance before the Trainer may load its best checkpoint."""
         if self._runner is not None and _SUMMARY_KEY in kwargs["logs"]:
             runner, self._runner = self._runner, None
-            runner.measure(self._monitors)
+            runner.measure(self._monitors, "last")

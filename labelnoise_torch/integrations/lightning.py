@@ -90,6 +90,12 @@ class LimitMonitor(_MonitorCallback, holds=plain.LimitMonitor):
 class _LightningRun(Run):
     """A fit of a Trainer. Its logs count the batches that stepped, and not the optimizer steps."""
 
+    has_batch_hooks = True
+    advice_for_a_minimiser = (
+        "return NoisyOptimizer(optimizer, LabelNoise(flip=0.1), module=self) from "
+        "configure_optimizers, or pass label_smoothing= to the loss in training_step"
+    )
+
     def __init__(self, trainer: Any) -> None:
         self.trainer, self.model = trainer, trainer.lightning_module
         self.ranks = Ranks(trainer.strategy.root_device if trainer.world_size > 1 else None)
@@ -243,8 +249,8 @@ class _Driver(_Callback):
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.fit_loop._combined_loader is not self._loader:
-            self._loader = trainer.fit_loop._combined_loader
-            self._runner.restart_samples()
+            old, self._loader = self._loader, trainer.fit_loop._combined_loader
+            self._runner.restart_samples(_has_same_data(old, self._loader))
             self._readers.publish()
 
     def on_train_batch_start(
@@ -272,7 +278,7 @@ class _Driver(_Callback):
         self._readers.refresh_all()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._runner.measure(self._runner.monitors)
+        self._runner.measure(self._runner.monitors, "last")
         self._readers.publish()
         self._uninstall()
 
@@ -323,7 +329,7 @@ class _MetricReaders:
 
     def _refresh(self, readers: Iterable[Any]) -> None:
         if monitors := self._runner.monitors_of(*filter(None, map(_key_of, readers))):
-            self._runner.measure(monitors)
+            self._runner.measure(monitors, "asked")
         self.publish()
 
     def refresh_all(self) -> None:
@@ -362,6 +368,18 @@ class _MetricReaders:
             if key and key not in metrics and self._runner.monitors_of(key):
                 for name in _SKIP_MISSING_KEY.keys() & vars(reader).keys():
                     patch(reader, name, _SKIP_MISSING_KEY[name], self._skipping)
+
+
+def _has_same_data(old: Any, new: Any) -> bool:
+    """Whether two of Lightning's combined loaders take all of the same data sets."""
+
+    def contents(combined: Any) -> list[tuple[int, LoaderInfo]]:
+        return [
+            (id(getattr(each, "dataset", each)), describe_loader(each, math.inf, 1))
+            for each in combined.flattened
+        ]
+
+    return contents(old) == contents(new) and all(info.examples for _, info in contents(new))
 
 
 def _key_of(reader: Any) -> str | None:

@@ -34,6 +34,10 @@ class _LoopRun(Run):
     returns a point that is due, so none can wait."""
 
     is_checkable = can_wait = False
+    advice_for_a_minimiser = (
+        "give the Tracker a NoisyOptimizer with LabelNoise(flip=0.1) as its optimizer=, or pass "
+        "label_smoothing= to the loss"
+    )
     steps_taken = 0
     batch_size: int | None = None
 
@@ -93,7 +97,7 @@ class Tracker:
         model: The model that is trained. It may be wrapped for DDP, Fabric or ``torch.compile``.
         monitors: Such as ``[HessianTraceMonitor(), SpectrumMonitor()]``.
         data: What to measure on: a ``DataLoader``, a list of batches or one batch. By default,
-            copies of the first batches that are given to ``step``.
+            copies of the batches that are given to ``step``.
         criterion: ``criterion(model(input), target)``, for ``(input, target)`` batches.
         loss_fn: ``loss_fn(model, batch)``, for anything else. Give the loss that you train on.
         optimizer: The optimizer, or a list if there are several. It is only read: for the weights
@@ -152,7 +156,7 @@ class Tracker:
     def _begin(self) -> None:
         self._runner = MonitorRunner(self._run, self._monitors)
         self._runner.mark_start()
-        self._has_stepped = False
+        self._has_stepped, self._measured_at = False, -1
 
     def _add_hooks(self, run: _LoopRun) -> None:
         """The hooks only read, and go when the tracker does."""
@@ -212,7 +216,9 @@ class Tracker:
             )
         if not self._has_stepped:
             self._runner.after_batch()
-        return self._runner.measure(self._monitors, again=True)
+        is_last = self._run.step == self._run.length().steps != self._measured_at
+        self._measured_at = self._run.step
+        return self._runner.measure(self._monitors, "last" if is_last else "asked", again=True)
 
     def __getstate__(self) -> Any:
         raise TypeError("A Tracker cannot be copied or pickled. Save tracker.state_dict().")

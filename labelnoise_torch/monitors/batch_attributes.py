@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .sample import private_copy
+from .held import private_copy
 
 Place = tuple[int, str]  # the number of a dictionary that the model reaches, and a key in it
 

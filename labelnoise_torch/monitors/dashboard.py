@@ -16,10 +16,7 @@ _CHARTS = {
     },
     "Curvature": {
         "Trace by layer": ("Multiline", ["curvature_by_layer/"]),
-        "Errors of the trace: examples, and probes": (
-            "Multiline",
-            ["curvature/trace_sample_stderr", "curvature/trace_stderr"],
-        ),
+        "Examples behind the trace": ("Multiline", ["curvature/examples"]),
         "Root diagonal, and its standard error": (
             "Multiline",
             ["curvature/root_diagonal", "curvature/root_diagonal_stderr"],
@@ -34,11 +31,8 @@ _CHARTS = {
         ),
     },
     "Manifold": {
-        "Distance to the manifold": ("Multiline", ["manifold/distance"]),
-        "Share of the excess loss left by the descent": (
-            "Multiline",
-            ["manifold/distance_excess_left"],
-        ),
+        "Distance, which grows with the examples": ("Multiline", ["manifold/distance"]),
+        "Examples behind the distance": ("Multiline", ["manifold/examples"]),
         "Excess loss": ("Multiline", ["manifold/excess_loss"]),
         "Slow time": ("Multiline", ["noise/slow_time"]),
     },

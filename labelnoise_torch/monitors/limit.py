@@ -180,7 +180,7 @@ class LimitMonitor(Monitor):
 
     keys = ("limit/trace", "limit/gap", *_ADAPTIVE_KEYS)
     follows_steps = True
-    needs_all_data = True
+    needs_all_data, usual_sample_size = True, 4096
     state_format = 2
 
     def __post_init__(self) -> None:
@@ -259,9 +259,10 @@ class LimitMonitor(Monitor):
         stretches, self._stretches = self._stretches[:due], self._stretches[due:]
         trained_modules, self._trained_modules = self._trained_modules, set()
         try:
-            objective, noisy = context.objective.gathered(), run.noisy_runs()[0]
+            pool, noisy = context.pool, run.noisy_runs()[0]
+            objective = pool.whole().objective.gathered()
             _require_predictable(objective, noisy, noise, trained_modules)
-            if not context.has_all_data:
+            if not pool.has_all_data or pool.ranks.total(pool.repeats_examples):
                 raise ValueError(f"{self._lacks_data()} Or train for a whole epoch.")
             self._prediction, metrics = run.ranks.on_first(
                 lambda: self._predict(objective, noisy, groups, stretches, context.step)

@@ -17,14 +17,12 @@ from ..noise import (
     check_noise,
     on_labels,
 )
-from ..objective import ObjectiveSpec
 from ..support.validation import count, flag
-from .budget import Account, Budget
+from .given import checked_data
+from .held import FEW_EXAMPLES
+from .pool import Pool, Subset
 from .run import Run
-from .sample import checked_data
-
-# The default size of a sample, and the most that is held for a monitor that needs all the data.
-_DEFAULT_EXAMPLES, _ALL_EXAMPLES = 512, 4096
+from .schedule import Account, Grant
 
 
 @dataclass(frozen=True)
@@ -33,10 +31,8 @@ class MeasureContext:
 
     run: Run
     step: int  # of the point, which may be earlier than ``run.step``
-    objective: ObjectiveSpec  # the loss at that step, on the sample, averaged over the noise
-    budget: Budget
-    examples: int
-    has_all_data: bool
+    pool: Pool  # the examples, with the loss at that step, averaged over the noise
+    grant: Callable[[], Grant]  # gives the time for the rest of the point, from then on
     note: Any = None  # what the monitor's ``note`` returned at that step
     images: dict[str, np.ndarray] = field(default_factory=dict)  # to fill, (height, width, 3)
 
@@ -50,15 +46,16 @@ class Monitor:
 
     Args:
         every_n_steps: The interval in optimizer steps. By default it adapts, so that all monitors
-            together take about a tenth of the run. It also measures at the start and the end.
+            together take at most 12% of the run, or 10 seconds. It also measures at the start and
+            the end.
         data: What to measure on: a ``DataLoader``, a list of batches or one batch. By default,
-            copies of the first batches that training sees. With several processes, this is each
-            one's share.
+            copies of the batches that training sees. With several processes, this is each one's
+            share.
         loss_fn: ``loss_fn(model, batch)``. By default the run's own step, replayed.
         noise: The noise over which the loss is averaged. By default that of the optimizer.
         prefix: Goes before every logged key.
-        examples: The size of the sample, or how much of ``data`` to take. By default 512, and fewer
-            where the run is short for its model.
+        examples: How many to measure at each point: drawn evenly from training, or the first of
+            ``data``. By default, what the budget allows.
         batch_statistics: Whether norm layers use the statistics of each batch where training does.
             With ``False`` they use their running statistics.
     """
@@ -75,9 +72,12 @@ class Monitor:
     keys: ClassVar[tuple[str, ...]]  # one that ends in a slash stands for all that begin so
     follows_steps: ClassVar[bool] = False  # whether it has to be told of every step
     needs_all_data: ClassVar[bool] = False  # on every rank
+    keeps_its_examples: ClassVar[bool] = True  # from its first point to its last
+    usual_sample_size: ClassVar[int] = FEW_EXAMPLES
     time_share: ClassVar[float] = 0.04  # for these three, see ``Account``
-    planned_points: ClassVar[int] = 3
     fewest_points: ClassVar[int] = 2
+    least_steps: ClassVar[float] = 0
+    costlier: ClassVar[str] = "every_n_steps="  # the arguments that take it beyond the budget
     state_format: ClassVar[int] = 1
 
     name = ""  # of the user's class, for warnings and checkpoints
@@ -100,7 +100,7 @@ class Monitor:
     def reset_state(self) -> None:
         """Forget the run so far."""
         self.account = Account(
-            self.time_share, self.planned_points, self.fewest_points, self.every_n_steps
+            self.time_share, self.fewest_points, self.least_steps, self.every_n_steps
         )
         self.measured_at = -1
         self.latest: dict[str, float] = {}  # the metrics of the last point, with the prefix
@@ -146,12 +146,14 @@ class Monitor:
     @property
     def sample_size(self) -> int:
         """The most examples to hold in memory."""
-        return self.examples or (_ALL_EXAMPLES if self.needs_all_data else _DEFAULT_EXAMPLES)
+        if self.needs_all_data:
+            return self.examples or self.usual_sample_size
+        return max(self.examples or 0, self.usual_sample_size)
 
-    @property
-    def sample_key(self) -> Hashable:
-        """Monitors with equal keys measure the same loss on the same sample, and share both."""
-        options = self.examples, self.batch_statistics, self.needs_all_data
+    def sample_key(self, run: Run) -> Hashable:
+        """Monitors with equal keys measure the same loss on the same data, and share both."""
+        defines_data = self.needs_all_data or self.data is not None or run.data is not None
+        options = defines_data and self.examples, self.batch_statistics, self.needs_all_data
         return id(self.data), id(self.loss_fn), options
 
     def noise_in(self, run: Run) -> Noise | None:
@@ -171,6 +173,26 @@ class Monitor:
     def warn_once(self, kind: str, message: str) -> None:
         if self.is_first_warning(kind):
             warnings.warn(f"{self.name}: {message}", stacklevel=2)
+
+    def leave_out(
+        self, run: Run, step: int, key: str, seconds: float, reason: str | None = None
+    ) -> None:
+        """Say once that a point is beyond the budget, and what it would cost."""
+        if self.is_first_warning("left out"):
+            run.notify(
+                f"{self.prefix}{key} is left out at step {step}, and wherever this recurs: "
+                f"{reason or 'the budget is too small for it'}. A point would take about "
+                f"{float(f'{seconds:.2g}'):,g} seconds. Pass {self.costlier} to spend more."
+            )
+
+    def can_try(self, context: MeasureContext, subset: Subset, passes: float) -> bool:
+        """Whether to start on all of the user's data, where one pass may outlast the budget."""
+        if self.every_n_steps or not subset.budget.is_hopeless:
+            return True
+        seconds = passes * subset.budget.run / subset.budget.passes
+        reason = f"{subset.examples:,} examples are too many for the budget, so lower examples="
+        self.leave_out(context.run, context.step, self.keys[0], seconds, reason)
+        return False
 
     # Checkpoints
 

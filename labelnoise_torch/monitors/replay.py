@@ -37,8 +37,8 @@ from ..support.graph import backward
 from ..support.intrusions import has_refused_autocast, without_barriers
 from ..support.memory import usable_bytes
 from ..support.randomness import borrowed_global_state, generator_for, global_rewinder, normal
+from .held import private_copy, with_own_objects
 from .run import Run
-from .sample import private_copy, with_own_objects
 
 # A measurement holds the gathered weights, a working copy, and at least this many vectors.
 _COPIES, _VECTORS = 2, 8

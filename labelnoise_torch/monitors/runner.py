@@ -4,13 +4,14 @@ An integration calls, for each batch and each optimizer step:
 
     between_batches, before_batch, before_step, count_examples, after_batch, after_step
 
-A point that falls due while its sample is still filling, as the first always does, waits with a
-snapshot of the run. It is measured once the sample is complete, and logged at its own step.
+A point that falls due before there are enough batches, as the first always does, waits with a
+snapshot of the run. It is measured later, and logged at its own step.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,18 +21,20 @@ from torch import Tensor, nn
 from ..objective import Modes, PeerFailedError, batch_size, refuse_unmeasurable
 from ..support.failures import Attempt
 from ..support.memory import is_out_of_memory, usable_bytes
-from .budget import Schedule
 from .dashboard import write_layout
 from .monitor import MeasureContext, Monitor
 from .monitored_loss import MonitoredLoss
+from .pool import Pool
 from .replay import RealStep, TrainingSnapshot, check_replay, require_room_to_gather
 from .run import Run
+from .schedule import Reason, Schedule
 
 # Points that wait hold copies of the weights, in up to this share of the usable memory.
 _WAITING_MEMORY = 0.125
 # The replay is checked on the first step that has a finite loss, if one of so many has.
 _STEPS_TO_CHECK = 20
 _ASK_FOR_DATA = "Pass data= to the monitor: a DataLoader, a list of batches or one batch."
+_EARLY_POINT = "A point is measured on the batches so far, which may not be all the data."
 
 Metrics = dict[str, float]
 
@@ -59,13 +62,12 @@ class MonitorRunner:
         if run.is_checkable:
             for noisy in run.noisy_runs():
                 noisy.agree_on_seed()  # here, as a replay of the first step could not
-        by_key: dict[Hashable, MonitoredLoss] = {}
-        self._loss_of: dict[Monitor, MonitoredLoss] = {}
+        groups: dict[Hashable, list[Monitor]] = {}
         for monitor in monitors:
-            if monitor.sample_key not in by_key:
-                by_key[monitor.sample_key] = MonitoredLoss(run, monitor)
-            self._loss_of[monitor] = by_key[monitor.sample_key]
+            groups.setdefault(monitor.sample_key(run), []).append(monitor)
             monitor.begin(run)
+        by_key = {key: MonitoredLoss(run, group) for key, group in groups.items()}
+        self._loss_of = {monitor: by_key[monitor.sample_key(run)] for monitor in monitors}
         self._losses = list(by_key.values())
         self._schedule = Schedule(run, [monitor.account for monitor in monitors])
         self._followers = [monitor for monitor in monitors if monitor.follows_steps]
@@ -78,9 +80,9 @@ class MonitorRunner:
         self._start: _Point | None = None  # the first point, until the ranks have agreed on it
         self._waiting: list[_Point] = []
         self._real: RealStep | None = None  # the step that the replay is compared with
+        self._unchecked: RealStep | None = None  # the same, once all ranks have one
         self._steps_to_check = _STEPS_TO_CHECK if any(e.is_replayed for e in self._losses) else 0
         self._sampling_errors: dict[MonitoredLoss, Exception] = {}  # not yet known to other ranks
-        self._budget_failed: set[MonitoredLoss] = set()  # not to be tried at every step
 
     def latest(self) -> Metrics:
         """The metrics of each monitor's last point."""
@@ -146,11 +148,11 @@ class MonitorRunner:
         self.begin()
         for loss in self._losses:
             loss.attributes.before_batch(index)
-        filling = self._filling()
-        if not filling and not self._steps_to_check:
+        takers = [loss for loss in self._losses if loss.wants_next()]
+        if not takers and not self._steps_to_check:
             return
         with self._schedule.charging():
-            for loss in filling:
+            for loss in takers:
                 self._offer(loss, batch, index)
             has_real_step = self._real is not None and self._real.loss is not None
             if self._steps_to_check and not has_real_step and not _is_lazy(self.run.model):
@@ -163,14 +165,14 @@ class MonitorRunner:
                     self._real = RealStep(self.run, self._training, batch, index)
 
     def _offer(self, loss: MonitoredLoss, batch: Any, index: int) -> None:
-        """Give the batch to a sample that is still filling."""
+        """Once a sample is complete, a batch that cannot be copied only warns."""
         with self._measuring(self._users_of(loss)) as errors:
             try:
-                loss.offer(batch, index)
+                loss.add(batch, index)
             except Exception as error:
                 error.add_note(_ASK_FOR_DATA)
                 raise
-        if errors:
+        if errors and loss.is_collecting:
             self._sampling_errors[loss] = errors[0]
 
     def before_step(self) -> None:
@@ -198,33 +200,50 @@ class MonitorRunner:
         """Measure what is due. Returns the metrics of this step."""
         previous, self.seen_step = self.seen_step, self.run.step
         if self.seen_step != previous:
+            self._schedule.count_steps(self.seen_step - previous)
             examples, self._examples = self._examples, 0
             for monitor in self._followers:
                 with self._measuring([monitor]):
                     monitor.after_step(self.run, examples)
         elif not ends_epoch:
             return {}  # gradients are being accumulated
-        if self._start or self._steps_to_check or self._filling():
+        is_collecting = any(loss.is_collecting for loss in self._losses)
+        if self._start or self._steps_to_check or is_collecting:
             with self._schedule.charging(), self._measuring(self.monitors):
                 self._share_progress(ends_epoch)
-                for loss in self._filling():
-                    self._find_budget(loss)
-                self._catch_up([m for m in self.monitors if not self._loss_of[m].is_filling])
+        if self._waiting:
+            with self._schedule.charging(), self._measuring(self.monitors):
+                self._catch_up([each for each in self.monitors if not self._is_early(each)])
         due = [monitor for monitor in self.monitors if self._is_due(monitor, previous)]
-        return self.measure(due, may_wait=self.run.can_wait) if due else {}
+        return self.measure(due, "due") if due else {}
 
-    def restart_samples(self) -> None:
-        """The training data has changed. The points that wait belong to the old."""
+    def restart_samples(self, has_same_data: bool) -> None:
+        """The loader has been replaced. The points that wait belong to the old one.
+
+        A large sample of the same data sets stays, as it watches for changes by itself.
+        """
+        stale = [loss for loss in self._losses if not (has_same_data and loss.is_large)]
         with self._schedule.charging():
-            self._catch_up(self.monitors)
-            for loss in self._losses:
+            self._catch_up(self._users_of(*stale))
+            for loss in stale:
                 loss.restart_sample()
 
-    def _filling(self) -> list[MonitoredLoss]:
-        return [loss for loss in self._losses if loss.is_filling]
+    def _is_early(self, monitor: Monitor) -> bool:
+        """Whether its first point is better measured later."""
+        loss, is_automatic = self._loss_of[monitor], monitor.every_n_steps is None
+        return loss.is_filling or loss.is_settling or (is_automatic and self._schedule.is_early)
+
+    def _must_wait(self, monitor: Monitor) -> bool:
+        """Likewise for a later point. One at the user's interval is measured on what the run has
+        seen, unless that would fix a poor sample, or leave out data that it has seen before."""
+        loss = self._loss_of[monitor]
+        is_restarted = loss.sample is not None and loss.sample.is_restarted
+        if monitor.every_n_steps and not (monitor.keeps_its_examples or is_restarted):
+            return loss.is_filling
+        return self._is_early(monitor)
 
     def _share_progress(self, ends_epoch: bool) -> None:
-        """Tell all ranks what each has seen, and check the replay once all have a real step."""
+        """Tell all ranks what each has seen, and whether all have a real step."""
         real, self._real = self._real, None
         own = (
             [loss in self._sampling_errors for loss in self._losses],
@@ -238,17 +257,21 @@ class MonitorRunner:
             if any(of_rank[place] for of_rank in failed):
                 elsewhere = PeerFailedError("sampling failed on another rank")
                 loss.failure = self._sampling_errors.pop(loss, elsewhere)
-            elif loss.sample is not None and loss.takes_batches:
-                loss.sample.after_step(ends_epoch)
+            elif loss.sample is not None and loss.is_collecting and not loss.sample.is_complete:
+                loss.sample.share_progress(ends_epoch)
         if self._start is not None and all(have_start):
             self._waiting.append(self._start)
             self._last_point |= dict.fromkeys(self._start.notes, self._start.snapshot.step)
         self._start, self._steps_to_check = None, max(self._steps_to_check - 1, 0)
         if real is not None and all(have_real):
             self._steps_to_check = 0
-            self._check_replay(real)
+            self._unchecked = real
 
-    def _check_replay(self, real: RealStep) -> None:
+    def _check_replay(self) -> None:
+        """Before the first point, so that a run too short for any does not pay for it."""
+        real, self._unchecked = self._unchecked, None
+        if real is None:
+            return
         losses = [loss for loss in self._losses if loss.is_replayed and loss.failure is None]
         monitors = self._users_of(*losses)
         with self._measuring(monitors, real.snapshot.step) as errors, self.run.ranks.together():
@@ -256,42 +279,27 @@ class MonitorRunner:
         for loss in losses:
             loss.failure = errors[0] if errors else None
 
-    def _find_budget(self, loss: MonitoredLoss) -> None:
-        """Early, so that the sample stops filling at the size that the run can afford."""
-        if loss.budget is not None or loss in self._budget_failed:
-            return
-        # After such an error, the measurement tries again, and names the cause if it recurs.
-        expected = PeerFailedError, MemoryError, ValueError, FloatingPointError
-        with self._measuring(self._users_of(loss)) as errors, Attempt(*expected) as attempt:
-            snapshot = TrainingSnapshot(self.run, self._training, is_kept=False)
-            with self.run.ranks.together(), snapshot.restored(loss.is_replayed):
-                loss.find_budget(snapshot)
-        if errors or attempt.error:
-            self._budget_failed.add(loss)
-
     def _is_due(self, monitor: Monitor, previous_step: int) -> bool:
         loss, step, interval = self._loss_of[monitor], self.run.step, monitor.every_n_steps
-        if interval is None and loss.is_filling:
+        if interval is None and self._is_early(monitor):
             # Its cost is not known yet. In a long wait, it gets its fewest points.
-            if not (loss.is_spread and self.run.can_wait):
+            if not self.run.can_wait:
                 return False
             interval = self._schedule.longest_interval(monitor.account)
         if interval is not None:
             return interval > 0 and step // interval > previous_step // interval
         if self._last_point[monitor] == step or loss.failure is not None:
             return False
-        return self._schedule.has_earned_a_point(monitor.account)
+        return self._schedule.is_due(monitor.account)
 
     # Measuring
 
-    def measure(
-        self, monitors: Sequence[Monitor], may_wait: bool = False, again: bool = False
-    ) -> Metrics:
-        """Take a point at this step. Unless it ``may_wait``, on as much of the sample as there is.
+    def measure(self, monitors: Sequence[Monitor], reason: Reason, again: bool = False) -> Metrics:
+        """Take a point at this step. Only one that is due may wait for more batches.
 
         ``again`` is for weights that may have changed without a step.
         """
-        step = self.run.step
+        step, may_wait = self.run.step, reason == "due" and self.run.can_wait
         monitors = [monitor for monitor in monitors if not self._loss_of[monitor].is_empty]
         with self._schedule.charging():
             new = [monitor for monitor in monitors if again or self._last_point[monitor] != step]
@@ -299,13 +307,13 @@ class MonitorRunner:
                 for monitor in new:
                     self._start.notes.pop(monitor, None)
             self._last_point |= dict.fromkeys(new, step)
-            later = [monitor for monitor in new if may_wait and self._loss_of[monitor].is_filling]
+            later = [monitor for monitor in new if may_wait and self._must_wait(monitor)]
             if later and self._has_room_to_wait():
                 with self._measuring(later):
                     self._waiting.append(self._point(later, is_kept=True))
                 monitors = [monitor for monitor in monitors if monitor not in later]
             self._catch_up(monitors)
-            self._measure_now([monitor for monitor in new if monitor in monitors])
+            self._measure_now([monitor for monitor in new if monitor in monitors], reason)
         return {key: value for monitor in monitors for key, value in monitor.latest.items()}
 
     def preview(self, ends_epoch: bool) -> None:
@@ -322,7 +330,7 @@ class MonitorRunner:
                     monitors.append(monitor)
         if monitors:
             with self._schedule.charging():
-                self._measure_now(monitors, is_preview=True)
+                self._measure_now(monitors, "asked", is_preview=True)
 
     def _has_room_to_wait(self) -> bool:
         held = sum(point.snapshot.bytes for point in self._waiting)
@@ -335,11 +343,13 @@ class MonitorRunner:
                 notes[monitor] = monitor.note(self.run)
         return _Point(TrainingSnapshot(self.run, self._training, is_kept), notes)
 
-    def _measure_now(self, monitors: Sequence[Monitor], is_preview: bool = False) -> None:
+    def _measure_now(
+        self, monitors: Sequence[Monitor], reason: Reason, is_preview: bool = False
+    ) -> None:
         if not monitors:
             return
         with self._measuring(monitors) as errors:
-            self._measure_point(self._point(monitors, is_kept=False), monitors, is_preview)
+            self._measure_point(self._point(monitors, is_kept=False), monitors, reason, is_preview)
         if errors:
             for monitor in monitors:
                 monitor.latest = {}
@@ -348,31 +358,39 @@ class MonitorRunner:
         """Measure the points that wait for these monitors."""
         for point in self._waiting:
             if due := [monitor for monitor in point.notes if monitor in monitors]:
-                self._measure_point(point, due)
+                self._measure_point(point, due, "due")
         self._waiting = [point for point in self._waiting if point.notes]
 
     def _measure_point(
-        self, point: _Point, monitors: Sequence[Monitor], is_preview: bool = False
+        self, point: _Point, monitors: Sequence[Monitor], reason: Reason, is_preview: bool = False
     ) -> None:
         """These monitors are then done with the point, also where they have failed."""
         snapshot = point.snapshot
         notes = {each: point.notes.pop(each) for each in monitors if each in point.notes}
+        affordable = [each for each in notes if self._can_afford(each, reason, snapshot.step)]
         found: dict[Monitor, Metrics] = {}
         images: dict[str, np.ndarray] = {}
+        if affordable:
+            self._check_replay()
         for loss in self._losses:
-            group = [monitor for monitor in notes if self._loss_of[monitor] is loss]
+            group = [monitor for monitor in affordable if self._loss_of[monitor] is loss]
             if not group:
                 continue
             with (
-                self._schedule.point([monitor.account for monitor in group]),
+                self._schedule.point([monitor.account for monitor in group], reason),
                 self._measuring(group, snapshot.step),
-                self._context(loss, snapshot, is_preview) as shared,
+                self._pool(loss, snapshot, is_preview) as pool,
             ):
                 for monitor in group:
-                    found[monitor] = self._measure_with(monitor, shared, notes[monitor], images)
+                    grant = partial(self._schedule.grant, monitor.account, reason)
+                    context = MeasureContext(self.run, snapshot.step, pool, grant, notes[monitor])
+                    found[monitor] = self._measure_with(monitor, context, images)
         metrics: Metrics = {}
         for monitor in monitors:
             own = found.get(monitor, {})
+            if not is_preview:
+                monitor.account.points += monitor.keys[0] in own
+                monitor.account.last_step = snapshot.step
             if snapshot.slow_time is not None:
                 own["noise/slow_time"] = snapshot.slow_time
             own = {monitor.prefix + key: value for key, value in own.items()}
@@ -385,31 +403,36 @@ class MonitorRunner:
             with self._reporting(monitors, f"a logger failed on the point of step {snapshot.step}"):
                 self._write(metrics, images, snapshot.logged_step)
 
+    def _can_afford(self, monitor: Monitor, reason: Reason, step: int) -> bool:
+        seconds = self._schedule.shortfall(monitor.account, reason)
+        if seconds is not None:
+            monitor.leave_out(self.run, step, monitor.keys[0], seconds)
+        return seconds is None
+
     @contextmanager
-    def _context(
+    def _pool(
         self, loss: MonitoredLoss, snapshot: TrainingSnapshot, is_preview: bool
-    ) -> Iterator[MeasureContext]:
+    ) -> Iterator[Pool]:
         """Inside, the run is as it was at the snapshot."""
         if loss.failure is not None:
             raise loss.failure.with_traceback(None)
         with snapshot.restored(loss.is_replayed):
             with self.run.ranks.together():
-                context = loss.context(snapshot)
-            if not is_preview and not context.has_all_data:
-                self.run.notify(_sample_notice(loss, context.examples))
+                pool = loss.pool(snapshot, is_preview)
+            if loss.is_filling and not (is_preview or pool.has_all_data):
+                self.run.notify(_EARLY_POINT)
             if notice := _left_out_notice(self.run.model, snapshot.weights):
                 self.run.notify(notice)
-            yield context
+            yield pool
 
     def _measure_with(
-        self, monitor: Monitor, shared: MeasureContext, note: Any, images: dict[str, np.ndarray]
+        self, monitor: Monitor, context: MeasureContext, images: dict[str, np.ndarray]
     ) -> Metrics:
         """One monitor's metrics, or none if it fails. Its pictures are added to ``images``."""
-        with self._schedule.charging(monitor.account), self._measuring([monitor], shared.step):
+        with self._schedule.charging(monitor.account), self._measuring([monitor], context.step):
             with self.run.ranks.together():
-                objective = shared.objective.under(monitor.noise_in(self.run))
-                context = replace(shared, objective=objective, note=note, images={})
-                metrics = monitor.measure(context)
+                pool = context.pool.under(monitor.noise_in(self.run))
+                metrics = monitor.measure(replace(context, pool=pool))
             images |= {monitor.prefix + key: image for key, image in context.images.items()}
             return metrics
         return {}
@@ -427,13 +450,6 @@ class MonitorRunner:
             run.write(metrics, logged_step)
         for board, _ in run.boards():
             board.flush()
-
-
-def _sample_notice(loss: MonitoredLoss, examples: int) -> str:
-    if loss.takes_batches:
-        return "A point is measured on the batches so far, as the monitors' sample may still grow."
-    which = "a sample of" if loss.is_spread else "the first"
-    return f"Monitoring {which} {examples} examples. See examples= and data=."
 
 
 def _left_out_notice(model: nn.Module, weights: list[Tensor]) -> str | None:

@@ -1,51 +1,39 @@
-"""Which examples the monitors measure on. They are fixed, so that the points of a curve compare.
+"""The training data, as far as it can be held. Real batches are copied as they pass, and the user's
+loader is never read.
 
-- ``TrainingSample`` copies real batches as they pass, and never reads the user's loader. It tells
-  examples by their fingerprints, so that a small training set is held exactly once.
-- ``GivenData`` reads the ``data=`` that a user passes in its place.
+At first every batch is kept. That ends in one of two ways:
 
-Both give a list of ``SampleBatch``.
+- The data proves to be *whole*: an epoch has ended, or the examples come round, as their
+  fingerprints show. Each is then held once.
+- There is no more room. From then on, what is held is an even sample of all that has passed.
+
+A large set that was whole is still watched. If other examples turn up, as under augmentation, it
+goes the second way after all.
 """
 
-import copy
-import hashlib
 import math
-from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, is_dataclass, replace
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from ..objective import BatchIndex, as_batches, batch_size, is_one_share, known_length
-from ..support.failures import users_code
-from ..support.nested import kind_of, leaves, mapped, tensors_in
-from ..support.randomness import borrowed_global_state, rewound_generators
+from ..objective import BatchIndex, batch_size
+from ..support.randomness import generator_for, mix
+from .held import FEW_EXAMPLES, HeldBatch, Reservoir, examples_that_fit, fingerprints, private_copy
 from .run import Run
 
-# A training set that fits in the sample is waited for until this many times the sample has passed.
-_PATIENCE = 3
-# Spreading the sample over an epoch holds the first points back, too long in a shorter run.
-_EPOCHS_TO_SPREAD = 2
-# A stream of unknown length that has gone on for this many examples is taken to be endless.
-_LONGEST_STREAM = 10_000
-
-
-@dataclass(frozen=True)
-class SampleBatch:
-    """A batch as the step receives it."""
-
-    batch: Any
-    index: BatchIndex
-    attributes: dict[Any, Any]  # that hooks have set for this batch: see ``BatchAttributes``
-    rows: list[int] | None = None  # those that belong to the sample, unless all do
-
-    @property
-    def item(self) -> tuple[Any, BatchIndex, dict[Any, Any]]:
-        """What the objective has for a batch."""
-        return self.batch, self.index, self.attributes
+# A small training set is waited for until this many times its room has passed.
+_PATIENCE, _MOST_FOR_PATIENCE = 3, 4096
+# Points wait for the end of the first epoch in a run of so many.
+_EPOCHS_TO_WAIT = 2
+# Otherwise they wait for so many batches, and no longer than this share of the run.
+_BATCHES_TO_WAIT, _SHARE_TO_WAIT = 256, 0.25
+# A large set has come round if it began with this share of distinct examples. Dropping the last
+# batch of an epoch leaves a few for the next, which would keep a strict proof waiting.
+_DISTINCT = 0.99
+_WATCH_EVERY = 64  # batches
 
 
 @dataclass(frozen=True)
@@ -55,45 +43,72 @@ class _Seen:
     rank: int
     place: int  # among the batches of that rank
     fingerprints: Sequence[Hashable]
-    has_sorted_labels: bool
+    room: int  # for examples of this size
 
 
 class TrainingSample:
-    """Fills until it has ``size`` examples, over all ranks, or all that there are.
+    """Holds up to ``size`` examples over all ranks.
 
-    Every rank learns the fingerprints of all, so they come to the same decisions. From a loader
-    that does not shuffle, the batches are spread evenly over the first epoch: if the run is long
-    enough to wait for that, or if the data proves to be sorted.
+    Every rank learns the fingerprints of all, so they come to the same decisions. With
+    ``is_exact`` it is all the data or of no use, and so never gives up room or starts to draw.
+    ``is_restarted`` says that the run has trained on data before.
     """
 
-    def __init__(self, size: int, run: Run) -> None:
-        self.size, self.is_complete = size, False
-        self._ranks, self._loader, length = run.ranks, run.loader_info(), run.length()
-        epochs = (length.steps or 0) * length.batches_in_step / (self._loader.batches or math.inf)
-        self._is_long_run, self._is_sorted = epochs >= _EPOCHS_TO_SPREAD, True
-        self._kept: list[SampleBatch] = []  # on this rank
-        self._kept_examples = self._passed_batches = 0
+    def __init__(self, size: int, run: Run, is_exact: bool, is_restarted: bool) -> None:
+        self.size = size
+        self.is_complete = self._is_whole = self.is_large = False  # the same on all ranks
+        self._ranks, self._loader, self._is_exact = run.ranks, run.loader_info(), is_exact
+        self.is_restarted, self._length, self._first_step = is_restarted, run.length(), run.step
+        self._kept: list[HeldBatch] = []  # on this rank
+        self._run, self._passed = run, 0  # the batches that this rank has seen
+        self._generator = generator_for(torch.device("cpu"), "keys", run.ranks.index)
         self._unshared: list[_Seen] = []
         self._seen: list[_Seen] = []  # on all ranks, in order
         self._counts: Counter[Hashable] = Counter()  # how often each fingerprint was seen
-        # The length of ``_seen`` when an example was last new, and the counts at that time.
-        self._last_new, self._counts_at_last_new = 0, self._counts.copy()
+        self._total = 0
+        # The length of ``_seen`` when an example was last new, and how often each has come since.
+        self._last_new, self._since_last_new = 0, Counter[Hashable]()
+        # When a batch was last mostly new: the length of ``_seen``, the total, the distinct.
+        self._round = 0, 0, 0
+        self._next_proof = FEW_EXAMPLES  # the total at which to look for one
         self._epoch_start = 0  # in ``_seen``
         self._whole_epoch: list[_Seen] = []  # one that has proved to hold all the data
+        self._whole: list[HeldBatch] | None = None  # this rank's share, once it is complete
+        self._reservoir: Reservoir[HeldBatch] | None = None
+        self._place: int | None = None  # in it, of the batch that is passing
+
+    # What there is
 
     @property
     def is_empty(self) -> bool:
-        return not self._seen
+        return not (self._seen or self.is_complete)
+
+    def has_enough(self, examples: int) -> bool:
+        """Whether so many have passed, or all that there are."""
+        is_near = 0 < (self._loader.examples or 0) <= examples <= _MOST_FOR_PATIENCE
+        return self.is_complete or self._total >= examples * (_PATIENCE if is_near else 1)
 
     @property
-    def is_spread(self) -> bool:
-        """Whether it takes batches from all over the first epoch, and not only the first ones."""
-        is_worth_waiting = self._is_long_run or self._is_sorted
-        return self._loader.is_ordered and self._has_too_much_data and is_worth_waiting
+    def is_settling(self) -> bool:
+        """Whether a far more even sample is soon to be had, as the data has yet to come round."""
+        loader, length = self._loader, self._length
+        if self._is_whole:
+            return False
+        steps = (length.steps or math.inf) - self._first_step
+        taken = self._run.step - self._first_step
+        epoch = (loader.batches or math.inf) / length.batches_in_step
+        is_worth_it = loader.is_ordered or self.is_restarted or not self._has_too_much_data
+        epochs = 1 if self.is_restarted else _EPOCHS_TO_WAIT
+        if is_worth_it and loader.batches and epochs * epoch <= steps:
+            return taken < epoch
+        longest = min(_BATCHES_TO_WAIT / length.batches_in_step, _SHARE_TO_WAIT * steps)
+        return not self.is_complete and taken < longest
 
     @property
     def has_all_data(self) -> bool:
         """Whether these are all the examples that training has."""
+        if self._reservoir is not None:
+            return False
         if self._whole_epoch:
             return sum(len(seen.fingerprints) for seen in self._whole_epoch) <= self.size
         fewest, most = self._rounds()
@@ -101,26 +116,93 @@ class TrainingSample:
         is_proved = has_come_round and not self._loader.draws_with_replacement
         return (self._has_seen_all or is_proved) and len(self._counts) <= self.size
 
+    @property
+    def share(self) -> float:
+        """Of the data, that which is held, or 0 if there may be no end to it.
+
+        While only a few examples have passed, they count as all that there are.
+        """
+        if self._reservoir is not None:
+            return 0.0
+        if self._total <= FEW_EXAMPLES or len(self._counts) <= FEW_EXAMPLES:
+            return 1.0
+        if self.is_complete and self._whole_epoch:
+            held = sum(len(seen.fingerprints) for seen in self._whole_epoch)
+            return held / max(self._loader.examples or 0, len(self._counts), held)
+        if self.is_complete:
+            return float(self.has_all_data)
+        is_first_epoch = self._loader.examples and self._total == len(self._counts)
+        return min(self._total / (self._loader.examples or 1), 1) if is_first_epoch else 0.0
+
+    def batches(self) -> list[HeldBatch]:
+        """This rank's share."""
+        if self._reservoir is not None:
+            return list(self._reservoir.items)
+        return self._without_repeats() if self._whole is None else self._whole
+
+    def _without_repeats(self) -> list[HeldBatch]:
+        """What has passed, but for later epochs."""
+        is_once_each = self._has_seen_all and not self._whole_epoch
+        room = min(self.size, self._loader.examples or 0) if is_once_each else self.size
+        # Where no epochs are known, the examples coming round evenly shows where the first ended.
+        fewest, most = self._rounds()
+        end = self._last_new if is_once_each or most - fewest <= 1 else None
+        batches, taken = [], set[Hashable]()
+        for seen in self._whole_epoch or self._seen[:end]:
+            rows = list(range(min(len(seen.fingerprints), room)))
+            if is_once_each:
+                firsts = {mark: row for row, mark in reversed([*enumerate(seen.fingerprints)])}
+                rows = sorted(row for mark, row in firsts.items() if mark not in taken)[:room]
+                taken.update(firsts)
+            room -= len(rows)
+            if rows and seen.rank == self._ranks.index:
+                is_all = len(rows) == len(seen.fingerprints)
+                batches.append(replace(self._kept[seen.place], rows=None if is_all else rows))
+        return batches
+
+    # Following the run
+
     def wants_next(self) -> bool:
-        """Whether to keep the batch that is passing. It has to be asked once for each."""
-        self._passed_batches += 1
-        filled = self._kept_examples * self._ranks.size / self.size
-        is_ahead = filled * (self._loader.batches or 0) >= self._passed_batches
-        return not (is_ahead and self.is_spread and self._epoch_start == 0)
+        """Whether to ``add`` the batch that is passing. It has to be asked once for each."""
+        self._passed += 1
+        if self._reservoir is not None:
+            self._place = self._reservoir.place_of_next()
+            return self._place is not None
+        is_watched = self.is_large and not self._is_exact
+        return not self.is_complete or (is_watched and self._passed % _WATCH_EVERY == 0)
 
     def add(self, batch: Any, index: int, attributes: dict[Any, Any]) -> None:
-        """Keep a batch that a step is about to receive. This waits for no other rank."""
+        """Take a batch that a step is about to receive. This waits for no other rank."""
         own, rank, place = private_copy(batch), self._ranks.index, len(self._kept)
-        size = batch_size(own)
-        if size == 0:
+        if (size := batch_size(own)) == 0:
             return
-        marks: Sequence[Hashable] | None = None if self._has_too_much_data else _fingerprints(own)
-        marks = marks or [(rank, place, row) for row in range(size)]  # each counts as new
-        self._kept.append(SampleBatch(own, BatchIndex(index), attributes))
-        self._unshared.append(_Seen(rank, place, marks, _has_sorted_labels(own)))
-        self._kept_examples += size
+        if self._reservoir is not None:
+            held = HeldBatch(own, BatchIndex(index), attributes, self._keys(None, size))
+            self._reservoir.items[self._place or 0] = held
+            return
+        marks = None if self._has_too_much_data else fingerprints(own)
+        if self.is_complete:
+            if marks and 2 * sum(mark not in self._counts for mark in marks) > size:
+                self._start_drawing(self.batches())
+            return
+        self._kept.append(HeldBatch(own, BatchIndex(index), attributes, self._keys(marks, size)))
+        each_new = [(rank, place, row) for row in range(size)]
+        self._unshared.append(_Seen(rank, place, marks or each_new, examples_that_fit(own)))
 
-    def after_step(self, ends_epoch: bool) -> None:
+    def _keys(self, marks: list[bytes] | None, size: int) -> torch.Tensor:
+        """From the fingerprints, so that another run on the same data draws the same examples."""
+        if marks is None:
+            return torch.rand(size, generator=self._generator, dtype=torch.float64, device="cpu")
+        keys = [
+            # Equal examples must not be drawn together.
+            mix(mark, self._counts[mark], row) * 2
+            if mark in self._counts or marks.index(mark) < row
+            else int.from_bytes(mark)
+            for row, mark in enumerate(marks)
+        ]
+        return torch.tensor([key / 2**64 for key in keys], dtype=torch.float64, device="cpu")
+
+    def share_progress(self, ends_epoch: bool) -> None:
         """Share the new fingerprints, and see if the sample is complete. All ranks call this."""
         new, self._unshared = self._unshared, []
         for of_one_rank in self._ranks.gather(new):
@@ -130,41 +212,37 @@ class TrainingSample:
             self._end_epoch()
         # In the middle of a later epoch, other padding may have made an old example look new.
         has_seen_all = self._has_seen_all and (ends_epoch or self._epoch_start == 0)
-        self.is_complete = bool(self._whole_epoch) or has_seen_all or self._is_full
+        is_whole = bool(self._whole_epoch) or has_seen_all or self._has_come_round()
+        if not (is_whole or self.has_enough(self.size)):
+            return
+        self.is_complete, self.is_large = True, len(self._counts) > FEW_EXAMPLES
+        self._is_whole = is_whole and len(self._counts) <= self.size
+        if self._is_exact or self._is_whole:
+            self._whole, self._kept = self._without_repeats(), []
+        else:
+            self._start_drawing(self._kept)
 
-    def shrink(self, size: int) -> None:
-        self.size = min(self.size, size)
-        self.is_complete |= self._is_full
+    def _start_drawing(self, batches: list[HeldBatch]) -> None:
+        self._reservoir = Reservoir(list(batches), self._passed, mix(self._ranks.index))
+        self._kept, self._seen, self._whole_epoch, self._whole = [], [], [], None
+        self._counts, self._since_last_new = Counter(), Counter()
 
-    def batches(self) -> list[SampleBatch]:
-        """This rank's share of what has passed, without the repeats of later epochs."""
-        is_once_each = self._has_seen_all and not self._whole_epoch
-        room = min(self.size, self._loader.examples or 0) if is_once_each else self.size
-        # Where no epochs are known, the examples coming round evenly shows where the first ended.
-        fewest, most = self._rounds()
-        end = self._last_new if is_once_each or most - fewest <= 1 else None
-        batches, taken = [], set[Hashable]()
-        for seen in self._whole_epoch or self._seen[:end]:
-            rows: list[int] = []
-            for row, mark in enumerate(seen.fingerprints):
-                if len(rows) < room and not (is_once_each and mark in taken):
-                    rows.append(row)
-                    taken.add(mark)
-            room -= len(rows)
-            if rows and seen.rank == self._ranks.index:
-                is_all = len(rows) == len(seen.fingerprints)
-                batches.append(replace(self._kept[seen.place], rows=None if is_all else rows))
-        return batches
+    # Has the data come round?
 
     def _count(self, seen: _Seen) -> None:
         if self.is_empty:
             self._check_batch_size(len(seen.fingerprints))
-        self._is_sorted &= seen.has_sorted_labels
-        distinct = len(self._counts)
+            self.size = self.size if self._is_exact else min(self.size, seen.room)
+        before = len(self._counts)
         self._seen.append(seen)
         self._counts.update(seen.fingerprints)
-        if len(self._counts) > distinct:
-            self._last_new, self._counts_at_last_new = len(self._seen), self._counts.copy()
+        self._total += len(seen.fingerprints)
+        if new := len(self._counts) - before:
+            self._last_new, self._since_last_new = len(self._seen), Counter()
+        else:
+            self._since_last_new.update(seen.fingerprints)
+        if 2 * new > len(seen.fingerprints):
+            self._round = len(self._seen), self._total, len(self._counts)
 
     def _check_batch_size(self, rows: int) -> None:
         """The loader's count of examples is of no use if they are not the rows of a batch."""
@@ -185,16 +263,22 @@ class TrainingSample:
             self._whole_epoch, self._seen, self._last_new = [], epoch, len(epoch)
         self._epoch_start = len(self._seen)
 
+    def _has_come_round(self) -> bool:
+        """Whether the fingerprints show that, where no epoch has."""
+        batches, total, distinct = self._round
+        is_large = distinct > FEW_EXAMPLES and not self._is_exact
+        if is_large and self._total - total >= FEW_EXAMPLES and distinct >= _DISTINCT * total:
+            self._whole_epoch = self._seen[:batches]
+            return True
+        if self._total < self._next_proof:
+            return False
+        self._next_proof += max(len(self._counts), FEW_EXAMPLES)  # a proof reads every count
+        return self.has_all_data
+
     @property
     def _has_too_much_data(self) -> bool:
         """Whether the training set is known to be larger than the sample."""
         return (self._loader.examples or 0) > self.size
-
-    @property
-    def _is_full(self) -> bool:
-        """Whether enough examples have passed, repeats included."""
-        could_hold_all = self._loader.examples and not self._has_too_much_data
-        return self._counts.total() >= self.size * (_PATIENCE if could_hold_all else 1)
 
     @property
     def _has_seen_all(self) -> bool:
@@ -202,134 +286,6 @@ class TrainingSample:
 
     def _rounds(self) -> tuple[float, float]:
         """How often the rarest and the commonest example have come round."""
-        ratios = [self._counts[mark] / count for mark, count in self._counts_at_last_new.items()]
+        since = self._since_last_new
+        ratios = [count / (count - since[mark]) for mark, count in self._counts.items()]
         return min(ratios, default=0), max(ratios, default=0)
-
-
-# From a batch as a loader yields it, and its index, to the batch as the step receives it.
-Transfer = Callable[[Any, int], SampleBatch]
-
-
-class GivenData:
-    """The first ``examples`` of the data, or else all of it: in memory if that is no more than
-    ``usual`` examples, and streamed otherwise. Of an endless stream, ``usual`` are taken."""
-
-    def __init__(self, batches: Iterable[Any], examples: int | None, usual: int) -> None:
-        self.held: list[Any] = []
-        self.has_all_data, self._room = True, examples or usual
-        self.length = seen = 0  # in batches, and in examples
-        known = known_length(batches)
-        with rewound_generators(batches):
-            for batch in batches:
-                if seen < self._room:
-                    self.held.append(private_copy(batch))
-                elif examples or seen > _LONGEST_STREAM:
-                    self.has_all_data = False
-                    break
-                elif known is not None:
-                    self.length = known
-                    break
-                seen += batch_size(batch)
-                self.length += 1
-        self._source, self._is_cut = batches, bool(examples) or not self.has_all_data
-
-    def batches(self, transfer: Transfer) -> list[SampleBatch]:
-        """Those that are held."""
-        batches, room = [], self._room
-        for index, held in enumerate(self.held):
-            batch = transfer(held, index)
-            size = batch_size(batch.batch)
-            if self._is_cut and 0 < room < size:
-                batch = replace(batch, rows=list(range(room)))
-            batches.append(batch)
-            room -= size
-        return batches
-
-    def stream(self, transfer: Transfer) -> Iterable[Any] | None:
-        """The items of all batches, read anew at each pass, if there are more than are held."""
-        is_streamed = self.has_all_data and self.length > len(self.held)
-        return _Stream(self._source, transfer) if is_streamed else None
-
-
-class _Stream:
-    def __init__(self, batches: Iterable[Any], transfer: Transfer) -> None:
-        self._batches, self._transfer = batches, transfer
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self._transfer(batch, index).item for index, batch in enumerate(self._batches))
-
-
-def checked_data(data: Any, examples: int | None) -> Any:
-    """Raises for what cannot be measured. An iterator is read here, as it can be only once."""
-    if isinstance(data, Iterator) and examples is not None:
-        with borrowed_global_state(torch.device("cpu")):
-            data = deque(GivenData(data, examples, examples).held)  # a list could be one batch
-    if data is not None:
-        as_batches(data, has_criterion=False, is_share=is_one_share(data))
-    return data
-
-
-def private_copy(batch: Any) -> Any:
-    """A copy that nothing in the run can change, with its tensors off the accelerator."""
-
-    def own(tensor: Tensor) -> Tensor:
-        is_input = tensor.is_leaf and tensor.requires_grad
-        return tensor.detach().to("cpu", copy=True).requires_grad_(is_input)
-
-    return with_own_objects(mapped(batch, Tensor, own))
-
-
-def with_own_objects(batch: Any) -> Any:
-    """The batch with copies of its arrays and custom objects, which a step may change."""
-    with users_code:
-        return mapped(batch, _CUSTOM_OBJECT, copy.deepcopy)
-
-
-def _is_custom_object(value: Any) -> bool:
-    is_walked = isinstance(value, Tensor | Mapping | list | tuple) or is_dataclass(value)
-    return not is_walked and (hasattr(value, "__dict__") or isinstance(value, np.ndarray))
-
-
-def _is_column(value: Any) -> bool:
-    """Whether this is a list of strings or numbers, which may hold one for each example."""
-    return isinstance(value, list | tuple) and all(isinstance(v, str | int | float) for v in value)
-
-
-_CUSTOM_OBJECT, _COLUMN = kind_of(_is_custom_object), kind_of(_is_column)
-
-
-def _has_sorted_labels(batch: Any) -> bool:
-    """Whether the batch has one whole number for each example, and these only rise or only fall."""
-    size = batch_size(batch)
-    for tensor in tensors_in(batch):
-        if tensor.shape == (size,) and not tensor.is_floating_point():
-            labels = tensor.long()
-            is_sorted = (labels.diff() >= 0).all() or (labels.diff() <= 0).all()
-            # Indices or lengths in order say nothing of the examples. Classes repeat.
-            if is_sorted and len(labels.unique()) < size:
-                return True
-    return False
-
-
-def _fingerprints(batch: Any) -> list[bytes] | None:
-    """A hash of each example, or ``None`` if a part of the batch cannot be read."""
-    digests = [hashlib.blake2b(digest_size=8) for _ in range(batch_size(batch))]
-    try:
-        for part in leaves(batch, (Tensor, _COLUMN)):
-            for digest, row in zip(digests, _bytes_by_row(part, len(digests)), strict=True):
-                digest.update(row)
-    except (TypeError, RuntimeError):  # as from a sparse tensor
-        return None
-    return [digest.digest() for digest in digests]
-
-
-def _bytes_by_row(part: Any, rows: int) -> Any:
-    """A part without one row for each example counts for all of them."""
-    if isinstance(part, Tensor):
-        flat = part.detach().reshape(-1).contiguous().view(torch.uint8).numpy()
-        return flat.reshape(rows, -1) if part.shape[:1] == (rows,) and len(flat) else [flat] * rows
-    if isinstance(part, list | tuple) and len(part) == rows:
-        return [repr(item).encode() for item in part]
-    if isinstance(part, list | tuple | str | int | float | None):
-        return [repr(part).encode()] * rows
-    raise TypeError(type(part).__name__)

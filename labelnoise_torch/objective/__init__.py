@@ -12,7 +12,7 @@ without changing it: ``recorder.py``, ``model_state.py``, ``isolation.py`` and `
 """
 
 from .averaging import GROUPS
-from .batch_loss import AveragedLoss, BatchLoss, Cost
+from .batch_loss import AveragedLoss, BatchLoss, Cost, estimating_memory
 from .batches import (
     EMPTY,
     BatchIndex,
@@ -22,7 +22,9 @@ from .batches import (
     joined,
     known_length,
     leading_shape,
+    on_guessed_batches,
     prepared,
+    some_batches,
     take,
 )
 from .checks import Check, CheckCache
@@ -52,7 +54,7 @@ from .modes import ModeFinder, own_noise
 from .objective import Objective, loss_of_a_batch, objective_of, plain_spec_of, spec_of
 from .point_loss import PointLoss, cost_of_first_batch
 from .ranks import PeerFailedError, Ranks
-from .rebatching import batches_at_once, is_same_loss, merged, within_memory
+from .rebatching import batches_at_once, is_same_loss, merged, merged_numbers, within_memory
 from .snapshot import Snapshot
 from .spec import ObjectiveSpec
 from .training_step import (

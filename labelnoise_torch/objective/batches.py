@@ -202,6 +202,17 @@ def known_length(batches: Iterable[Any]) -> int | None:
     return len(batches) if is_sized else None  # type: ignore[arg-type]
 
 
+def some_batches(batches: Iterable[Any], indices: list[int]) -> Iterable[Any] | None:
+    """These of what ``as_batches`` gave, or ``None`` if the others would have to be read too."""
+    if isinstance(batches, Sequence):
+        return [batches[index] for index in indices]
+    if isinstance(batches, _RepeatableLoader) and isinstance(order := batches.batch_sampler, list):
+        some = copy.copy(batches)
+        vars(some).update(batch_sampler=[order[index] for index in indices])
+        return some
+    return None
+
+
 def is_one_share(data: Any) -> bool:
     """Whether this is a loader that gives each of several ranks a part of its data set."""
     if not isinstance(data, DataLoader):

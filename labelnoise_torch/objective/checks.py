@@ -53,6 +53,7 @@ class CheckCache:
     writes_weights: bool = False  # as a layer does that clamps its own
     autograd_gives_nan: bool = False  # for a second derivative
     depends_on_batching: bool = False  # no weights make it the loss of one large batch
+    weighs_by_index: bool = False  # the weights were measured, so they hold for these batches alone
     draws: int = 0  # of the labels, if the derivatives rest on a sample of them
     piece_size: int | None = None  # the examples that last fitted, if whole batches did not
 

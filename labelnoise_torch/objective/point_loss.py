@@ -85,6 +85,11 @@ class PointLoss:
         far_away = partial(self._far_away, batch, index)
         return average(run, far_away, self.noise, self.checks, self.group)
 
+    def if_weighted(self, batch: Any, index: int) -> BatchLoss | None:
+        """As ``evaluate``, for a measurement: ``None`` if the batch has no weight in the mean."""
+        loss = self.evaluate(batch, index)
+        return _usable(loss, must_be_finite=True) if loss.weight else None
+
     def on_examples(self, batch: BatchLoss, examples: Tensor) -> BatchLoss | None:
         """The loss on these rows of a batch, which may repeat; or ``None`` if the batch cannot be
         cut, or the loss rejects the result."""

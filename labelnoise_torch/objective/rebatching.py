@@ -145,9 +145,14 @@ def _have_same_derivatives(spec: ObjectiveSpec, other: ObjectiveSpec, x: Tensor)
     return products.agree(rtol * curvature) and gradients.agree(rtol * slope + from_rounding)
 
 
+def merged_numbers(device: torch.device) -> int:
+    """The activations that a merged batch may have."""
+    return _MERGED.get(device.type, _DEFAULT_MERGED)
+
+
 def batches_at_once(cost: Cost, device: torch.device) -> int:
     """How many batches of this cost may be merged."""
-    return _MERGED.get(device.type, _DEFAULT_MERGED) // cost.numbers
+    return merged_numbers(device) // cost.numbers
 
 
 def merged(spec: ObjectiveSpec, x: Tensor) -> ObjectiveSpec:

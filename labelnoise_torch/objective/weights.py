@@ -169,6 +169,7 @@ def _best_rule(loss: PointLoss, rows: list[list[float]], samples: list[Any]) -> 
         return _common_rule(divisors, columns)
     measured, can_join = _measured(loss, informative[0].first) if is_mean else (None, True)
     if measured is not None:
+        loss.checks.weighs_by_index = True
         return lambda batch: measured[batch.index]
     if suiting:
         return partial(_by_count, suiting[-1])

@@ -28,6 +28,9 @@ from ..support.internals import Node, output_shape, saved
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**20, 2**27
 # Repeated tokens make the matrix of overlaps singular, so its diagonal is raised by this share.
 _JITTER = 1e-9
+# Where a patch has this many times as many entries as there are patches, as late in a ResNet, signs
+# for the patches are far quicker to draw and to apply than signs for the kernel.
+_SMALL_GRID = 4
 
 ALL = slice(None)
 Signs = Callable[[Sequence[int]], Tensor]  # draws ±1 in a given shape
@@ -319,7 +322,8 @@ class Kernel(Weight):
         return self._by_position(delta, examples, as_patches=self._is_transposed)
 
     def probe(self, like: Tensor, signs: Signs) -> Tensor:
-        if self.probes_apart and len(like) > 1:
+        has_few_patches = _SMALL_GRID * self.positions <= self.fan_in
+        if self.probes_apart and (len(like) > 1 or has_few_patches):
             rows = self._probe_rows(signs).unflatten(2, (like.shape[1], -1))
             return rows.permute(0, 2, 1, 4, 3).reshape(like.shape)
         kernel, (stride, padding, dilation) = signs(self.shape), self._geometry

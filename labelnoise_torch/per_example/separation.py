@@ -26,8 +26,8 @@ from ..support.rounding import SAME_DERIVATIVE
 from .factors import Layout, Matrix, Table, Use, squared_norms
 from .sites import Site, check_rules, falling_back, find_sites, sole_parameter
 
-# For each batch: the form of its graph, and which examples were independent in it.
-_SEPARATION = Check[tuple[Hashable, "_Outcome"]]("the examples do not interact")
+# For each form of graph: which examples were independent in it.
+_SEPARATION = Check["Outcome"]("the examples do not interact")
 # A site that proves to hold no examples uncovers the next, which then needs the check too.
 _ATTEMPTS = 3
 # The factors by which examples are scaled span five decades, which magnifies any leak between them.
@@ -56,6 +56,7 @@ class Separation:
         gathered: Otherwise reused or transformed. Their gradients are written out and added.
         gathered_uses: The uses of all of those.
         pooled: The examples cannot be told apart, so the whole batch's gradient stands for them.
+        outcome: Of the check, if one was made.
     """
 
     layout: Layout
@@ -64,6 +65,7 @@ class Separation:
     gathered: list[int] = field(default_factory=list)
     gathered_uses: list[Use] = field(default_factory=list)
     pooled: list[int] = field(default_factory=list)
+    outcome: "Outcome | None" = None
 
     @property
     def uses(self) -> list[Use]:
@@ -83,7 +85,7 @@ class Separation:
 
 
 @dataclass(frozen=True)
-class _Outcome:
+class Outcome:
     """What the check found, for a later graph of the same form. Nodes are given by their numbers:
     the ``rejected`` hold no examples, and those with ``layouts`` have passed."""
 
@@ -101,20 +103,17 @@ def separate(
 ) -> tuple[Separation, Deltas]:
     """The separation, and the ``δ`` of the ``cotangents``, which the check needed anyway.
 
-    The full check costs two backward passes. With ``remember``, the next measurement on this batch
-    makes only a short one. Nothing is drawn from ``generator``, so that the probes are the same
+    The full check costs two backward passes. With ``remember``, the next graph of the same form
+    gets only a short one. Nothing is drawn from ``generator``, so that the probes are the same
     whichever check runs.
     """
 
     def find() -> tuple[Separation, Deltas]:
-        seed, form = generator.initial_seed(), _form(batch)
+        seed, form = generator.initial_seed(), form_of(batch)
         memory = checks if remember else CheckCache()
-        earlier = memory.known(_SEPARATION, batch.index)
-        memory.forget(_SEPARATION, batch.index)
-        found = None
-        if earlier is not None and earlier[0] == form:
-            outcome = earlier[1]
-            found = _short_check(batch, cotangents, outcome, seed)
+        outcome = memory.known(_SEPARATION, form)
+        memory.forget(_SEPARATION, form)
+        found = None if outcome is None else _short_check(batch, cotangents, outcome, seed)
         if found is not None:
             (separation, deltas), is_lasting = found, True
         else:
@@ -123,13 +122,23 @@ def separate(
                 separation, deltas, outcome = _full_check(batch, cotangents, own_generator)
             # A gate that is still at zero would have hidden whatever lies behind it.
             is_lasting = bool(flows and torch.stack(flows).all())
-        if is_lasting:
-            memory.keep(_SEPARATION, (form, outcome), batch.index)
+        if is_lasting and outcome is not None:
+            memory.keep(_SEPARATION, outcome, form)
         if separation.pooled and batch_size(batch.batch) == 1:
             return _undivided(batch), {}
-        return separation, deltas
+        return replace(separation, outcome=outcome), deltas
 
     return _or_all_pooled(batch, checks, find)
+
+
+def separate_alike(batch: BatchLoss, outcome: Outcome, checks: CheckCache) -> Separation:
+    """With no pass, from the check of a graph of the same form at the same point."""
+
+    def find() -> tuple[Separation, Deltas]:
+        found = _carried_over(batch, outcome)
+        return _all_pooled(batch) if found is None else found[0], {}
+
+    return _or_all_pooled(batch, checks, find)[0]
 
 
 def undivided(batch: BatchLoss, checks: CheckCache) -> Separation:
@@ -202,10 +211,10 @@ def _is_tied_table(uses: Sequence[Use], graph: Graph) -> bool:
 
 def _full_check(
     batch: BatchLoss, cotangents: Sequence[Tensor], generator: torch.Generator
-) -> tuple[Separation, Deltas, _Outcome]:
+) -> tuple[Separation, Deltas, Outcome]:
     """The guess that pools the fewest entries wins. One that pools under half ends the search."""
     leaves, graph = batch.leaves, batch.output_graph
-    best, deltas, outcome = _all_pooled(batch), Deltas(), _Outcome(Layout(1), [], {})
+    best, deltas, outcome = _all_pooled(batch), Deltas(), Outcome(Layout(1), [], {})
     numbers = {node: number for number, node in enumerate(graph.inputs)}
 
     def pooled_size(separation: Separation) -> int:
@@ -220,7 +229,7 @@ def _full_check(
             if pooled_size(separation) < pooled_size(best):
                 best, deltas = separation, found
                 by_number = {numbers[node]: own for node, own in layouts.items()}
-                outcome = _Outcome(layout, [numbers[node] for node in rejected], by_number)
+                outcome = Outcome(layout, [numbers[node] for node in rejected], by_number)
             # Such as a position table whose length happens to be a multiple of the batch size.
             mistaken = {s.node for s in sites if s.may_be_shared and s.node not in layouts}
             if not mistaken:
@@ -309,19 +318,19 @@ def _watching_gradients(graph: Graph) -> Iterator[list[Tensor]]:
 # The short check: within the pass that the first probe needs anyway
 
 
-def _form(batch: BatchLoss) -> Hashable:
-    """The same for one batch at two points, unless the model then takes another path."""
+def form_of(batch: BatchLoss) -> Hashable:
+    """The same for batches of one shape, unless the model takes another path for one."""
     graph = batch.output_graph
     numbers: dict[Node, int] = {node: number for number, node in enumerate(graph.inputs)}
     wiring = tuple((kind(node), *map(numbers.get, inputs)) for node, inputs in graph.inputs.items())
     return hash(wiring), *(outputs.shape for outputs in batch.outputs)
 
 
-def _short_check(
-    batch: BatchLoss, cotangents: Sequence[Tensor], outcome: _Outcome, seed: int
-) -> tuple[Separation, Deltas] | None:
-    """The earlier outcome, or ``None`` if two random halves of the batch have begun to interact."""
-    graph, layout, like = batch.output_graph, outcome.layout, cotangents[0]
+def _carried_over(
+    batch: BatchLoss, outcome: Outcome
+) -> tuple[Separation, dict[Node, Layout]] | None:
+    """The outcome in this batch's graph, with the layout of each site, if it has those sites."""
+    graph, layout = batch.output_graph, outcome.layout
     nodes = list(graph.inputs)
     layouts = {nodes[number]: own for number, own in outcome.layouts.items()}
     if not layouts:
@@ -329,7 +338,16 @@ def _short_check(
     sites, pooled = find_sites(graph, layout.examples, {nodes[n] for n in outcome.rejected})
     if {site.node for site in sites if layouts.get(site.node) in site.layouts} != layouts.keys():
         return None
+    return _classified(graph, sites, pooled, layout, layouts), layouts
 
+
+def _short_check(
+    batch: BatchLoss, cotangents: Sequence[Tensor], outcome: Outcome, seed: int
+) -> tuple[Separation, Deltas] | None:
+    """The earlier outcome, or ``None`` if two random halves of the batch have begun to interact."""
+    if (carried := _carried_over(batch, outcome)) is None:
+        return None
+    (separation, layouts), layout, like = carried, outcome.layout, cotangents[0]
     generator = generator_for(like.device, seed, "halves")
     is_scaled = torch.randperm(layout.examples, generator=generator, device=like.device) % 2 == 0
     factors = torch.where(is_scaled, _LARGE_FACTOR, 1.0).to(like.dtype)
@@ -344,4 +362,4 @@ def _short_check(
     scaled, others = ((torch.stack(sizes) * half).amax(1) for half in (is_scaled, ~is_scaled))
     if not (others <= _LARGEST_RATIO**2 * scaled).all():
         return None
-    return _classified(graph, sites, pooled, layout, layouts), deltas
+    return separation, deltas

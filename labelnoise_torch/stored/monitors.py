@@ -33,6 +33,11 @@ def upgraded_limit_state(state: dict[str, Any]) -> dict[str, Any]:
     return {**state, "stretches": stretches}
 
 
+def upgraded_distance_state(state: dict[str, Any]) -> dict[str, Any]:
+    """A state of ``ManifoldDistanceMonitor`` in format 2. Format 1 lacked its sample's size."""
+    return {**state, "version": 2, "examples": None} if state.get("version") == 1 else state
+
+
 def upgraded_pickle(pickled: dict[str, Any], argument_names: Collection[str]) -> dict[str, Any]:
     """A copy of what a monitor was pickled as, in format 1. A subclass keeps its attributes."""
     if PICKLE_KEY in pickled or "_pinned" not in pickled:

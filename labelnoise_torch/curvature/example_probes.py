@@ -1,0 +1,149 @@
+"""Single probes of the trace, for a sample in which each batch is met only once.
+
+A probe gives ``tr G + tr R`` for each *column*: each example where those can be told apart, and
+else the batch. There are two ways to it.
+
+    in full     the parts of ``trace_parts.py``, which also give each parameter's share
+    forwards    one random ``v`` is carried to the outputs. That gives ``vᵀRv`` on the way and
+                ``‖Sᵀ J v‖²`` at the end, in about half the time, but no shares
+
+The second is taken only once the first has checked it, on a graph of the same form. And it is for
+batch norm and for language models: one example with a few classes has so few directions that a
+backward probe of them scatters far less.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .. import accelerators
+from ..accelerators.last_layer import last_layer_norms
+from ..accelerators.quick_probes import QuickSites, shared_probe
+from ..accelerators.shortcuts import Shortcuts
+from ..objective import BatchLoss, PointLoss, batch_size
+from ..per_example import (
+    WATCHED_PROBES,
+    Layout,
+    Outcome,
+    for_sampling,
+    form_of,
+    separate_alike,
+    undivided,
+)
+from ..support.randomness import signs
+from .data_errors import example_weights
+from .gauss_newton import can_split, curved_parameters, is_network_alone, output_gradients
+from .quick_trace import accelerate
+from .trace_parts import BatchSplit
+
+
+@dataclass(frozen=True)
+class Probes:
+    """``draw`` gives a sample, of shape ``(parameters, columns)`` if it ``has_shares``, and else
+    ``(1, columns)``. ``layout`` is that of the examples, unless a sample has one column."""
+
+    draw: Callable[[], Tensor]
+    layout: Layout
+    has_shares: bool
+
+    def weights(self, batch: BatchLoss, columns: int) -> Tensor:
+        return example_weights(batch, self.layout if columns > 1 else Layout(1))
+
+
+class Prober:
+    """Prepares the batches of one point for their probes."""
+
+    def __init__(self, loss: PointLoss, generator: torch.Generator) -> None:
+        self._loss, self._generator = loss, generator
+        # The forms on which half passes were right. ``None`` stands for examples that interact.
+        self._checked: dict[Hashable, Outcome | None] = {}
+
+    def prepare(self, batch: BatchLoss, needs_shares: bool) -> Probes:
+        if not needs_shares and self._checked and can_split(self._loss, batch):
+            form = form_of(batch)
+            if form in self._checked and (found := self._forwards(batch, self._checked[form])):
+                return found
+        return self._in_full(batch)
+
+    def _in_full(self, batch: BatchLoss) -> Probes:
+        split = BatchSplit(self._loss, batch, "hessian", True, self._generator)
+        if split.product is not None:
+            return Probes(split.whole_sample, Layout(1), has_shares=True)
+        if accelerators.are_enabled():
+            accelerate(split)
+        remainder = self._remainder(split) if split.curved else None
+
+        def draw() -> Tensor:
+            terms = [remainder()] if remainder else []
+            for name, norms in split.norms.items():
+                term = norms.known if norms.is_all_known else norms.known + norms.sample()
+                terms.append(-term if name == "concave" else term)
+            if len({term.shape for term in terms}) > 1:
+                terms = [term.sum(1, keepdim=True) for term in terms]
+            return torch.stack(terms).sum(0)
+
+        return Probes(draw, split.norms["norms"].layout, has_shares=True)
+
+    def _remainder(self, split: BatchSplit) -> Callable[[], Tensor]:
+        if not (accelerators.are_enabled() and split.is_network_alone):
+            return partial(split.remainder_sites().sample, split.signs, WATCHED_PROBES)
+        batch, separation = split.batch, split.separation_for_remainder
+        sites = QuickSites(
+            batch, output_gradients(batch), split.curved, separation, split.shortcuts
+        )
+
+        def draw() -> Tensor:
+            found = sites.full_pass(split.signs, WATCHED_PROBES)
+            if sites.may_halve and (split.separation.pooled or split.norms["norms"].is_wide):
+                self._checked[form_of(batch)] = separation.outcome
+            return found
+
+        return draw
+
+    def _forwards(self, batch: BatchLoss, outcome: Outcome | None) -> Probes | None:
+        checks, like = self._loss.checks, batch.leaves[0]
+        roots = for_sampling(batch.roots(), batch_size(batch.batch))
+        if not is_network_alone(batch, roots) or any(root.concave for root in roots):
+            return None
+        if outcome is None:
+            separation = undivided(batch, checks)
+        else:
+            separation = separate_alike(batch, outcome, checks)
+        curved, known = curved_parameters(batch, roots), last_layer_norms(batch, roots, separation)
+        known_norms = {use: norms for _, use, norms in known}
+        shared = shared_probe(batch, roots, separation, known_norms.keys(), curved)
+        if shared is None:
+            return None
+        shortcuts = Shortcuts(batch.output_graph, set(separation.nodes), checks)
+        sites = QuickSites(batch, output_gradients(batch), curved, separation, shortcuts, shared)
+        if sites.may_halve is False:
+            return None
+        sites.adds_norms = True
+        draw_signs = partial(signs, like=like, generator=self._generator)
+        return Probes(
+            lambda: sum(known_norms.values(), sites.half_pass(draw_signs))[None],
+            separation.layout,
+            has_shares=False,
+        )
+
+
+def difficulty(batch: BatchLoss) -> Tensor | None:
+    """What a forward pass tells of each example's trace, of shape ``(2, examples)``.
+
+    The first row is the trace of the loss's Hessian in the outputs, to which ``tr G`` is roughly
+    proportional: ``1 − ‖p‖²`` under cross-entropy. The second is the length of its gradient there,
+    which sets the size of ``tr R``. It is ``None`` if the outputs do not divide by example.
+    """
+    examples = batch_size(batch.batch)
+    if not batch.outputs or any(len(outputs) % examples for outputs in batch.outputs):
+        return None
+    rows = [
+        torch.stack(
+            [root.weights.reshape(examples, -1).sum(1), slope.reshape(examples, -1).norm(dim=1)]
+        )
+        for root, slope in zip(batch.roots(), output_gradients(batch), strict=True)
+    ]
+    return batch.weight * torch.stack(rows).sum(0).detach().cpu().double()

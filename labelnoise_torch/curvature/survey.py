@@ -1,0 +1,320 @@
+"""Survey a large data set: probe one random batch after another, for as long as there is time.
+
+Examples differ far more than the probes of one do, so a survey takes one or two probes of each of
+many. After each batch, ``design.py`` gives the trace of the whole set and its error.
+
+The first batch is drawn evenly. It shows what a forward pass costs beside a probe, and how unevenly
+the ``difficulty`` is spread. If that pays, many candidates then get a forward pass, and are probed
+in the order of ``difficulty / u``, with ``u`` uniform. With ``τ`` for the first such priority that
+was not reached, each has had the chance ``min(1, difficulty / τ)``, wherever the survey stops
+(Duffield, Lund and Thorup, Priority sampling for estimation of arbitrary subset sums, 2007).
+"""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..objective import BatchLoss, NotFiniteDerivativeError, PointLoss, batch_size
+from ..support.randomness import generator_for, mix
+from .design import Columns, Stratum, combined, estimate_of
+from .example_probes import Prober, difficulty
+from .tally import Tally
+
+_EVEN_SHARE = 0.1  # of the draws, which keeps a wrong guess from hiding an example
+# The variance of a probe, against that between examples, and against the square of its difficulty.
+# Both were between a quarter and five on trained networks, and the best plan changes little there.
+_PROBE_VARIANCE, _UNEXPLAINED_VARIANCE = 1.0, 2.0
+_MOST_AT_FIRST = 4  # probes of a batch, before all have had some
+_SCORING_SHARES = (0.3, 0.5, 0.7, 0.85)  # of the time, for the forward passes
+_SAME_DIFFICULTY = 0.01  # in another batch
+_SHARES_TIME = 0.2  # the most for batches that are probed the slow way to get the layers' shares
+_FEWEST_COLUMNS = 64  # in all the data, where a batch has only one
+_WORTH_PROBING = 0.25  # of the variance: with less from the probes, more are no help
+_SEEDS = 2**30  # the index of a batch seeds NumPy
+
+
+@dataclass(frozen=True)
+class Population:
+    """The data of one rank, as ``size`` units that can be drawn: examples, or whole batches."""
+
+    size: int
+    batch_of: Callable[[Tensor], Any]  # from the numbers of some units
+    at_once: int  # the units in one batch, which is 1 if they are batches
+    share: float  # of the rank's whole data set, of which they are an even sample
+
+
+@dataclass(frozen=True)
+class Surveyed:
+    """The result so far, on all ranks."""
+
+    value: float
+    stderr: float  # from the probes and the examples
+    sample_stderr: float  # likewise, for endless data of this kind
+    examples: int
+    columns: int
+    can_improve: bool
+
+
+@dataclass
+class _Batch:
+    """Some units, and their probes so far. Values are weighted."""
+
+    units: Tensor
+    index: int
+    examples: int = 0
+    weights: Tensor = field(default_factory=lambda: torch.zeros(1, device="cpu").double())
+    values: Tally = field(default_factory=Tally)
+    shares: Tally = field(default_factory=Tally)  # (parameters, columns)
+
+
+@dataclass
+class _Timing:
+    """The seconds for one unit, as the latest batch took them."""
+
+    forward: float = 0.0
+    set_up: float = 0.0  # with the forward pass
+    probe: float = 0.0
+
+    def of(self, probes: int) -> float:
+        return self.set_up + probes * self.probe
+
+
+class TraceSurvey:
+    """``advance`` probes another batch on each rank. The work is planned for so many ``seconds``,
+    and an example gets ``most_probes`` at most."""
+
+    def __init__(
+        self, loss: PointLoss, population: Population, seconds: float, most_probes: int, seed: int
+    ) -> None:
+        self._loss, self._population, self._most_probes = loss, population, most_probes
+        self._seed, self._end = mix(seed, loss.ranks.index), time.perf_counter() + seconds
+        self._prober = Prober(loss, generator_for(loss.x.device, self._seed, "probes"))
+        self._generator = generator_for(torch.device("cpu"), self._seed, "examples")
+        self._may_score, self._at_once = True, population.at_once
+        self._timing, self._seconds, self._seconds_for_shares = _Timing(), 0.0, 0.0
+        self._restart()
+
+    def _restart(self) -> None:
+        size = self._population.size
+        self._order = torch.randperm(size, generator=self._generator, device="cpu")  # candidates
+        self._batches: list[_Batch] = []
+        self._taken = self._revisited = 0
+        self._first_difficulty: Tensor | None = None
+        # Once the candidates are scored: by unit, and in their order.
+        self._difficulty = self._guesses = self._priorities = torch.zeros(0, device="cpu")
+        self._totals: tuple[float, float] | None = None
+
+    def advance(self) -> Surveyed:
+        """All ranks call this together."""
+        if len(self._batches) == 1 and self._may_score:
+            self._may_score = False
+            self._score(self._candidates_worth_scoring())
+        if self._taken < len(self._order):
+            units = self._order[self._taken : self._taken + self._at_once]
+            self._batches.append(_Batch(units, self._index(self._taken)))
+            self._taken += len(units)
+            self._probe(self._batches[-1], self._probes_for(units))
+        elif self._batches:  # every candidate has been probed, so each gets as many probes again
+            batch = self._batches[self._revisited % len(self._batches)]
+            self._revisited += 1
+            self._probe(batch, min(batch.values.count, self._most_probes - batch.values.count))
+        return self._result()
+
+    def shares(self, value: float) -> dict[str, float]:
+        """Each parameter's share of the ``value``. All ranks call this together."""
+        sums = torch.zeros(len(self._loss.leaves) + 1, dtype=torch.float64, device="cpu")
+        if self._batches:
+            columns = self._columns()
+            sizes = [len(batch.weights) for batch in self._batches]
+            parts = zip(columns.chances.split(sizes), columns.guesses.split(sizes), strict=True)
+            for batch, (chances, guesses) in zip(self._batches, parts, strict=True):
+                if batch.shares.count:
+                    sums[:-1] += batch.shares.mean.double() @ (1 / chances)
+                    sums[-1] += (guesses / chances).sum()
+        guessed, weight = self._totals or (1.0, 1.0)
+        sums[-1] *= weight / guessed
+        sums = self._loss.ranks.sum(sums)
+        shares = sums[:-1] / sums[-1]
+        # Batches without shares have moved the total.
+        shares += (value - shares.sum()) * (shares.abs() / shares.abs().sum()).nan_to_num()
+        return self._loss.state.named(shares)
+
+    # Probing
+
+    def _index(self, place: int) -> int:
+        """Each batch has its own, so that a random loss draws anew."""
+        return mix(self._seed, place) % _SEEDS
+
+    def _evaluated(self, units: Tensor, index: int) -> BatchLoss | None:
+        return self._loss.if_weighted(self._population.batch_of(units), index)
+
+    def _probe(self, batch: _Batch, probes: int) -> None:
+        if probes < 1:
+            return
+        start = time.perf_counter()
+        if (loss := self._evaluated(batch.units, batch.index)) is None:
+            batch.weights = batch.weights.new_zeros(len(batch.units))
+            for _ in range(probes):
+                batch.values.add(torch.zeros_like(batch.weights))
+            return
+        if self._totals is not None and not self._has_same_difficulty(loss, batch.units):
+            self._restart()  # the outputs are not in the order of the examples, or are random
+            return
+        if len(self._batches) == 1 and self._may_score and len(batch.units) > 1:
+            self._first_difficulty = difficulty(loss)
+        evaluated = self._now()
+        needs_shares = self._seconds_for_shares <= _SHARES_TIME * self._seconds
+        source = self._prober.prepare(loss, needs_shares)
+        prepared = self._now()
+        for _ in range(probes):
+            sample = loss.weight * source.draw().cpu().double()
+            if not sample.isfinite().all():
+                raise NotFiniteDerivativeError
+            batch.values.add(sample.sum(0))
+            if source.has_shares:
+                batch.shares.add(sample.float())
+        batch.weights = source.weights(loss, len(batch.values.mean))
+        batch.examples, count, end = batch_size(loss.batch), len(batch.units), time.perf_counter()
+        seconds = evaluated - start, prepared - start, (end - prepared) / probes
+        self._timing = _Timing(*(each / count for each in seconds))
+        self._seconds += end - start
+        self._seconds_for_shares += (end - start) * source.has_shares
+        if len(batch.weights) != count > 1:
+            self._may_score = False
+            self._at_once = min(self._at_once, max(self._population.size // _FEWEST_COLUMNS, 2))
+            if self._totals is not None:
+                self._restart()
+
+    def _now(self) -> float:
+        self._loss.x[:1].cpu()  # which waits for an accelerator
+        return time.perf_counter()
+
+    # Planning
+
+    def _affordable(self, seconds_each: float) -> float:
+        """How many more units there is time for."""
+        return max(self._end - time.perf_counter(), 0.0) / max(seconds_each, 1e-9)
+
+    def _probes_for(self, units: Tensor) -> int:
+        """The count that gives the least variance in the time that is left."""
+        size, timing = len(self._order), self._timing
+
+        def variance(probes: int) -> float:
+            count = min(self._taken + self._affordable(timing.of(probes)), size)
+            # That a part of the data is known shows only where the probes can be told from it.
+            unknown = 1 - (probes > 1) * self._population.share * count / self._population.size
+            return (unknown + _PROBE_VARIANCE / probes) / count
+
+        if not timing.probe:
+            probes = 2 if self._at_once > 1 else 1
+        elif self._totals is None:
+            probes = min(range(1, _MOST_AT_FIRST + 1), key=variance)
+        else:  # an example that is sure to be drawn deserves as many probes as it would get draws
+            count = min(self._taken + self._affordable(timing.of(1)), size)
+            probes = min(round(self._guesses[units].mean().item() * count / size), _MOST_AT_FIRST)
+        return max(min(probes, self._most_probes), 1)
+
+    def _candidates_worth_scoring(self) -> int:
+        """How many, for the least variance, or 0 if drawing evenly is better."""
+        if self._first_difficulty is None:
+            return 0
+        timing, size = self._timing, self._population.size
+        spread = _guesses_from(self._first_difficulty).var().item()
+        even = self._taken + self._affordable(timing.of(1))
+        if even >= size:
+            return 0
+        plans = {0: (spread + _UNEXPLAINED_VARIANCE * (1 + spread)) / even}
+        for share in _SCORING_SHARES:
+            scored = min(int(share * self._affordable(timing.forward)), size - self._taken)
+            probed = self._affordable(timing.of(1)) - scored * timing.forward / timing.of(1)
+            if scored > probed >= self._at_once:
+                plans[self._taken + scored] = spread / scored + _UNEXPLAINED_VARIANCE / probed
+        return min(plans, key=plans.__getitem__)
+
+    def _score(self, count: int) -> None:
+        """Keep so many candidates, and put all but the first batch in the order of priority."""
+        if not count or self._first_difficulty is None:
+            return
+        first, rest = self._order[: self._taken], self._order[self._taken : count]
+        found, weight = [self._first_difficulty], self._batches[0].weights.sum().item()
+        for place, units in enumerate(rest.split(self._at_once)):
+            loss = self._evaluated(units, self._index(-1 - place))
+            own = found[0].new_zeros(2, len(units)) if loss is None else difficulty(loss)
+            if own is None or not own.isfinite().all():
+                return
+            found.append(own)
+            weight += 0.0 if loss is None else loss.weight
+            del loss
+        scores, candidates = torch.cat(found, 1), self._order[:count]
+        self._difficulty = scores.new_zeros(2, self._population.size)
+        self._difficulty[:, candidates] = scores
+        self._guesses = scores.new_zeros(self._population.size)
+        self._guesses[candidates] = _guesses_from(scores)
+        uniform = 1 - torch.rand(
+            len(rest), generator=self._generator, dtype=torch.float64, device="cpu"
+        )
+        self._priorities, order = (self._guesses[rest] / uniform).sort(descending=True)
+        self._order = torch.cat([first, rest[order]])
+        self._totals = self._guesses.sum().item(), weight
+
+    def _has_same_difficulty(self, loss: BatchLoss, units: Tensor) -> bool:
+        found, expected = difficulty(loss), self._difficulty[:, units]
+        slack = _SAME_DIFFICULTY * expected.norm()
+        return found is not None and bool((found - expected).norm() <= slack)
+
+    # The result
+
+    def _columns(self) -> Columns:
+        batches = self._batches
+        weights = torch.cat([batch.weights for batch in batches])
+        values = torch.cat([batch.values.mean for batch in batches])
+        variances = torch.cat(
+            [b.values.variance() + (0 if b.values.count > 1 else math.nan) for b in batches]
+        )
+        draws = torch.arange(len(weights), device="cpu")
+        if self._population.at_once == 1:
+            sizes = torch.tensor([len(batch.weights) for batch in batches], device="cpu")
+            draws = torch.repeat_interleave(sizes)
+        if self._totals is None:
+            chances = torch.full_like(weights, self._taken / len(self._order))
+            return Columns(weights, values, variances, weights, chances, draws)
+        guesses, first = self._guesses[self._order[: self._taken]], len(batches[0].units)
+        threshold = self._priorities[self._taken - first :][:1].sum()  # 0 once all are taken
+        chances = (guesses / threshold).clamp_max(1)
+        chances[:first] = 1
+        return Columns(weights, values, variances, guesses, chances, draws)
+
+    def _result(self) -> Surveyed:
+        batches, population = self._batches, self._population
+        # A rank that has had to start again is not without data.
+        own = Stratum(float(population.size > 0), 0.0, math.inf, 1.0)
+        if batches:
+            share = population.share * len(self._order) / population.size
+            share *= not self._loss.checks.draws  # of the labels, which no data set exhausts
+            own = estimate_of(self._columns(), share, self._totals)
+            own = own._replace(weight=own.weight * population.size / len(self._order))
+        counts = (
+            sum(batch.examples for batch in batches),
+            sum(int(batch.weights.count_nonzero()) for batch in batches),
+            self._taken < len(self._order),
+            any(batch.values.count < self._most_probes for batch in batches),
+        )
+        strata, counts_by_rank = zip(*self._loss.ranks.gather((own, counts)), strict=True)
+        examples, columns, have_units, have_probes = map(sum, zip(*counts_by_rank, strict=True))
+        if not examples:
+            return Surveyed(math.nan, math.inf, math.inf, 0, 0, have_units > 0)
+        found = combined(strata)
+        needs_probes = have_probes and found.probe_variance > _WORTH_PROBING * found.variance
+        errors = math.sqrt(found.variance), math.sqrt(found.endless_variance)
+        return Surveyed(found.value, *errors, examples, columns, bool(have_units or needs_probes))
+
+
+def _guesses_from(difficulties: Tensor) -> Tensor:
+    """From ``(2, examples)`` to a positive guess of each trace, with a mean of 1."""
+    relative = (difficulties / difficulties.mean(1, keepdim=True)).nan_to_num(nan=1.0).mean(0)
+    return (1 - _EVEN_SHARE) * relative + _EVEN_SHARE

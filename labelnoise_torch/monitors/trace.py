@@ -1,0 +1,278 @@
+"""The monitor of the trace of the training set.
+
+A point takes one of two routes. Data that is small, or that the user has fixed, is measured whole,
+with as many probes as are affordable. Anything else is surveyed (``curvature/survey.py``) until the
+error is small enough for the time that it has taken.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from ..curvature import (
+    NORMS,
+    PARTS,
+    TRUSTED_COUNT,
+    Request,
+    Surveyed,
+    TraceSurvey,
+    UnavailableError,
+    root_diagonal,
+    trace_within,
+)
+from ..objective import (
+    DETACHED,
+    SURROGATE,
+    NotFiniteDerivativeError,
+    PeerFailedError,
+    caveats,
+    estimating_memory,
+)
+from ..support.memory import is_out_of_memory
+from ..support.progress import progress
+from ..support.validation import flag, tolerance, work_limit
+from .budget import ROOT_DIAGONAL_PROBES, TRACE_PROBES
+from .held import MOST_EXAMPLES
+from .monitor import MeasureContext, Monitor
+from .pool import Subset
+from .run import Run
+from .schedule import Grant
+
+_KEY, _SAMPLE_KEY = "curvature/trace", "curvature/trace_sample_stderr"
+_ROOT_KEYS = ("curvature/root_diagonal", "curvature/root_diagonal_stderr")
+# The root diagonal has no tolerance at which to stop, so even a large budget buys only so many.
+_MOST_ROOT_PROBES = 16
+# Relative errors. With the first, a brief point will do, and with the second a usual one. A point
+# is stretched until it has the third. Beyond the last, its band would reach nearly to zero.
+_GOOD, _FAIR, _USABLE, _WORST = 0.025, 0.10, 0.3, 1 / 3
+# An error is trusted to end a survey early once so many columns stand behind it, and to give one
+# up once so many do, if it would still be too large after this many times the utmost time.
+_COLUMNS_TO_STOP, _COLUMNS_TO_GIVE_UP, _HOPELESS = 16, 6, 4
+
+
+@dataclass(frozen=True)
+class _Trace:
+    value: float
+    stderr: float  # from the probes and the examples
+    sample_stderr: float
+    examples: int
+    by_parameter: dict[str, float]
+    caveats: str
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class HessianTraceMonitor(Monitor):
+    """Logs ``curvature/trace`` of the training set, with its error and each layer's share.
+
+    The error covers the probes and the choice of examples. A point whose error would exceed a third
+    of its value is left out, unless you have set ``probes``.
+
+    Pass it to Lightning as a callback, to ``attach``, or to a ``Tracker``:
+
+    >>> import labelnoise_torch as ln
+    >>> model, data = torch.nn.Linear(1, 1), (torch.tensor([[1.0], [3.0]]), torch.ones(2, 1))
+    >>> monitor = ln.HessianTraceMonitor(every_n_steps=100)
+    >>> tracker = ln.Tracker(model, [monitor], data=data, criterion=torch.nn.MSELoss())
+    >>> round(tracker.measure()["curvature/trace"], 3)
+    12.0
+
+    Args:
+        rtol: Stop once the standard error is this share of the trace.
+        probes: The most probes for an example. By default 64, of which a large set gets one or two.
+            Together with ``data``, all of that is measured, however long it takes.
+        root_diagonal: Whether to log ``curvature/root_diagonal`` too: ``Σ √Gᵢᵢ`` over the diagonal
+            of the Gauss-Newton matrix, which is the sharpness that Adam descends.
+    """
+
+    rtol: float = 0.01
+    probes: int | None = None
+    root_diagonal: bool = True
+
+    keys = (
+        _KEY,
+        "curvature/trace_converged",
+        "curvature/trace_stderr",
+        "curvature/trace_lower",
+        "curvature/trace_upper",
+        "curvature/examples",
+        _SAMPLE_KEY,
+        *_ROOT_KEYS,
+        "curvature_by_layer/",
+    )
+    time_share, fewest_points, least_steps = 0.058, 5, 10
+    usual_sample_size, keeps_its_examples = MOST_EXAMPLES, False
+    costlier = "examples= and probes="
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.rtol = tolerance("rtol", self.rtol, allows_zero=True)
+        if self.probes is not None:
+            self.probes = work_limit("probes", self.probes)
+        self.root_diagonal = flag("root_diagonal", self.root_diagonal)
+
+    def logs_key(self, key: str) -> bool:
+        is_off = not self.root_diagonal and key.removeprefix(self.prefix) in _ROOT_KEYS
+        return not is_off and super().logs_key(key)
+
+    def charted_keys(self, run: Run) -> set[str]:
+        keys = super().charted_keys(run)
+        return keys if self.root_diagonal else keys - set(_ROOT_KEYS)
+
+    def measure(self, context: MeasureContext) -> dict[str, float]:
+        pool, subset = context.pool, None
+        is_fixed = pool.is_given and (self.probes or self.examples)
+        if is_fixed or (pool.is_small and not self.examples):
+            subset = pool.whole()
+        elif self.examples:
+            subset = pool.subset(self.examples, is_kept=False)
+        timer = context.grant()
+        if subset is None and (trace := self._surveyed(context)) is None:
+            subset = pool.subset(pool.affordable_examples, is_kept=False)
+        if subset is not None:
+            trace = self._on(subset, context)
+            self.account.needed = timer.spent()
+        assert trace is not None
+        for caveat in (DETACHED, SURROGATE):
+            if caveat in trace.caveats:
+                context.run.notify(f"The monitored trace is that {caveat}.")
+        if (error := _relative(trace.stderr, trace.value)) > _WORST and not self.probes:
+            reason = f"its error would be {error:.0%} of its value" if error < math.inf else None
+            seconds = timer.spent() * ((error / _USABLE) ** 2 if reason else _COLUMNS_TO_GIVE_UP)
+            self.leave_out(context.run, context.step, _KEY, seconds, reason)
+            return {}
+        metrics = {
+            _KEY: trace.value,
+            "curvature/trace_converged": float(error <= self.rtol),
+            "curvature/trace_stderr": trace.stderr,
+            "curvature/trace_lower": trace.value - 2 * trace.stderr,
+            "curvature/trace_upper": trace.value + 2 * trace.stderr,
+            "curvature/examples": float(trace.examples),
+            **_by_layer(trace.by_parameter),
+        }
+        if math.isfinite(trace.sample_stderr):
+            metrics[_SAMPLE_KEY] = trace.sample_stderr
+        return metrics | (self._root_diagonal(context, subset) if self.root_diagonal else {})
+
+    def _on(self, subset: Subset, context: MeasureContext) -> _Trace:
+        """With a count of probes, whatever the clock says."""
+        objective = subset.objective
+        x, counts = objective.checked_point(None), [subset.budget.affordable(TRACE_PROBES)]
+        if context.pool.is_small and counts[0] < TRACE_PROBES.most:
+            counts.append(TRACE_PROBES.most)  # rather than lose the point
+        for probes in [self.probes] if self.probes else counts:
+            # Under batch statistics, fewer probes of the norms give only a worst-case error bar.
+            norm_probes = self.probes or max(probes, TRUSTED_COUNT)
+            budgets = dict.fromkeys(PARTS, probes) | dict.fromkeys(NORMS, norm_probes)
+            request = Request("hessian", self.rtol, budgets, context.step)
+            found = trace_within(objective, x, "auto", request)
+            if _relative(found.stderr, found.value) <= _USABLE:
+                break
+        stderr = found.stderr
+        if math.isinf(stderr):  # a single probe: its error is part of the examples' scatter
+            stderr = found.sample_stderr
+        elif subset.share < 1:
+            stderr = math.hypot(stderr, math.sqrt(1 - subset.share) * found.sample_stderr)
+        return _Trace(
+            found.value,
+            math.inf if math.isnan(stderr) else stderr,
+            found.sample_stderr,
+            subset.examples,
+            found.by_parameter,
+            found.route,
+        )
+
+    def _surveyed(self, context: MeasureContext) -> _Trace | None:
+        """``None`` where a survey cannot be made, and a fixed subset has to do."""
+        ranks = context.pool.ranks
+        try:
+            with ranks.together(anew=True):
+                return self._survey(context)
+        except (RuntimeError, MemoryError, NotFiniteDerivativeError) as error:
+            # A subset is cut into pieces, or taken by finite differences, where it has to be.
+            is_curable = isinstance(error, NotFiniteDerivativeError | PeerFailedError)
+            if not (is_curable or is_out_of_memory(error)):
+                raise
+        ranks.total(0)  # which raises if another rank has met an error that has no cure
+        return None
+
+    def _survey(self, context: MeasureContext) -> _Trace | None:
+        objective, population = context.pool.population()
+        x, ranks = objective.checked_point(None), objective.ranks
+        guard = estimating_memory(2 if x.device.type == "cpu" else None)
+        with guard, objective.at(x) as loss, progress("Hessian trace", unit=" batches") as bar:
+            if loss.checks.weighs_by_index or ranks.total(population.size) < 2:
+                return None
+            if self.account.needed is None:
+                loss.first()  # its checks of the label noise then run on a small batch
+            loss.release()
+            grant, probes = context.grant(), self.probes or TRACE_PROBES.most
+            survey, spent = TraceSurvey(loss, population, grant.usual, probes, context.step), 0.0
+            while True:
+                found, before = survey.advance(), spent
+                spent = grant.spent()
+                bar.update()
+                if not found.can_improve or self._is_enough(found, grant, spent, spent - before):
+                    break
+            if not found.examples:
+                return None
+            # A shorter survey would have done for a point that is only just usable.
+            error = _relative(found.stderr, found.value)
+            self.account.needed = max(spent * min(error / _USABLE, 1) ** 2, 2 * (spent - before))
+            words = ", ".join(caveats(loss))
+            shares = survey.shares(found.value)
+        return _Trace(found.value, found.stderr, found.sample_stderr, found.examples, shares, words)
+
+    def _is_enough(self, found: Surveyed, grant: Grant, spent: float, last: float) -> bool:
+        """``last`` is the time of the last batch, and so about that of the next."""
+        error, halfway = _relative(found.stderr, found.value), spent + last / 2
+        is_good = error <= self.rtol or (error <= _GOOD and spent >= grant.brief)
+        is_lost = 1 < error < math.inf and spent * (error / _WORST) ** 2 > _HOPELESS * grant.utmost
+        return (
+            (is_good and found.columns >= _COLUMNS_TO_STOP)
+            or (is_lost and found.columns >= _COLUMNS_TO_GIVE_UP)
+            or (error <= _FAIR and halfway >= grant.usual)
+            or (error <= _USABLE and halfway >= grant.stretched)
+            or spent + last > grant.utmost
+        )
+
+    def _root_diagonal(self, context: MeasureContext, subset: Subset | None) -> dict[str, float]:
+        """On the trace's own ``subset``, or on a fixed one: a root is no mean over examples."""
+        if subset is None:
+            subset = context.pool.subset(context.pool.affordable_examples)
+            if not (subset.budget.has_room_for_extras or self.every_n_steps or self.probes):
+                context.run.notify(
+                    f"{_ROOT_KEYS[0]} is left out, as the run is short for its model. Pass "
+                    "every_n_steps= to measure it all the same."
+                )
+                return {}
+        probes = self.probes or subset.budget.affordable(ROOT_DIAGONAL_PROBES)
+        objective, probes = subset.objective, min(probes, _MOST_ROOT_PROBES)
+        try:
+            found = root_diagonal(objective, objective.point(), probes, context.step)
+        except UnavailableError as error:
+            if self.is_first_warning("root diagonal"):  # the words may differ from point to point
+                context.run.notify(
+                    f"{_ROOT_KEYS[0]} is left out at step {context.step}, and wherever this "
+                    f"recurs. {error} Pass root_diagonal=False to stop trying."
+                )
+            return {}
+        if found.leaves_out:
+            context.run.notify(f"{_ROOT_KEYS[0]} leaves out the terms outside the known losses.")
+        return dict(zip(_ROOT_KEYS, (found.value, found.stderr), strict=True))
+
+
+def _by_layer(by_parameter: dict[str, float]) -> dict[str, float]:
+    layers: dict[str, float] = defaultdict(float)
+    for name, share in by_parameter.items():
+        layer, is_parametrized, _ = name.partition(".parametrizations.")
+        if not is_parametrized:
+            layer = name.rpartition(".")[0]
+        layers[f"curvature_by_layer/{layer or name}"] += share
+    return layers
+
+
+def _relative(stderr: float, value: float) -> float:
+    """An error that is not known counts as infinite."""
+    if not stderr:
+        return 0.0
+    return stderr / abs(value) if value and math.isfinite(stderr + value) else math.inf
