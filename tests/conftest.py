@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from labelnoise_torch.manifold import geometry, linearisation, matrix_free
+from labelnoise_torch.manifold import geometry, gram, matrix_free
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -49,6 +49,6 @@ def as_if_large(monkeypatch):
         if not has_gram:
             monkeypatch.setattr(matrix_free, "LARGEST_GRAM", 0)
         if in_rounds:
-            monkeypatch.setattr(linearisation, "_HELD_NUMBERS", 2000)
+            monkeypatch.setattr(gram, "HELD_NUMBERS", 2000)
 
     return take

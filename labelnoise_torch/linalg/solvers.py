@@ -5,6 +5,7 @@ as a matrix, or as a product. Where it is singular, the solution is the one of l
 """
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 
 import torch
@@ -60,13 +61,14 @@ def cholesky_inverse(matrix: Tensor, shift: float) -> Product | None:
     floor = epsilon(matrix, _LEAST_PIVOT) * matrix.diagonal().max()
     if factor is None or not factor.diagonal().min() ** 2 > floor:
         return None
+    return partial(cholesky_solved, factor)
 
-    def inverse(c: Tensor) -> Tensor:
-        length = c.norm().clamp_min(torch.finfo(c.dtype).tiny)  # float32 has little range
-        half = torch.linalg.solve_triangular(factor, (c / length).to(factor)[:, None], upper=False)
-        return torch.linalg.solve_triangular(factor.T, half, upper=True)[:, 0].to(c) * length
 
-    return inverse
+def cholesky_solved(factor: Tensor, c: Tensor) -> Tensor:
+    """``(factor factorᵀ)⁻¹ c``, in the precision of ``c``."""
+    length = c.norm().clamp_min(torch.finfo(c.dtype).tiny)  # float32 has little range
+    half = torch.linalg.solve_triangular(factor, (c / length).to(factor)[:, None], upper=False)
+    return torch.linalg.solve_triangular(factor.T, half, upper=True)[:, 0].to(c) * length
 
 
 class ConjugateGradients:

@@ -52,6 +52,9 @@ class Root(Protocol):
     def transpose(self, outputs: Tensor) -> Tensor:
         """``Sᵀ outputs``, of that ``shape``."""
 
+    def solved(self, gradient: Tensor) -> Tensor:
+        """``S⁺ gradient``, of that ``shape``, for a gradient that ``S`` can give."""
+
 
 class DiagonalRoot:
     """``diag(√curvature)``, for a loss that treats every output on its own."""
@@ -69,6 +72,9 @@ class DiagonalRoot:
         return self._root * vector
 
     transpose = apply
+
+    def solved(self, gradient: Tensor) -> Tensor:
+        return torch.where(self._root > 0, gradient / self._root, 0.0)
 
 
 class SoftmaxRoot:
@@ -120,6 +126,11 @@ class SoftmaxRoot:
         mean_before = (self._probabilities * outputs)[..., :-1].cumsum(-1) / before
         return length * (outputs[..., 1:] - mean_before)
 
+    def solved(self, gradient: Tensor) -> Tensor:
+        # The gradient sums to zero, so dividing by the masses inverts S Sᵀ on it.
+        masses = self._probabilities * self._mass[..., None]
+        return SoftmaxRoot.transpose(self, torch.where(masses > 0, gradient / masses, 0.0))
+
 
 class _SortedSoftmaxRoot(SoftmaxRoot):
     """With the likeliest classes last, each of them enters one column, and not all that follow."""
@@ -142,6 +153,9 @@ class _SortedSoftmaxRoot(SoftmaxRoot):
 
     def transpose(self, outputs: Tensor) -> Tensor:
         return super().transpose(outputs.gather(-1, self._order))
+
+    def solved(self, gradient: Tensor) -> Tensor:
+        return super().solved(gradient.gather(-1, self._order))
 
 
 class WideSoftmaxRoot:
@@ -177,6 +191,9 @@ class WideSoftmaxRoot:
 
     def transpose(self, outputs: Tensor) -> Tensor:
         return self._centred(self._roots * outputs)
+
+    def solved(self, gradient: Tensor) -> Tensor:
+        return torch.where(self._roots > 0, gradient / self._roots, 0.0)
 
 
 def _complements(probabilities: Tensor) -> Tensor:
@@ -269,9 +286,8 @@ class BlockRoot:
     def transpose(self, outputs: Tensor) -> Tensor:
         return times(self._factor.mT, self._blocks.split(outputs))
 
-    def solved(self, outputs: Tensor) -> Tensor:
-        """``S⁺ outputs``."""
-        along = times(self._axes.mT, self._blocks.split(outputs))
+    def solved(self, gradient: Tensor) -> Tensor:
+        along = times(self._axes.mT, self._blocks.split(gradient))
         return times(self._axes, torch.where(self._lengths > 0, along / self._lengths, 0.0))
 
     @property

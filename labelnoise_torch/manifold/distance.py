@@ -3,12 +3,17 @@
     "descent"    descend from x much as gradient flow does, and measure the way
     "linear"     ‖G⁺ ∇L‖, one Gauss-Newton step, which agrees with it to first order
 
+The descent takes Gauss-Newton steps (``damped.py``) where those pay, and otherwise runs L-BFGS.
 The *excess* loss is the loss above its floor, which is known for a sum of known losses.
 """
 
 import math
 from collections.abc import Callable
+<<<<<<< HEAD
+from dataclasses import dataclass, replace
+=======
 from dataclasses import dataclass
+>>>>>>> a5d2c3e35007ad25cb4aa12d986aa1e6731258ce
 from functools import partial
 from itertools import islice
 
@@ -23,6 +28,11 @@ from ..objective import BatchLoss, ObjectiveSpec, PointLoss, has_second_derivati
 from ..support.progress import progress
 from ..support.rounding import epsilon, resolution
 from .assumptions import AssumptionError, NoMinimiserError
+<<<<<<< HEAD
+from .damped import DampedSearch, is_short
+from .damped_cost import TYPICAL_STEPS
+=======
+>>>>>>> a5d2c3e35007ad25cb4aa12d986aa1e6731258ce
 from .flow import gradient_flow, has_faded_out
 from .geometry import DENSE_HESSIAN
 
@@ -33,6 +43,7 @@ _EXCESS_LEFT = 1e-3
 _MOVES_NEAR = 10
 # A small residual proves a solve only up to some condition number. Unscaled features reach this.
 _LARGEST_CONDITION = 1e12
+_MUCH_FURTHER = 1.15  # two descents that follow the same flow differ by less
 _FLOW_SHARE = 0.01  # of rtol, for each step of the flow, whose errors add up
 # The iterations of a typical search, by its kind.
 _TYPICAL_PASSES, _TYPICAL_FLOW_STEPS = 100, 30
@@ -49,7 +60,8 @@ class Distance:
     Attributes:
         value: The estimate. If it has not ``converged``, the truth may lie on either side.
         converged: Whether the descent, or the linear solve, reached its end within the budget.
-        iterations: The passes over the data that were spent, or the steps of gradient flow.
+        iterations: The Gauss-Newton steps and passes over the data that were spent, or the steps
+            of gradient flow.
         excess_left: The share of the excess loss (the loss above its floor) that was left at the
             end of the descent. ``None`` where the floor is unknown, and for ``method="linear"``.
 
@@ -164,12 +176,56 @@ class _DistanceSearch:
         # On a parabola, the way that is left is twice the excess over the slope.
         slope = min(descent.slope, descent.gradient.norm().item())
         rest = 2 * max(self._excess, 0) / slope if slope > 0 else math.inf
-        outwards = abs((displacement @ descent.heading).item())
-        is_near = length**2 + 2 * rest * outwards + rest**2 <= ((1 + self._rtol) * length) ** 2
+        is_near = is_short(rest, (displacement @ descent.heading).item(), length, self._rtol)
         is_low = self._excess <= _EXCESS_LEFT * self._first_excess
         self._near_for = self._near_for + 1 if is_near and is_low else 0
 
 
+<<<<<<< HEAD
+def _after_steps(
+    search: DampedSearch,
+    objective: ObjectiveSpec,
+    x: Tensor,
+    rtol: float,
+    budget: int,
+    watch: Watch,
+) -> Distance:
+    """What Gauss-Newton steps found. If they did not arrive, L-BFGS starts again from ``x``."""
+    steps = search.steps
+    found = Distance(search.length, search.has_arrived, steps, search.excess_left)
+    if found.converged or steps == budget:
+        return found
+    other = _DistanceSearch(objective, x, True, rtol, watch).run(budget - steps)
+    # Steps that got lower and much further have found a flat direction that L-BFGS has missed.
+    is_lower = search.excess_left < (other.excess_left or 0.0)
+    if is_lower and (not other.converged or found.value > _MUCH_FURTHER * other.value):
+        return replace(found, iterations=steps + other.iterations)
+    return replace(other, iterations=steps + other.iterations)
+
+
+def descent_distance(
+    objective: ObjectiveSpec, x: Tensor, rtol: float, budget: int, watch: Watch = lambda share: None
+) -> Distance:
+    """By a descent of at most ``budget`` passes over the data, or Gauss-Newton steps."""
+
+    def after_step() -> None:
+        bar.update()
+        watch(1 / TYPICAL_STEPS)
+
+    objective, search = (
+        merged(objective, x),
+        DampedSearch(x, rtol, _EXCESS_LEFT, budget, after_step),
+    )
+    with progress("distance", unit=" steps") as bar:
+        with objective.at(x.clone()) as loss:
+            has_floor = _has_known_floor(loss)
+            descends = has_floor or len(x) > DENSE_HESSIAN or not _has_hessian(loss)
+            takes_steps = has_floor and search.start(loss)
+        if takes_steps:
+            search.finish(objective)
+    if takes_steps:
+        return _after_steps(search, objective, x, rtol, budget, watch)
+=======
 def descent_distance(
     objective: ObjectiveSpec, x: Tensor, rtol: float, budget: int, watch: Watch = lambda share: None
 ) -> Distance:
@@ -178,6 +234,7 @@ def descent_distance(
     with objective.at(x) as loss:
         has_floor = _has_known_floor(loss)
         descends = has_floor or len(x) > DENSE_HESSIAN or not _has_hessian(loss)
+>>>>>>> a5d2c3e35007ad25cb4aa12d986aa1e6731258ce
     if descends:
         return _DistanceSearch(objective, x, has_floor, rtol, watch).run(budget)
     # Without a floor it is hard to tell when a descent has arrived. The flow can, at a price.

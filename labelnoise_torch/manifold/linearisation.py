@@ -2,9 +2,7 @@
 
 ``A`` has the shape ``(M, D)``, and ``S`` is a positive diagonal of ``scales``, of shape ``(D,)``.
 Passes over the batches give the products with ``A`` and ``Aᵀ``, the diagonal of ``Aᵀ A`` with its
-derivatives, and the Gram matrix ``A S Aᵀ`` of shape ``(M, M)``. A linear layer with the inputs
-``a`` and the output gradients ``δ`` adds ``(aᵢ · aⱼ)(δᵢ · δⱼ)`` to that, so it needs no product for
-each column.
+derivatives, and the Gram matrix ``A S Aᵀ`` of shape ``(M, M)``.
 """
 
 import math
@@ -21,7 +19,7 @@ from ..curvature import WhitenedJacobian
 from ..linalg.vectors import Product
 from ..losses import Root
 from ..objective import BatchLoss
-from ..per_example import ExampleJacobian, ExampleNorms, ExamplePasses, ExampleSquares, GramFactor
+from ..per_example import ExampleJacobian, ExampleNorms, ExamplePasses, ExampleSquares
 from ..support.devices import differentiable_kernels
 from ..support.graph import backward, flattened
 from ..support.progress import progress
@@ -29,11 +27,9 @@ from ..support.randomness import generator_for, normal, signs
 from ..support.rounding import epsilon
 from .assumptions import SPECTRUM_NOISE
 from .derivatives import Derivatives
+from .gram import factored_gram
 
 P = TypeVar("P", bound=ExamplePasses[Any])
-
-_HELD_NUMBERS = 2**27  # in the factors that are held at once
-_STRIP = 256  # rows of a matrix that stay in the cache
 
 
 class _CastRoot:
@@ -53,6 +49,9 @@ class _CastRoot:
 
     def transpose(self, outputs: Tensor) -> Tensor:
         return self._root.transpose(outputs.to(self.weights.dtype))
+
+    def solved(self, gradient: Tensor) -> Tensor:
+        return self._root.solved(gradient.to(self.weights.dtype))
 
 
 @dataclass(frozen=True)
@@ -156,37 +155,14 @@ class Linearisation:
     def factored_gram(
         self, scales: Tensor | None, dtype: torch.dtype
     ) -> tuple[Tensor, float] | None:
-        """``rough_gram`` from the factors of the layers. It is ``None`` if the examples interact,
-        if the batches use different parameters, or if the factors are too large.
-
-        Each round holds the factors of as many batches as fit, and passes the later ones by them.
-        """
-        derivatives, flops, orders = self.derivatives, 0, list[Tensor]()
-        split = derivatives.objective.state.split
-        pieces = None if scales is None else split(scales.to(self.dtype))
-        matrix = self.x.new_zeros(derivatives.outputs, derivatives.outputs, dtype=dtype)
-        while len(orders) < len(derivatives.residual.by_batch):
-            held, numbers = list[tuple[slice, dict[int, GramFactor]]](), 0
-            for block in self._blocks(skipped=len(orders)):
-                passes = self._passes(ExampleJacobian, block)
-                if not passes.is_separable or passes.numbers_in_rows() > _HELD_NUMBERS:
-                    return None
-                order, factors = passes.order + block.rows.start, passes.factors(pieces, dtype)
-                del passes  # or two batches would be in memory while the next is built
-                if numbers < _HELD_NUMBERS:
-                    held.append((block.rows, factors))
-                    orders.append(order)
-                    numbers += sum(factor.numbers for factor in factors.values())
-                for columns, others in held:
-                    if factors.keys() != others.keys():
-                        return None
-                    for place, factor in factors.items():
-                        flops += factor.add_to(matrix[block.rows, columns], others[place])
-        _mirror(matrix)
-        order = torch.cat(orders)
-        if not torch.equal(order, order.sort().values):
-            matrix = matrix[order.argsort()][:, order.argsort()]
-        return matrix, flops
+        """``rough_gram`` from the factors of the layers, or ``None`` if they do not give it."""
+        derivatives, split = self.derivatives, self.derivatives.objective.state.split
+        return factored_gram(
+            self.x.new_zeros(derivatives.outputs, derivatives.outputs, dtype=dtype),
+            list(derivatives.residual.rows.values()),
+            lambda skipped: (self._passes(ExampleJacobian, b) for b in self._blocks(skipped)),
+            None if scales is None else split(scales.to(self.dtype)),
+        )
 
     @torch.enable_grad()
     def trace_gradient(self, scales: Tensor | None) -> Tensor:
@@ -264,11 +240,3 @@ class Linearisation:
                 change = backward([pulled], leaves, [root * signs(root.shape, root, generator)])
                 total += flattened(change, leaves).square()
         return total / probes
-
-
-def _mirror(matrix: Tensor) -> None:
-    """Copy the lower triangle to the upper."""
-    for start in range(0, len(matrix), _STRIP):
-        strip, corner = slice(start, start + _STRIP), matrix[start:, start:][:_STRIP, :_STRIP]
-        corner.copy_(corner.tril() + corner.tril(-1).T)
-        matrix[:start, strip] = matrix[strip, :start].T

@@ -136,7 +136,8 @@ class Manifold:
             x: The point; by default the model's parameters.
             rtol: Stop once the rest of the way would change the value by less than this share.
                 The descent also strays a little from gradient flow, mostly by a few percent.
-            max_iterations: The most passes over the data. Running out gives ``converged=False``.
+            max_iterations: The most passes over the data, where a Gauss-Newton step counts as one.
+                Running out gives ``converged=False``.
             method: ``"descent"`` minimises the loss from ``x``, and reports how far that went.
                 ``"linear"`` gives the length of one Gauss-Newton step, which is right only very
                 near the manifold. In mid-run it can be many times too large.

@@ -29,11 +29,12 @@ from torch.autograd.graph import GradientEdge
 
 from ..losses import Root, SoftmaxRoot, WideSoftmaxRoot
 from ..objective import BatchLoss, CheckCache
-from ..support.graph import backward, filled
+from ..support.failures import Attempt
+from ..support.graph import REARRANGING, backward, filled, kind, kinds
 from ..support.internals import output_shape
 from ..support.randomness import signs
-from .factors import Layout, Use, Weight, chunks, squared_norms
-from .reductions import GramFactor, TiedUses, norms, squares, tied_norms, tied_squares
+from .factors import Kernel, Layout, Matrix, Table, Use, Weight, chunk_size, chunks, squared_norms
+from .reductions import GramFactor, TiedUses, gram_flops, norms, squares, tied_norms, tied_squares
 from .separation import Deltas, separate
 
 T = TypeVar("T")
@@ -44,6 +45,10 @@ _FEWEST_PROBES = 4
 _WORTHWHILE = 0.7
 # A sequence with more directions than this has no few that hold most of its curvature.
 _MOST_TO_SORT = 256
+# In a graph of these, one pass under vmap serves all directions, in under half the time.
+_BATCHED_KINDS = (
+    REARRANGING | kinds("Addmm Mm Add Mul Relu Tanh Sigmoid Gelu LogSoftmax") | {"AccumulateGrad"}
+)
 
 
 def for_sampling(roots: Sequence[Root], examples: int) -> list[Root]:
@@ -280,6 +285,16 @@ class ExampleJacobian(ExamplePasses[Deltas]):
 
     _may_change_roots = False
 
+    def __init__(
+        self,
+        batch: BatchLoss,
+        roots: Sequence[Root],
+        checks: CheckCache,
+        generator: torch.Generator,
+    ) -> None:
+        super().__init__(batch, roots, checks, generator)
+        self._graph = batch.output_graph
+
     @property
     def is_separable(self) -> bool:
         return not self.separation.pooled
@@ -288,34 +303,87 @@ class ExampleJacobian(ExamplePasses[Deltas]):
     def order(self) -> Tensor:
         return self._directions().flatten()
 
+    @property
+    def forward_flops(self) -> int:
+        """Those of the products with its weight matrices, in one forward pass."""
+        weights = (use for use in self.separation.uses if isinstance(use, Matrix | Kernel))
+        each = sum(use.groups * use.positions * use.fan_in * use.fan_out for use in weights)
+        return 2 * self.layout.examples * each
+
+    def gram_flops(self, columns: int) -> int:
+        """About what its rows cost in a Gram matrix that has so many ``columns``."""
+        entries = sum(self._sizes) * columns
+        by_weights = entries * sum(map(gram_flops, self._weights_and_rest()[0].values()))
+        return by_weights + columns * self.numbers_in_rows()
+
     def numbers_in_rows(self) -> int:
         """The size of the factor that writes its gradients out."""
         rest = self._weights_and_rest()[1]
         return sum(self._sizes) * sum(self._leaves[place].numel() for place in rest)
 
+    def numbers_in_factors(self) -> int:
+        """The size of all its factors."""
+        numbers = self.numbers_in_rows()
+        for weight in self._weights_and_rest()[0].values():
+            inputs = 1 if isinstance(weight, Table) else weight.fan_in
+            places = self.layout.examples * weight.groups * weight.positions
+            numbers += places * (self.width * weight.fan_out + inputs)
+        return numbers
+
     def factors(self, scales: Sequence[Tensor] | None, dtype: torch.dtype) -> dict[int, GramFactor]:
         """Those of ``A diag(scales) Aᵀ``: one for each weight matrix, by its place, and one at −1
         for all other parameters. ``scales`` has a piece for each parameter."""
         weights, rest = self._weights_and_rest()
-        columns: dict[int, list[Tensor]] = {place: [] for place in weights}
-        rows = []
+        biases = self._biases(weights, rest) if scales is None else {}
+        rest = [place for place in rest if place not in biases.values()]
         with torch.no_grad():
-            for deltas in self.enumerated():
-                for place, weight in weights.items():
-                    if (delta := deltas[weight.node]) is None:
-                        delta = self._leaves[0].new_zeros(output_shape(weight.node))
-                    columns[place].append(weight.deltas(delta).to(dtype))
-                rows.append(self._flat_gradients(deltas, rest).to(dtype))
+            columns = self._columns(list(weights.values()), rest)
         found = {}
         for place, weight in weights.items():
             own = None if scales is None else self._as_used(weight, place, scales[place]).to(dtype)
-            found[place] = GramFactor(torch.stack(columns.pop(place), 1), weight, own)
+            found[place] = GramFactor(columns.pop(0).to(dtype), weight, own, place in biases)
         if rest:
-            others = torch.stack(rows, 1)
+            others = columns.pop().to(dtype)
             if scales is not None:
                 others *= torch.cat([scales[place].flatten() for place in rest]).sqrt().to(dtype)
             found[-1] = GramFactor(others)
         return found
+
+    def _columns(self, weights: list[Weight], rest: list[int]) -> list[Tensor]:
+        """``δ`` for each of the ``weights``, and then any gradients of the ``rest``. Each has the
+        examples first and the directions second."""
+
+        def reduced(deltas: Deltas) -> list[Tensor]:
+            found = []
+            for weight in weights:
+                if (delta := deltas[weight.node]) is None:
+                    delta = self._leaves[0].new_zeros(output_shape(weight.node))
+                found.append(weight.deltas(delta))
+            return [*found, self._flat_gradients(deltas, rest)] if rest else found
+
+        def of_unit(unit: Tensor) -> list[Tensor]:
+            return reduced(self._pass(self._cotangents(unit)))
+
+        self._spare_deltas, size, like = None, sum(self._sizes), self._leaves[0]
+        is_small = self.width * size <= chunk_size(like.device)
+        if is_small and not rest and self._graph.kinds <= _BATCHED_KINDS:
+            units = like.new_zeros(self.width, size).scatter_(1, self._directions().T, 1)
+            with Attempt():  # a user's hook may not run under vmap
+                return [each.contiguous() for each in torch.func.vmap(of_unit, out_dims=1)(units)]
+        columns = [list(each) for each in zip(*map(reduced, self.enumerated()), strict=True)]
+        return [torch.stack(columns.pop(0), 1) for _ in range(len(columns))]
+
+    def _biases(self, weights: dict[int, Weight], rest: list[int]) -> dict[int, int]:
+        """From the place of a linear layer's weight to that of its bias, if it has its own."""
+        direct = self.separation.direct
+        others = {direct[place].node: place for place in rest if place in direct}
+        return {
+            place: others[weight.node]
+            for place, weight in weights.items()
+            if kind(weight.node) == "AddmmBackward0"
+            and weight.node in others
+            and direct[others[weight.node]].shape == (weight.fan_out,)
+        }
 
     def _reduce(self, deltas: Deltas, pooled: dict[int, Tensor]) -> Deltas:
         return deltas

@@ -13,6 +13,7 @@ from collections.abc import Collection, Sequence
 from itertools import combinations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .factors import Matrix, Table, Use, Weight, chunk_size, chunks, squared_norms
@@ -25,6 +26,8 @@ _FEW_POSITIONS = 4
 _COST_OF_A_PAIR = 16
 # The numbers of gradients that a Gram block writes out at a time: 64 MiB.
 _GRADIENT_NUMBERS = 2**24
+# A Gram block is built in strips, as thin ones leave out more of the upper triangle.
+_STRIPS_IN_A_CHUNK = 8
 
 # The uses of a table that is looked up, and may also be the output layer, each with its delta.
 TiedUses = Sequence[tuple[Use, Tensor]]
@@ -182,6 +185,16 @@ def _merged_by_token(tokens: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
 # Gram blocks
 
 
+def gram_flops(weight: Weight) -> int:
+    """What this weight costs in each entry of a Gram matrix, by the cheaper way. Only half of the
+    entries are computed, with two flops for each product."""
+    by_pairs = weight.positions**2 * (weight.fan_out + _COST_OF_A_PAIR)
+    by_gradients = weight.groups * weight.fan_in * weight.fan_out
+    if isinstance(weight, Table):
+        return by_pairs
+    return min(by_pairs, by_gradients) if weight.groups == 1 else by_gradients
+
+
 class GramFactor:
     """Some columns of a batch's Jacobian, kept to be multiplied with those of another batch.
 
@@ -190,15 +203,21 @@ class GramFactor:
     themselves: ``(examples, outputs, entries)``. ``numbers`` is the memory that it holds.
 
     ``scales``, of shape ``(groups, fan_out, fan_in)``, weigh the entries in the inner product.
-    Going by pairs needs scales of rank one, and takes the nearest such.
+    Going by pairs needs scales of rank one, and takes the nearest such. With ``has_bias`` the
+    columns include the layer's bias, which is the weight of one more input that is always 1.
     """
 
     def __init__(
-        self, deltas: Tensor, weight: Weight | None = None, scales: Tensor | None = None
+        self,
+        deltas: Tensor,
+        weight: Weight | None = None,
+        scales: Tensor | None = None,
+        has_bias: bool = False,
     ) -> None:
         self._deltas, self._scales = deltas, scales
         self._is_written_out, self._is_table = weight is None, isinstance(weight, Table)
         inputs = deltas.new_empty(0) if weight is None else weight.inputs().detach()
+        inputs = F.pad(inputs, (0, 1), value=1.0) if has_bias else inputs
         self._inputs = inputs if self._is_table else inputs.to(deltas.dtype)
         self.numbers = inputs.numel() + deltas.numel()
 
@@ -234,15 +253,19 @@ class GramFactor:
             left = left * logarithms.mean(1).exp()
         overlaps, outputs, flops = self._overlaps(other, input_scales), left.shape[1], 0
         size = left.shape[1:3].numel() * right.shape[:3].numel()
-        for rows in chunks(len(left), size, left.device):
+        for rows in chunks(len(left), _STRIPS_IN_A_CHUNK * size, left.device):
             columns = slice(rows.stop if other is self else None)
             own, theirs = left[rows], right[columns]
             products = own.flatten(0, 2) @ theirs.flatten(0, 2).T
-            products = products.view(*own.shape[:3], *theirs.shape[:3])
-            products *= overlaps[rows, None, :, columns, None]
-            sums = products if own.shape[2] * theirs.shape[2] == 1 else products.sum((2, 5))
             target = block[rows.start * outputs :][: len(own) * outputs, : theirs.shape[:2].numel()]
-            target += sums.view(target.shape)
+            if own.shape[2] * theirs.shape[2] == 1:  # with long rows, in one operation
+                along = overlaps[rows, :, columns, 0].repeat_interleave(theirs.shape[1], 2)
+                shape = len(own), outputs
+                target.unflatten(0, shape).addcmul_(products.unflatten(0, shape), along)
+            else:
+                products = products.view(*own.shape[:3], *theirs.shape[:3])
+                products *= overlaps[rows, None, :, columns, None]
+                target += products.sum((2, 5)).view(target.shape)
             flops += 2 * products.numel() * (own.shape[3] + _COST_OF_A_PAIR)
         return flops
 
