@@ -9,11 +9,7 @@ The *excess* loss is the loss above its floor, which is known for a sum of known
 
 import math
 from collections.abc import Callable
-<<<<<<< HEAD
 from dataclasses import dataclass, replace
-=======
-from dataclasses import dataclass
->>>>>>> a5d2c3e35007ad25cb4aa12d986aa1e6731258ce
 from functools import partial
 from itertools import islice
 
@@ -28,11 +24,8 @@ from ..objective import BatchLoss, ObjectiveSpec, PointLoss, has_second_derivati
 from ..support.progress import progress
 from ..support.rounding import epsilon, resolution
 from .assumptions import AssumptionError, NoMinimiserError
-<<<<<<< HEAD
 from .damped import DampedSearch, is_short
 from .damped_cost import TYPICAL_STEPS
-=======
->>>>>>> a5d2c3e35007ad25cb4aa12d986aa1e6731258ce
 from .flow import gradient_flow, has_faded_out
 from .geometry import DENSE_HESSIAN
 
@@ -181,7 +174,6 @@ class _DistanceSearch:
         self._near_for = self._near_for + 1 if is_near and is_low else 0
 
 
-<<<<<<< HEAD
 def _after_steps(
     search: DampedSearch,
     objective: ObjectiveSpec,
@@ -225,16 +217,6 @@ def descent_distance(
             search.finish(objective)
     if takes_steps:
         return _after_steps(search, objective, x, rtol, budget, watch)
-=======
-def descent_distance(
-    objective: ObjectiveSpec, x: Tensor, rtol: float, budget: int, watch: Watch = lambda share: None
-) -> Distance:
-    """By a descent of at most ``budget`` passes over the data."""
-    objective = merged(objective, x)
-    with objective.at(x) as loss:
-        has_floor = _has_known_floor(loss)
-        descends = has_floor or len(x) > DENSE_HESSIAN or not _has_hessian(loss)
->>>>>>> a5d2c3e35007ad25cb4aa12d986aa1e6731258ce
     if descends:
         return _DistanceSearch(objective, x, has_floor, rtol, watch).run(budget)
     # Without a floor it is hard to tell when a descent has arrived. The flow can, at a price.
