@@ -22,8 +22,8 @@ import torch
 from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
-# Student's law is applied at 97%, as the traces of examples are skewed.
-_LEVEL = 0.985
+# Student's law is applied for the 95% interval. Its freedom is lowered where the traces are skewed.
+_LEVEL = 0.975
 # Batches that scatter this many times as much as their examples explain are taken to be sorted.
 _CLUSTERED = 2.0
 

@@ -92,7 +92,8 @@ class TraceSurvey:
         self, loss: PointLoss, population: Population, seconds: float, most_probes: int, seed: int
     ) -> None:
         self._loss, self._population, self._most_probes = loss, population, most_probes
-        self._seed, self._end = mix(seed, loss.ranks.index), time.perf_counter() + seconds
+        self._seed, self._planned = mix(seed, loss.ranks.index), seconds
+        self._end = time.perf_counter() + seconds
         self._prober = Prober(loss, generator_for(loss.x.device, self._seed, "probes"))
         self._generator = generator_for(torch.device("cpu"), self._seed, "examples")
         self._may_score, self._at_once = True, population.at_once
@@ -201,11 +202,11 @@ class TraceSurvey:
         return max(self._end - time.perf_counter(), 0.0) / max(seconds_each, 1e-9)
 
     def _probes_for(self, units: Tensor) -> int:
-        """The count that gives the least variance in the time that is left."""
+        """The count that gives the least variance in the time that there is."""
         size, timing = len(self._order), self._timing
 
         def variance(probes: int) -> float:
-            count = min(self._taken + self._affordable(timing.of(probes)), size)
+            count = min(max(self._planned, self._seconds) / timing.of(probes), size)
             # That a part of the data is known shows only where the probes can be told from it.
             unknown = 1 - (probes > 1) * self._population.share * count / self._population.size
             return (unknown + _PROBE_VARIANCE / probes) / count

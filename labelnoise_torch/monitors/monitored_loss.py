@@ -26,12 +26,12 @@ from ..objective import (
     Snapshot,
     as_batches,
     batch_size,
-    cost_of_first_batch,
     merged_numbers,
     on_guessed_batches,
     take,
 )
 from ..support.failures import users_code
+from ..support.internals import OperationWatcher
 from ..support.randomness import borrowed_global_state, generator_for
 from .batch_attributes import BatchAttributes
 from .budget import FEWEST_EXAMPLES, Budget
@@ -63,7 +63,10 @@ class MonitoredLoss:
         self._costs: Costs | None = None  # once a batch has had a loss
         self._mode_finder = ModeFinder()
         self._may_try_rows = True  # until the loss has failed on a few rows
-        self._form: object = None  # the modes and the weights of the last point
+        self._form: tuple[object, object] = (
+            None,
+            None,
+        )  # of the loss and its state, at the last point
         self._memory = PoolMemory()
         self.restart_sample()
 
@@ -120,10 +123,13 @@ class MonitoredLoss:
         ranks = self._run.ranks
         with self._seeded():
             batches, stream = self._batches(snapshot)
-            objective, form = self._objective(snapshot, batches)
+            objective, modes = self._objective(snapshot, batches)
             self._costs = self._costs or self._count(objective, batches)
+        weights, places = set(map(id, snapshot.weights)), self.attributes.places()
+        form = (modes, weights, places), snapshot.shapes
         # Checks that span the ranks are repeated on all of them or on none.
-        self._memory = self._memory.at_a_later_step(not ranks.total(form != self._form))
+        is_same = (not ranks.total(new != old) for new, old in zip(form, self._form, strict=True))
+        self._memory = self._memory.at_a_later_step(*is_same)
         self._form, source = form, self.sample or self._given
         assert source is not None
         has_all_data = not ranks.total(not source.has_all_data)
@@ -135,6 +141,7 @@ class MonitoredLoss:
             ranks=ranks if is_shared else Ranks(),
             costs=self._costs,
             memory=self._memory,
+            trial_rows=self._trial_rows(objective, batches),
             share=source.share,
             has_all_data=has_all_data,
             is_given=self.sample is None,
@@ -145,12 +152,14 @@ class MonitoredLoss:
         """All ranks call this together."""
         run, found, x = self._run, None, objective.point()
         with objective.alone_at(x) as loss:
-            if (first := loss.first()) is not None:
-                rows, size = batch_size(first.batch), max(len(each.keys) for each in batches)
-                loss.release()
-                cost = cost_of_first_batch(loss.over([first.batch]))
-                flops, numbers = (each * size // rows for each in (cost.flops, cost.numbers))
-                found = Cost(flops, numbers, cost.operations), size
+            for index, batch in loss.batches():
+                with OperationWatcher((cost := Cost()).add):
+                    has_loss = loss.evaluate(batch, index).weight > 0
+                if has_loss:
+                    rows, size = batch_size(batch), max(len(each.keys) for each in batches)
+                    flops, numbers = (each * size // rows for each in (cost.flops, cost.numbers))
+                    found = Cost(flops, numbers, cost.operations), size
+                    break
         found = next(filter(None, run.ranks.gather(found)), None)
         if found is None:
             raise ValueError("No batch has had a loss so far. Pass data= with batches that do.")
@@ -159,8 +168,7 @@ class MonitoredLoss:
         if self.sample is None:
             trained = run.loader_info().batch_size or min(size, FEWEST_EXAMPLES)
         budget = Budget.for_run(run.length(), cost, x, trained / size)
-        trial_rows = _trial_rows(objective, size) if self._may_try_rows else None
-        return Costs(budget, size, merged_numbers(x.device) / cost.numbers, trial_rows)
+        return Costs(budget, size, merged_numbers(x.device) / cost.numbers)
 
     @contextmanager
     def _seeded(self) -> Iterator[None]:
@@ -221,8 +229,7 @@ class MonitoredLoss:
         """The loss on some trial batches of this rank, and a value that changes with its form."""
         items = [batch.item for batch in batches]
         objective = ObjectiveSpec(snapshot.model_state(), items, self._loss_of)
-        rows = _trial_rows(objective, max((len(each.keys) for each in batches), default=0))
-        if rows and self._may_try_rows:
+        if rows := self._trial_rows(objective, batches):
             # Whatever is wrong with the loss itself shows on the whole batches too.
             with on_guessed_batches():
                 pieces = [
@@ -233,13 +240,19 @@ class MonitoredLoss:
             self._may_try_rows, self._mode_finder = False, ModeFinder()
         return self._in_modes(snapshot, objective)
 
+    def _trial_rows(self, objective: ObjectiveSpec, batches: list[HeldBatch]) -> int | None:
+        """The rows of a batch on which checks run, unless they get all."""
+        size = max((len(each.keys) for each in batches), default=0)
+        rows = max(min(_TRIAL_ROWS, size // 2), 2)
+        is_large = objective.state.total > _LARGE_MODEL or size > _LARGE_BATCH
+        return rows if self._may_try_rows and is_large and rows < size else None
+
     def _in_modes(
         self, snapshot: TrainingSnapshot, objective: ObjectiveSpec
     ) -> tuple[ObjectiveSpec, Hashable]:
         training, batch_statistics = objective.state.training, self._monitor.batch_statistics
         state, form = self._mode_finder.find(objective, training, batch_statistics)
-        weights, places = frozenset(map(id, snapshot.weights)), frozenset(self.attributes.places())
-        return replace(objective, state=state), (form, weights, frozenset(snapshot.shapes), places)
+        return replace(objective, state=state), form
 
     def _loss_of(self, item: tuple[Any, int, dict[Any, Any]]) -> Any:
         batch, index, attributes = with_own_objects(item)
@@ -247,10 +260,3 @@ class MonitoredLoss:
         if self._monitor.loss_fn is None:
             return self._run.loss(batch, int(index))
         return self._monitor.loss_fn(self._run.model, batch)
-
-
-def _trial_rows(objective: ObjectiveSpec, size: int) -> int | None:
-    """The rows of a batch of this ``size`` on which checks run, unless they get all."""
-    rows = max(min(_TRIAL_ROWS, size // 2), 2)
-    is_large = objective.state.total > _LARGE_MODEL or size > _LARGE_BATCH
-    return rows if is_large and rows < size else None

@@ -36,6 +36,7 @@ from .held import FEW_EXAMPLES, HeldBatch
 # ``take`` and ``joined`` guess at the layout of a batch, and may fail on it in these ways.
 _LAYOUT_ERRORS = (RuntimeError, TypeError, ValueError, LookupError, MemoryError)
 _CUTS, _JOINS = Check[bool]("batches may be cut"), Check[bool]("batches may be joined")
+_SURVEY = "survey"  # the key of its checks
 _MOST_CHECKED_BATCHES = 128  # of a small pool, all of which are checked
 _CHECKED_ROWS = 64  # of a batch that is larger than any that training would have
 _SURVEY_ROWS = 8, 2048  # the fewest and the most in one batch of a survey
@@ -46,12 +47,11 @@ _RUN_FOR_CHECKS = 1500
 @dataclass(frozen=True)
 class Costs:
     """What is known of a batch of ``batch_size``. ``at_once`` such batches may be merged, which is
-    below 1 for a costly one. Checks may run on ``trial_rows`` of it, unless that is ``None``."""
+    below 1 for a costly one."""
 
     budget: Budget
     batch_size: int
     at_once: float
-    trial_rows: int | None
 
 
 @dataclass(frozen=True)
@@ -79,10 +79,14 @@ class PoolMemory:
     entries: dict[Hashable, _Entry] = field(default_factory=lambda: defaultdict(_Entry))
     checks: CheckCache = field(default_factory=CheckCache)
 
-    def at_a_later_step(self, has_same_form: bool) -> "PoolMemory":
-        """Unless the loss has kept its form, all checks run again."""
+    def at_a_later_step(self, has_same_form: bool, has_same_state: bool) -> "PoolMemory":
+        """A loss of another form gets all its checks again. State of other shapes, which a step
+        may carry from batch to batch, can only change whether batches may be cut and joined."""
         if not has_same_form:
             return PoolMemory(self.kept)
+        if not has_same_state:
+            self.checks = CheckCache()
+            self.entries = defaultdict(_Entry, {_SURVEY: self.entries[_SURVEY]})
         for entry in self.entries.values():
             renewed = {noise: each.at_a_later_step() for noise, each in entry.checks.items()}
             entry.checks = defaultdict(CheckCache, renewed)
@@ -96,6 +100,7 @@ class Pool:
     Attributes:
         loss: On this rank alone. Its own batches are not used.
         stream: The items of all of the user's data, if there are more than are held.
+        trial_rows: Of a batch, those that do for a check, or ``None`` if the loss needs all.
         share: Of the data set, that which is held. It is 0 if there may be no end to it.
         is_given: Whether these are the user's ``data``, and not batches of training.
         may_keep: Whether it is settled enough for a subset to be drawn for the whole run.
@@ -107,6 +112,7 @@ class Pool:
     ranks: Ranks
     costs: Costs
     memory: PoolMemory
+    trial_rows: int | None
     share: float
     has_all_data: bool
     is_given: bool
@@ -159,9 +165,9 @@ class Pool:
         """With an objective on two batches, on which the checks of the loss run."""
         costs, batches = self.costs, self.batches
         trial = [each.item for each in batches[:1] + batches[-1:]]
-        if costs.trial_rows and costs.at_once <= 2:
-            trial = [self._first_rows(item, costs.trial_rows) for item in trial]
-        entry = self._entry("survey", ())
+        if self.trial_rows and costs.at_once <= 2:
+            trial = [self._first_rows(item, self.trial_rows) for item in trial]
+        entry = self._entry(_SURVEY, ())
         objective = replace(self.loss.on(trial, self.ranks), checks_by_noise=entry.checks)
         if (table := self._table()) is not None:
             fewest, most = _SURVEY_ROWS

@@ -31,7 +31,7 @@ from ..objective import (
     prepared,
     spans_ranks,
 )
-from ..optim import is_sharded, nested
+from ..optim import is_distributed, is_sharded, nested
 from ..support.failures import users_code
 from ..support.graph import backward
 from ..support.intrusions import has_refused_autocast, without_barriers
@@ -220,8 +220,9 @@ def _compare_losses(real: RealStep, state: ModelState) -> None:
     run, x, expected = real.snapshot.run, state.point(), real.loss.item()
     spec = ObjectiveSpec(state, [], lambda batch: run.loss(with_own_objects(batch), real.index))
     # A measurement refuses calls that wait for other ranks, which the replays would really make.
-    with spec.alone_at(x) as loss:
-        loss.evaluate(real.batch, 0)
+    if is_distributed():
+        with spec.alone_at(x) as loss:
+            loss.evaluate(real.batch, 0)
 
     has_refused_autocast.set(False)
     first, second = _replayed(real, spec, x), _replayed(real, spec, x)

@@ -215,7 +215,9 @@ class MonitorRunner:
             with self._schedule.charging(), self._measuring(self.monitors):
                 self._catch_up([each for each in self.monitors if not self._is_early(each)])
         due = [monitor for monitor in self.monitors if self._is_due(monitor, previous)]
-        return self.measure(due, "due") if due else {}
+        if not due:
+            return {}
+        return self.measure(due, "last" if self.run.step == self.run.length().steps else "due")
 
     def restart_samples(self, has_same_data: bool) -> None:
         """The loader has been replaced. The points that wait belong to the old one.
@@ -312,7 +314,7 @@ class MonitorRunner:
                 with self._measuring(later):
                     self._waiting.append(self._point(later, is_kept=True))
                 monitors = [monitor for monitor in monitors if monitor not in later]
-            self._catch_up(monitors)
+            self._catch_up(monitors, reason)
             self._measure_now([monitor for monitor in new if monitor in monitors], reason)
         return {key: value for monitor in monitors for key, value in monitor.latest.items()}
 
@@ -354,11 +356,12 @@ class MonitorRunner:
             for monitor in monitors:
                 monitor.latest = {}
 
-    def _catch_up(self, monitors: Sequence[Monitor]) -> None:
-        """Measure the points that wait for these monitors."""
+    def _catch_up(self, monitors: Sequence[Monitor], reason: Reason = "due") -> None:
+        """Measure the points that wait for these monitors. ``reason`` is for one of this step."""
         for point in self._waiting:
             if due := [monitor for monitor in point.notes if monitor in monitors]:
-                self._measure_point(point, due, "due")
+                is_present = point.snapshot.step == self.run.step
+                self._measure_point(point, due, reason if is_present else "due")
         self._waiting = [point for point in self._waiting if point.notes]
 
     def _measure_point(

@@ -28,7 +28,7 @@ Reason = Literal["due", "last", "asked"]
 
 # Of the time that training takes: the shares of all monitors together, and the most. With the last
 # piece of work running over, that stays below 12% of the whole run, and below 10 seconds.
-_ALL_SHARES, _MOST_IN_ALL, _MOST_SECONDS = 0.115, 0.13, 9.0
+_ALL_SHARES, _MOST_IN_ALL, _MOST_SECONDS = 0.115, 0.133, 9.0
 _BRIEF_POINTS = 20  # where they are accurate enough, a share is spread over at least so many
 # A run may stop early. So it is taken to last at most this many times as long as it has, or this
 # many seconds.

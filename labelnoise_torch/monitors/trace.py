@@ -203,7 +203,7 @@ class HessianTraceMonitor(Monitor):
             if loss.checks.weighs_by_index or ranks.total(population.size) < 2:
                 return None
             if self.account.needed is None:
-                loss.first()  # its checks of the label noise then run on a small batch
+                loss.first()  # the checks of the label noise then run on a small batch
             loss.release()
             grant, probes = context.grant(), self.probes or TRACE_PROBES.most
             survey, spent = TraceSurvey(loss, population, grant.usual, probes, context.step), 0.0

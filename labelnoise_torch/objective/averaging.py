@@ -12,6 +12,7 @@ A route is checked once for each form of the loss, at this point and at a far on
 shape ``(sets, *target.shape)``, and holds one target for each set of labels.
 """
 
+import math
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
@@ -37,7 +38,7 @@ from ..noise import LabelNoise
 from ..support.failures import Attempt
 from ..support.internals import OperationWatcher
 from ..support.randomness import generator_for
-from ..support.rounding import is_rounding
+from ..support.rounding import is_rounding, rounding
 from .batch_loss import WEIGHTS, AveragedLoss, BatchLoss, Cost
 from .checks import Check, CheckCache
 from .recorder import AveragedLabels, Evaluation, GivenLabels, Labels
@@ -73,11 +74,15 @@ class _Pace:
 class _Route:
     """The default is route 1."""
 
-    is_plain: bool = False  # the loss is one call, so no schedule can make route 1 wrong
+    is_plain: bool = False  # the loss is one call, or that over a count: no schedule can change it
     at_mean: bool = False  # route 2, for the derivatives
     pace: _Pace | None = None  # route 3 or 4; together with ``at_mean``, for the value alone
     is_sampled: bool = False  # route 4
     has_jumps: bool = False  # in the slope of the loss
+
+    @property
+    def is_first(self) -> bool:
+        return not self.at_mean and self.pace is None
 
     @property
     def draws(self) -> int:
@@ -99,7 +104,7 @@ def average(
         return loss
     route = checks.known(_AVERAGING, batch.form)
     if checks.known(WEIGHTS) is None:  # their check needs a loss that has no sampling error
-        loss.awaits_average = not batch.is_plain and route != _Route()
+        loss.awaits_average = not batch.is_plain and not (route and route.is_first)
         return loss
     if route is None:
         if not loss.value.isfinite() or not any(law.can_move for law in batch.laws):
@@ -126,7 +131,17 @@ class _NoisyBatch:
 
     @property
     def form(self) -> Hashable:
-        return self.labels.form, self.is_plain
+        return self.labels.form, self.is_plain, self.is_counted
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether the loss is one sum over a whole number, as a Hugging Face Trainer has it. A
+        weight that followed the loss would be no such number."""
+        loss = self.loss
+        if len(loss.calls) != 1 or loss.calls[0].reduction != "sum" or self.labels.by_hand:
+            return False
+        count = loss.divisors[0] if len(loss.divisors) == 1 and loss.is_plain_sum else math.nan
+        return count > 1 and math.isclose(count, round(count), rel_tol=rounding(loss.value))
 
     @property
     def is_plain(self) -> bool:
@@ -241,7 +256,7 @@ def _find_route(batch: _NoisyBatch, far_away: FarAway) -> _Route:
     # Scaling the results shows as much here as anywhere. Misleading labels may show nothing here.
     is_linear = holds(_is_linear_in_calls) if by_hand else _is_linear_in_calls(batch)
     if is_linear and batch.labels.is_complete:
-        return _Route()
+        return _Route(is_plain=batch.is_counted)
 
     pace, outcomes, at_mean = _find_pace(batch), len(_edges(batch.laws)) - 1, False
     has_mean = by_hand and all(law.mean() is not None for law in batch.laws)
