@@ -12,6 +12,10 @@ is known for all candidates, and ``A`` and ``W`` for their totals of ``a`` and `
 The terms are for the choice among the candidates, for the choice of those, and for what the first
 two miss of the probes. Without a guess, ``a = w``. This is the ratio estimator of a sample in two
 phases (Särndal, Swensson and Wretman, Model Assisted Survey Sampling, chapter 9).
+
+Examples also come in batches, of which the share ``g`` is drawn. If the data is sorted, those of
+one batch are alike. So with ``dᵢ = (tᵢ − T wᵢ) / πᵢ``, a last term adds ``(1 − g) Σ dᵢ dⱼ`` over
+the pairs ``i ≠ j`` of each batch.
 """
 
 import math
@@ -22,21 +26,20 @@ import torch
 from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
-# Student's law is applied for the 95% interval. Its freedom is lowered where the traces are skewed.
-_LEVEL = 0.975
-# Batches that scatter this many times as much as their examples explain are taken to be sorted.
-_CLUSTERED = 2.0
+_LEVEL = 0.975  # at which Student's law is applied, for a 95% interval
+# Where batches add more than this share to the variance, the data is taken to be sorted.
+_CLUSTERED = 0.5
 
 
 class Columns(NamedTuple):
-    """Vectors with an entry for each probed column, in float64 on the CPU."""
+    """Vectors with an entry for each probed column, on the CPU."""
 
     weights: Tensor
     values: Tensor
     variances: Tensor  # NaN after a single probe
     guesses: Tensor
     chances: Tensor
-    draws: Tensor  # the number of the draw that brought it, which may have been a whole batch
+    batches: Tensor  # the number of the batch of the data set that it comes from
 
 
 class Stratum(NamedTuple):
@@ -50,53 +53,45 @@ class Stratum(NamedTuple):
     endless_variance: float = 0.0  # were the data set itself a sample of endless data
 
 
-def estimate_of(columns: Columns, share: float, totals: tuple[float, float] | None) -> Stratum:
-    """``share`` is ``f``, and ``totals`` are ``A`` and ``W``. Without them, ``a = w``."""
-    weights, values, variances, guesses, chances, draws = columns
-    expanded = (guesses / chances).sum().item()
+def estimate_of(
+    columns: Columns, share: float, share_of_batches: float, totals: tuple[float, float] | None
+) -> Stratum:
+    """``share`` is ``f``, and ``share_of_batches`` is ``g``. ``totals`` are ``A`` and ``W``, unless
+    there are no guesses."""
+    columns = Columns(*(each[columns.guesses > 0] for each in columns))
+    weights, values, variances, guesses, chances, batches = columns
+    expanded, count = (guesses / chances).sum().item(), len(weights)
     guessed, weight = totals or (expanded, expanded)
     if not (weight and expanded):
         return Stratum(0.0, 0.0, 0.0, math.inf)
     ratio = (values / chances).sum().item() / expanded
     value = ratio * guessed / weight
+    if count < 2 or (share_of_batches < 1 and len(batches.unique()) < 2):
+        return Stratum(weight, value, math.inf, 1.0, math.inf, math.inf)
+    misses, deviations = (values - ratio * guesses) / chances, (values - value * weights) / chances
+    among_candidates = (1 - chances) * misses.square() * (count / (count - 1))
+    of_candidates = chances * deviations.square() * (count / (count - 1))
     # Without a second probe, all that the guess misses may be the probe's.
-    misses, deviations = values - ratio * guesses, values - value * weights
-    is_known = ~variances.isnan()
+    of_probes = torch.where(variances.isnan(), misses.square(), variances / chances.square())
+    terms = among_candidates + (1 - share) * of_candidates + share * chances * of_probes
+    variance, freedom = terms.sum().item(), _freedom(terms)
 
-    def scatter(groups: Tensor, share: float) -> tuple[float, float]:
-        """The variance and its freedom, if these groups of columns were drawn independently."""
-        count = groups.bincount()
-        miss, deviation, probes, chance, unknown = (
-            groups.bincount(each)[count > 0]
-            for each in (
-                misses,
-                deviations,
-                variances.nan_to_num(),
-                chances,
-                1.0 - is_known.double(),
-            )
-        )
-        chance, size = chance / count[count > 0], len(chance)
-        probes = torch.where(unknown > 0, miss.square(), probes)
-        terms = (1 - chance) * (miss / chance).square() + (1 - share) * deviation.square() / chance
-        is_all = share == 1 and bool((chance == 1).all() & is_known.all())
-        if size < 2 and not is_all:
-            return math.inf, 1.0
-        terms = terms * (size / max(size - 1, 1)) + share * probes / chance
-        total, squares = terms.sum().item(), terms.square().sum().item()
-        # Where a few columns make up the variance, it rests on those few.
-        freedom = min(max(size - 1, 1), 2 * total**2 / squares) if squares else math.inf
-        return total / weight**2, freedom
+    by_batch = batches.bincount(deviations)[batches.unique()].square()
+    if share_of_batches < 1 and len(by_batch) < count:
+        together = by_batch.sum().item() * len(by_batch) / (len(by_batch) - 1)
+        apart = deviations.square().sum().item() * count / (count - 1)
+        of_batches = (1 - share_of_batches) * max(together - apart, 0.0)
+        variance += of_batches
+        if of_batches > _CLUSTERED * variance:
+            freedom = _freedom(by_batch)
+    others = of_probes.sum().item(), (among_candidates + of_candidates).sum().item()
+    return Stratum(weight, value, variance / weight**2, freedom, *(v / weight**2 for v in others))
 
-    apart = (weights + guesses > 0).cumsum(0).sub_(1).clamp_min_(0)  # empty columns do not count
-    variance, freedom = scatter(apart, share)
-    if draws.unique().numel() < len(draws):
-        together, few = scatter(draws, share)
-        if together > _CLUSTERED * variance:
-            variance, freedom = together, few
-        variance = max(variance, together)
-    of_probes = (variances.nan_to_num(nan=math.inf) / chances.square()).sum().item() / weight**2
-    return Stratum(weight, value, variance, freedom, of_probes, scatter(apart, 0.0)[0])
+
+def _freedom(terms: Tensor) -> float:
+    """Where a few of its terms make up a variance, it rests on those few."""
+    total, squares = terms.sum().item(), terms.square().sum().item()
+    return max(min(len(terms) - 1, 2 * total**2 / squares), 1) if squares else math.inf
 
 
 def combined(strata: Sequence[Stratum]) -> Stratum:

@@ -1,15 +1,15 @@
 """Single probes of the trace, for a sample in which each batch is met only once.
 
 A probe gives ``tr G + tr R`` for each *column*: each example where those can be told apart, and
-else the batch. There are two ways to it.
+else the batch. There are three ways to it, from the slowest to the quickest.
 
-    in full     the parts of ``trace_parts.py``, which also give each parameter's share
-    forwards    one random ``v`` is carried to the outputs. That gives ``vᵀRv`` on the way and
-                ``‖Sᵀ J v‖²`` at the end, in about half the time, but no shares
+    in full     the parts of ``trace_parts.py``. Only this gives each parameter's share
+    halved      the same, with a half pass for ``vᵀRv`` (``accelerators/shortcuts.py``)
+    forwards    that half pass goes on to the outputs, where ``‖Sᵀ J v‖²`` is a sample of ``tr G``
 
-The second is taken only once the first has checked it, on a graph of the same form. And it is for
-batch norm and for language models: one example with a few classes has so few directions that a
-backward probe of them scatters far less.
+The quicker ones are taken once the first has checked half passes on a graph of the same form. The
+last is for batch norm and for language models. One example with a few classes has so few directions
+that a backward probe of them scatters far less.
 """
 
 from collections.abc import Callable, Hashable
@@ -53,52 +53,59 @@ class Probes:
         return example_weights(batch, self.layout if columns > 1 else Layout(1))
 
 
+@dataclass(frozen=True)
+class _Checked:
+    outcome: Outcome | None  # of the separation. ``None`` stands for examples that interact
+    goes_forwards: bool
+
+
 class Prober:
     """Prepares the batches of one point for their probes."""
 
     def __init__(self, loss: PointLoss, generator: torch.Generator) -> None:
         self._loss, self._generator = loss, generator
-        # The forms on which half passes were right. ``None`` stands for examples that interact.
-        self._checked: dict[Hashable, Outcome | None] = {}
+        self._checked: dict[Hashable, _Checked] = {}  # the forms on which half passes were right
 
     def prepare(self, batch: BatchLoss, needs_shares: bool) -> Probes:
-        if not needs_shares and self._checked and can_split(self._loss, batch):
-            form = form_of(batch)
-            if form in self._checked and (found := self._forwards(batch, self._checked[form])):
-                return found
-        return self._in_full(batch)
+        may_halve = not needs_shares and bool(self._checked) and can_split(self._loss, batch)
+        checked = self._checked.get(form_of(batch)) if may_halve else None
+        if checked and checked.goes_forwards and (found := self._forwards(batch, checked.outcome)):
+            return found
+        return self._by_parts(batch, halves=checked is not None)
 
-    def _in_full(self, batch: BatchLoss) -> Probes:
+    def _by_parts(self, batch: BatchLoss, halves: bool) -> Probes:
         split = BatchSplit(self._loss, batch, "hessian", True, self._generator)
         if split.product is not None:
             return Probes(split.whole_sample, Layout(1), has_shares=True)
         if accelerators.are_enabled():
             accelerate(split)
-        remainder = self._remainder(split) if split.curved else None
+        remainder = self._remainder(split, halves) if split.curved else None
 
         def draw() -> Tensor:
             terms = [remainder()] if remainder else []
             for name, norms in split.norms.items():
                 term = norms.known if norms.is_all_known else norms.known + norms.sample()
                 terms.append(-term if name == "concave" else term)
-            if len({term.shape for term in terms}) > 1:
-                terms = [term.sum(1, keepdim=True) for term in terms]
-            return torch.stack(terms).sum(0)
+            shape = [min(sizes) for sizes in zip(*(term.shape for term in terms), strict=True)]
+            return torch.stack([term.sum_to_size(shape) for term in terms]).sum(0)
 
-        return Probes(draw, split.norms["norms"].layout, has_shares=True)
+        return Probes(draw, split.norms["norms"].layout, has_shares=not halves)
 
-    def _remainder(self, split: BatchSplit) -> Callable[[], Tensor]:
+    def _remainder(self, split: BatchSplit, halves: bool) -> Callable[[], Tensor]:
         if not (accelerators.are_enabled() and split.is_network_alone):
             return partial(split.remainder_sites().sample, split.signs, WATCHED_PROBES)
         batch, separation = split.batch, split.separation_for_remainder
         sites = QuickSites(
             batch, output_gradients(batch), split.curved, separation, split.shortcuts
         )
+        if halves and sites.may_halve is not False:
+            return lambda: sites.half_pass(split.signs)[None]
 
         def draw() -> Tensor:
             found = sites.full_pass(split.signs, WATCHED_PROBES)
-            if sites.may_halve and (split.separation.pooled or split.norms["norms"].is_wide):
-                self._checked[form_of(batch)] = separation.outcome
+            if sites.may_halve:
+                goes_forwards = bool(split.separation.pooled) or split.norms["norms"].is_wide
+                self._checked[form_of(batch)] = _Checked(separation.outcome, goes_forwards)
             return found
 
         return draw

@@ -40,12 +40,16 @@ _SEEDS = 2**30  # the index of a batch seeds NumPy
 
 @dataclass(frozen=True)
 class Population:
-    """The data of one rank, as ``size`` units that can be drawn: examples, or whole batches."""
+    """The data of one rank, as units that can be drawn: examples, or whole batches."""
 
-    size: int
+    batches: Tensor  # for each unit, the number of the batch that it comes from
     batch_of: Callable[[Tensor], Any]  # from the numbers of some units
     at_once: int  # the units in one batch, which is 1 if they are batches
-    share: float  # of the rank's whole data set, of which they are an even sample
+    share: float  # of the rank's whole data set, of whose batches these are an even sample
+
+    @property
+    def size(self) -> int:
+        return len(self.batches)
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class Surveyed:
     stderr: float  # from the probes and the examples
     sample_stderr: float  # likewise, for endless data of this kind
     examples: int
-    columns: int
+    draws: int  # that were independent: of examples, or of whole batches
     can_improve: bool
 
 
@@ -277,42 +281,48 @@ class TraceSurvey:
         variances = torch.cat(
             [b.values.variance() + (0 if b.values.count > 1 else math.nan) for b in batches]
         )
-        draws = torch.arange(len(weights), device="cpu")
-        if self._population.at_once == 1:
-            sizes = torch.tensor([len(batch.weights) for batch in batches], device="cpu")
-            draws = torch.repeat_interleave(sizes)
+        origins = torch.cat([self._batches_of(batch) for batch in batches])
         if self._totals is None:
             chances = torch.full_like(weights, self._taken / len(self._order))
-            return Columns(weights, values, variances, weights, chances, draws)
+            return Columns(weights, values, variances, weights, chances, origins)
         guesses, first = self._guesses[self._order[: self._taken]], len(batches[0].units)
         threshold = self._priorities[self._taken - first :][:1].sum()  # 0 once all are taken
         chances = (guesses / threshold).clamp_max(1)
         chances[:first] = 1
-        return Columns(weights, values, variances, guesses, chances, draws)
+        return Columns(weights, values, variances, guesses, chances, origins)
+
+    def _batches_of(self, batch: _Batch) -> Tensor:
+        """For each column. One that stands for examples from all over gets a number of its own."""
+        origins, columns = self._population.batches[batch.units], len(batch.weights)
+        if len(origins) in (1, columns):
+            return origins.expand(columns)
+        return (self._population.size + batch.units[:1]).expand(columns)
 
     def _result(self) -> Surveyed:
         batches, population = self._batches, self._population
         # A rank that has had to start again is not without data.
         own = Stratum(float(population.size > 0), 0.0, math.inf, 1.0)
         if batches:
-            share = population.share * len(self._order) / population.size
-            share *= not self._loss.checks.draws  # of the labels, which no data set exhausts
-            own = estimate_of(self._columns(), share, self._totals)
+            # No data set exhausts the draws of its labels.
+            held = 0.0 if self._loss.checks.draws else population.share
+            share = held * len(self._order) / population.size
+            of_batches = held * (self._taken / population.size if population.at_once == 1 else 1)
+            own = estimate_of(self._columns(), share, of_batches, self._totals)
             own = own._replace(weight=own.weight * population.size / len(self._order))
         counts = (
             sum(batch.examples for batch in batches),
-            sum(int(batch.weights.count_nonzero()) for batch in batches),
+            sum(min(len(batch.units), int(batch.weights.count_nonzero())) for batch in batches),
             self._taken < len(self._order),
             any(batch.values.count < self._most_probes for batch in batches),
         )
         strata, counts_by_rank = zip(*self._loss.ranks.gather((own, counts)), strict=True)
-        examples, columns, have_units, have_probes = map(sum, zip(*counts_by_rank, strict=True))
+        examples, draws, have_units, have_probes = map(sum, zip(*counts_by_rank, strict=True))
         if not examples:
             return Surveyed(math.nan, math.inf, math.inf, 0, 0, have_units > 0)
         found = combined(strata)
         needs_probes = have_probes and found.probe_variance > _WORTH_PROBING * found.variance
         errors = math.sqrt(found.variance), math.sqrt(found.endless_variance)
-        return Surveyed(found.value, *errors, examples, columns, bool(have_units or needs_probes))
+        return Surveyed(found.value, *errors, examples, draws, bool(have_units or needs_probes))
 
 
 def _guesses_from(difficulties: Tensor) -> Tensor:

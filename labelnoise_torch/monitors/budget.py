@@ -9,7 +9,7 @@ The unit is a second on one core of a 2.8 GHz Xeon. The real clock has the last 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -39,6 +39,26 @@ _SMALL_SAMPLE, _TRYOUT_SECONDS = 64, 15.0
 FEWEST_EXAMPLES = 32
 # Data whose gradient takes no longer is cheap to measure whole, even in a short run.
 _CHEAP_SECONDS = 0.25
+# A real forward pass is many times quicker than the count of a gradient. One that is slower, and
+# takes long enough to tell, does work that cannot be counted, as in NumPy.
+_COUNTED_FOR_REAL, _TIMEABLE_SECONDS = 12, 0.01
+
+
+def _speed(x: Tensor) -> float:
+    return _CPU_SECONDS_PER_FLOP if x.device.type == "cpu" else _DEVICE_SECONDS_PER_FLOP
+
+
+def is_undercounted(cost: Cost, x: Tensor, seconds: float) -> bool:
+    """Whether a forward pass has taken far more ``seconds`` than its ``cost`` explains."""
+    counted = _speed(x) * (cost.flops + _FLOPS_PER_NUMBER * cost.numbers)
+    return seconds > max(counted + _MEASURED_LAUNCH * cost.operations, _TIMEABLE_SECONDS)
+
+
+def recounted(cost: Cost, x: Tensor, seconds: float) -> Cost:
+    """The cost that explains them."""
+    if not is_undercounted(cost, x, seconds):
+        return cost
+    return replace(cost, numbers=round(_COUNTED_FOR_REAL * seconds / _speed(x) / _FLOPS_PER_NUMBER))
 
 
 @dataclass(frozen=True)
@@ -71,7 +91,7 @@ class Budget:
     @classmethod
     def for_run(cls, length: RunLength, cost: Cost, x: Tensor, scale: float) -> "Budget":
         """``cost`` is that of a batch's forward pass. A training batch is ``scale`` times that."""
-        speed = _CPU_SECONDS_PER_FLOP if x.device.type == "cpu" else _DEVICE_SECONDS_PER_FLOP
+        speed = _speed(x)
         compute = speed * (cost.flops + _FLOPS_PER_NUMBER * cost.numbers)
         vector = speed * _FLOPS_PER_NUMBER * len(x)
         batch = scale * compute + _TRAINING_LAUNCH * cost.operations + _LOOP_SECONDS
@@ -119,6 +139,11 @@ class Budget:
     def is_hopeless(self) -> bool:
         """Whether a search on the sample would take a good part of the run."""
         return self.passes < _PASSES_FOR_A_SEARCH
+
+    @property
+    def real_seconds(self) -> float:
+        """Roughly those of a gradient of the sample, which is three forward passes."""
+        return self.run / self.passes * 3 / _COUNTED_FOR_REAL
 
     def affordable(self, task: Task) -> int:
         """The units of a task that one point gets."""

@@ -13,14 +13,15 @@ from ..objective import BatchLoss, ObjectiveSpec
 from ..stored.monitors import upgraded_distance_state
 from ..support.validation import one_of, tolerance, work_limit
 from .monitor import MeasureContext, Monitor
-from .pool import Pool, Subset
+from .pool import Subset
 from .schedule import Grant, OutOfTimeError, Watch
 
 _KEY, _CONVERGED = "manifold/distance", "manifold/distance_converged"
-# The sizes between which the sample is chosen, unless it can be all the data.
+# The sizes between which the sample is chosen. On more, a descent is far slower and strays further.
 _MOST_EXAMPLES, _FEWEST_EXAMPLES, _FEWEST_ON_A_RANK = 128, 8, 4
 _MOST_ITERATIONS = 2000  # the clock ends most searches long before
 _USUAL_PASSES = 100
+_MARGIN = 1.5  # a later descent may take this many times as long as the first
 
 
 class _Outcome(NamedTuple):
@@ -86,14 +87,17 @@ class ManifoldDistanceMonitor(Monitor):
                 return self._try(context, subset, self._limit(grant.utmost), grant).metrics
             return {}
         fewest = max(_FEWEST_EXAMPLES, _FEWEST_ON_A_RANK * pool.ranks.size)
-        size = self.examples or self._size or self._size_to_try or _first_size(pool)
+        largest = min(pool.affordable_examples, _MOST_EXAMPLES, pool.examples)
+        size = self.examples or self._size or self._size_to_try or largest
         is_fixed = bool(self.examples or self._size or self.max_iterations)
         while True:
             subset = pool.subset(size, may_split=not self.examples)
             is_uncut = subset.examples > size + pool.ranks.size
             is_final, start = is_fixed or size <= fewest or is_uncut, grant.spent()
-            # A sample is chosen so that each of the fewest points can afford it.
-            limit = grant.utmost if is_final else min(start + grant.stretched, grant.utmost)
+            # A sample is chosen so that each of the fewest points can afford it, with a margin.
+            limit = (
+                grant.utmost if is_final else min(start + grant.stretched / _MARGIN, grant.utmost)
+            )
             metrics, seconds = self._try(context, subset, self._limit(limit), grant, is_final)
             if is_final or metrics.get(_CONVERGED, True):
                 break
@@ -165,12 +169,6 @@ class ManifoldDistanceMonitor(Monitor):
         state = upgraded_distance_state(state)
         super().load_state_dict(state)
         self._size = state["examples"]
-
-
-def _first_size(pool: Pool) -> int:
-    if pool.is_small:
-        return pool.examples
-    return min(pool.affordable_examples, _MOST_EXAMPLES, pool.examples)
 
 
 def _excess(objective: ObjectiveSpec) -> dict[str, float]:

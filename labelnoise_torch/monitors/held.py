@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 # A data set of up to so many examples is waited for, and measured whole where that is cheap.
 FEW_EXAMPLES = 512
-# The most that are held for the trace. Their choice leaves an error of 1% to 4% on a fitted MLP.
+# The most that are held. Their choice leaves an error of 1% to 4% on a fitted MLP.
 MOST_EXAMPLES = 16_384
 _MOST_BYTES = 2**27
 
@@ -52,16 +52,41 @@ def examples_that_fit(batch: Any) -> int:
 
 
 class Reservoir(Generic[T]):
-    """``items`` stays an even sample of all that have ``passed`` (Vitter's algorithm R)."""
+    """``items`` stays an even sample of all that pass (Vitter's algorithm R). They were the first.
+
+    Part of a later epoch would then count twice, which matters if the data is sorted. So once the
+    length of an epoch is known, each item keeps its position in it, and is an even draw from the
+    epochs so far.
+    """
 
     def __init__(self, items: list[T], passed: int, seed: int) -> None:
-        self.items, self._passed, self._random = items, passed, random.Random(seed)
+        self.items, self.numbers = items, list(range(len(items)))  # in the order of passing
+        self._passed, self._random = passed, random.Random(seed)
+        self._epoch: int | None = None
+        self._places: dict[int, int] = {}  # by position in the epoch
+
+    @property
+    def knows_epoch(self) -> bool:
+        return self._epoch is not None
+
+    def set_epoch(self, length: int) -> None:
+        if not self.knows_epoch:
+            self._epoch = length
+            self._places = {number % length: place for place, number in enumerate(self.numbers)}
 
     def place_of_next(self) -> int | None:
         """The item that the next one replaces, if any. It has to be asked once for each."""
-        self._passed += 1
-        place = self._random.randrange(self._passed)
-        return place if place < len(self.items) else None
+        number, self._passed = self._passed, self._passed + 1
+        if self._epoch is None:
+            place = self._random.randrange(self._passed)
+            return place if place < len(self.items) else None
+        epochs, position = divmod(number, self._epoch)
+        held = self._places.get(position)
+        return None if held is None or self._random.randrange(epochs + 1) else held
+
+    def put(self, place: int, item: T) -> None:
+        """The one that has just passed."""
+        self.items[place], self.numbers[place] = item, self._passed - 1
 
 
 def private_copy(batch: Any) -> Any:

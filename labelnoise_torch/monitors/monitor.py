@@ -19,7 +19,7 @@ from ..noise import (
 )
 from ..support.validation import count, flag
 from .given import checked_data
-from .held import FEW_EXAMPLES
+from .held import MOST_EXAMPLES
 from .pool import Pool, Subset
 from .run import Run
 from .schedule import Account, Grant
@@ -73,7 +73,7 @@ class Monitor:
     follows_steps: ClassVar[bool] = False  # whether it has to be told of every step
     needs_all_data: ClassVar[bool] = False  # on every rank
     keeps_its_examples: ClassVar[bool] = True  # from its first point to its last
-    usual_sample_size: ClassVar[int] = FEW_EXAMPLES
+    usual_sample_size: ClassVar[int] = MOST_EXAMPLES
     time_share: ClassVar[float] = 0.04  # for these three, see ``Account``
     fewest_points: ClassVar[int] = 2
     least_steps: ClassVar[float] = 0
@@ -189,7 +189,7 @@ class Monitor:
         """Whether to start on all of the user's data, where one pass may outlast the budget."""
         if self.every_n_steps or not subset.budget.is_hopeless:
             return True
-        seconds = passes * subset.budget.run / subset.budget.passes
+        seconds = passes * subset.budget.real_seconds
         reason = f"{subset.examples:,} examples are too many for the budget, so lower examples="
         self.leave_out(context.run, context.step, self.keys[0], seconds, reason)
         return False

@@ -8,17 +8,20 @@ For each point, inside ``TrainingSnapshot.restored``, it takes these steps:
 3. the first time, count what a batch costs.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ..objective import (
     BatchIndex,
+    BatchLoss,
     Cost,
     ModeFinder,
     ObjectiveSpec,
@@ -34,7 +37,7 @@ from ..support.failures import users_code
 from ..support.internals import OperationWatcher
 from ..support.randomness import borrowed_global_state, generator_for
 from .batch_attributes import BatchAttributes
-from .budget import FEWEST_EXAMPLES, Budget
+from .budget import FEWEST_EXAMPLES, Budget, is_undercounted, recounted
 from .given import GivenData
 from .held import FEW_EXAMPLES, HeldBatch, private_copy, with_own_objects
 from .monitor import Monitor
@@ -104,6 +107,9 @@ class MonitoredLoss:
     def restart_sample(self) -> None:
         dicts = Snapshot(self._run.modules()).dicts()
         self.attributes = BatchAttributes(dicts, is_watched=self._run.is_checkable)
+        self._start_sample()
+
+    def _start_sample(self) -> None:
         if self._data is None:
             is_exact, is_restarted = self._monitor.needs_all_data, self._run.step > 0
             self.sample = TrainingSample(self._size, self._run, is_exact, is_restarted)
@@ -111,6 +117,8 @@ class MonitoredLoss:
 
     def wants_next(self) -> bool:
         """Whether to ``add`` the batch that is passing. It has to be asked once for each."""
+        if self.sample is not None and self.sample.should_start_again:
+            self._start_sample()
         return self.sample is not None and self.failure is None and self.sample.wants_next()
 
     def add(self, batch: Any, index: int) -> None:
@@ -153,12 +161,11 @@ class MonitoredLoss:
         run, found, x = self._run, None, objective.point()
         with objective.alone_at(x) as loss:
             for index, batch in loss.batches():
-                with OperationWatcher((cost := Cost()).add):
-                    has_loss = loss.evaluate(batch, index).weight > 0
-                if has_loss:
-                    rows, size = batch_size(batch), max(len(each.keys) for each in batches)
-                    flops, numbers = (each * size // rows for each in (cost.flops, cost.numbers))
-                    found = Cost(flops, numbers, cost.operations), size
+                size = max(len(each.keys) for each in batches)
+                if cost := _cost_of(
+                    partial(loss.evaluate, batch, index), x, size / batch_size(batch)
+                ):
+                    found = cost, size
                     break
         found = next(filter(None, run.ranks.gather(found)), None)
         if found is None:
@@ -260,3 +267,16 @@ class MonitoredLoss:
         if self._monitor.loss_fn is None:
             return self._run.loss(batch, int(index))
         return self._monitor.loss_fn(self._run.model, batch)
+
+
+def _cost_of(evaluate: Callable[[], BatchLoss], x: Tensor, scale: float) -> Cost | None:
+    """That of a batch ``scale`` times as large as this one, unless training skips it."""
+    counted, start = Cost(), time.perf_counter()
+    with OperationWatcher(counted.add):
+        if not evaluate().weight:
+            return None
+    if is_undercounted(counted, x, time.perf_counter() - start):  # which may have been the warm-up
+        start = time.perf_counter()
+        evaluate()
+        counted = recounted(counted, x, time.perf_counter() - start)
+    return Cost(round(scale * counted.flops), round(scale * counted.numbers), counted.operations)

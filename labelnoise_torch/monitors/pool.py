@@ -134,7 +134,9 @@ class Pool:
 
     @property
     def affordable_examples(self) -> int:
-        """The default size of a subset."""
+        """The default size of a subset: all of a small data set, or what the run can afford."""
+        if self.has_all_data and self.is_small:
+            return self.examples
         costs = self.costs
         each = costs.budget.affordable_examples(costs.batch_size, self._at_once)
         return min(each * self.ranks.size, FEW_EXAMPLES)
@@ -169,13 +171,15 @@ class Pool:
             trial = [self._first_rows(item, self.trial_rows) for item in trial]
         entry = self._entry(_SURVEY, ())
         objective = replace(self.loss.on(trial, self.ranks), checks_by_noise=entry.checks)
-        if (table := self._table()) is not None:
-            fewest, most = _SURVEY_ROWS
-            at_once = max(int(costs.at_once * costs.batch_size), min(costs.batch_size, fewest))
-            size, batch_of = batch_size(table), partial(take, table)
-            return objective, Population(size, batch_of, min(at_once, most), self.share)
+        numbers = torch.arange(len(batches), device="cpu")
+        fewest, most = _SURVEY_ROWS
+        at_once = max(int(costs.at_once * costs.batch_size), min(costs.batch_size, fewest))
+        if at_once > 1 and (table := self._table()) is not None:
+            sizes = torch.tensor([len(each.rows or each.keys) for each in batches], device="cpu")
+            origins, batch_of = numbers.repeat_interleave(sizes), partial(take, table)
+            return objective, Population(origins, batch_of, min(at_once, most), self.share)
         items = self._cut(batches)
-        return objective, Population(len(items), lambda unit: items[int(unit)], 1, self.share)
+        return objective, Population(numbers, lambda unit: items[int(unit)], 1, self.share)
 
     # Drawing
 

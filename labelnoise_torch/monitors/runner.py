@@ -211,6 +211,9 @@ class MonitorRunner:
         if self._start or self._steps_to_check or is_collecting:
             with self._schedule.charging(), self._measuring(self.monitors):
                 self._share_progress(ends_epoch)
+        for loss in self._losses:
+            if ends_epoch and loss.sample is not None:
+                loss.sample.end_epoch()
         if self._waiting:
             with self._schedule.charging(), self._measuring(self.monitors):
                 self._catch_up([each for each in self.monitors if not self._is_early(each)])

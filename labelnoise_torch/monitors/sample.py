@@ -71,6 +71,7 @@ class TrainingSample:
         # When a batch was last mostly new: the length of ``_seen``, the total, the distinct.
         self._round = 0, 0, 0
         self._next_proof = FEW_EXAMPLES  # the total at which to look for one
+        self._epoch_length = 0  # in batches, once one has ended
         self._epoch_start = 0  # in ``_seen``
         self._whole_epoch: list[_Seen] = []  # one that has proved to hold all the data
         self._whole: list[HeldBatch] | None = None  # this rank's share, once it is complete
@@ -176,11 +177,13 @@ class TrainingSample:
         own, rank, place = private_copy(batch), self._ranks.index, len(self._kept)
         if (size := batch_size(own)) == 0:
             return
+        is_drawing = self._reservoir is not None
+        skips_marks = self._has_too_much_data or (is_drawing and self._epoch_length)
+        marks = None if skips_marks else fingerprints(own)
         if self._reservoir is not None:
-            held = HeldBatch(own, BatchIndex(index), attributes, self._keys(None, size))
-            self._reservoir.items[self._place or 0] = held
+            held = HeldBatch(own, BatchIndex(index), attributes, self._keys(marks, size))
+            self._replace(self._reservoir, held)
             return
-        marks = None if self._has_too_much_data else fingerprints(own)
         if self.is_complete:
             if marks and 2 * sum(mark not in self._counts for mark in marks) > size:
                 self._start_drawing(self.batches())
@@ -188,6 +191,29 @@ class TrainingSample:
         self._kept.append(HeldBatch(own, BatchIndex(index), attributes, self._keys(marks, size)))
         each_new = [(rank, place, row) for row in range(size)]
         self._unshared.append(_Seen(rank, place, marks or each_new, examples_that_fit(own)))
+
+    def _replace(self, reservoir: Reservoir[HeldBatch], batch: HeldBatch) -> None:
+        """Where no epochs are reported, a batch that is held already shows how long one is."""
+        if not reservoir.knows_epoch:
+            pairs = zip(reservoir.items, reservoir.numbers, strict=True)
+            if earlier := [number for each, number in pairs if each.keys.equal(batch.keys)]:
+                reservoir.set_epoch(self._passed - 1 - max(earlier))
+                return
+        reservoir.put(self._place or 0, batch)
+
+    def end_epoch(self) -> None:
+        """This waits for no other rank."""
+        self._epoch_length = self._epoch_length or self._passed
+        if self._reservoir is not None:
+            self._reservoir.set_epoch(self._epoch_length)
+
+    @property
+    def should_start_again(self) -> bool:
+        """Whether it has had the rest of an epoch that was resumed, and a whole one is to come."""
+        batches, length = self._loader.batches or 0, self._length
+        left = ((length.steps or math.inf) - self._run.step) * length.batches_in_step
+        is_partial = self.is_restarted and self._passed == self._epoch_length < batches
+        return is_partial and self._passed > 0 and left >= batches
 
     def _keys(self, marks: list[bytes] | None, size: int) -> torch.Tensor:
         """From the fingerprints, so that another run on the same data draws the same examples."""
@@ -209,7 +235,7 @@ class TrainingSample:
             for seen in of_one_rank:
                 self._count(seen)
         if ends_epoch:
-            self._end_epoch()
+            self._look_for_whole_epoch()
         # In the middle of a later epoch, other padding may have made an old example look new.
         has_seen_all = self._has_seen_all and (ends_epoch or self._epoch_start == 0)
         is_whole = bool(self._whole_epoch) or has_seen_all or self._has_come_round()
@@ -224,6 +250,8 @@ class TrainingSample:
 
     def _start_drawing(self, batches: list[HeldBatch]) -> None:
         self._reservoir = Reservoir(list(batches), self._passed, mix(self._ranks.index))
+        if length := self._epoch_length or self._is_whole * len(batches):
+            self._reservoir.set_epoch(length)
         self._kept, self._seen, self._whole_epoch, self._whole = [], [], [], None
         self._counts, self._since_last_new = Counter(), Counter()
 
@@ -250,7 +278,7 @@ class TrainingSample:
         if expected and examples and rows != expected and examples >= expected * self._ranks.size:
             self._loader = replace(self._loader, examples=None)
 
-    def _end_epoch(self) -> None:
+    def _look_for_whole_epoch(self) -> None:
         """An epoch is whole if it has the size of the data set, or all that earlier epochs had."""
         epoch, examples = self._seen[self._epoch_start :], self._loader.examples
         marks = [mark for seen in epoch for mark in seen.fingerprints]

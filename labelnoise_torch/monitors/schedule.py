@@ -38,7 +38,7 @@ _ASKED_USUAL, _ASKED_STRETCHED, _ASKED_UTMOST = 0.5, 2.0, 10.0
 _SHORTEST_INTERVAL = 10  # steps
 _STEPS_FOR_A_PACE, _PACE_WINDOW = 3, 64  # the first steps are slow, so the median is taken
 _ITERATIONS_FOR_A_PACE = 3
-_OVERRUN = 1.5  # a search that has outlasted a usual one is taken to need this many times as long
+_OVERRUN = 3  # a search that has outlasted a usual one is taken to need this many times as long
 # The pace of a run changes, so the clock is read again once the run has grown by this share.
 _LONGEST_WAIT = 0.25
 
@@ -296,15 +296,18 @@ class Schedule:
         step, left = self._run.step, self._steps_left()
         longest = math.ceil(_LONGEST_WAIT * (step - self._first_step)) or 1
         points = self._points_left(account) if account.least_steps else 2
-        if points < 2 or left == 0:
-            return longest
+        since = step - account.last_step
+        if points < 2 or (left is not None and left <= since * _LONGEST_WAIT):
+            return longest  # the last point is near enough, or is all that it can afford
         # What this point and the last one leave of the share is earned evenly.
         progress = self._trained / (self._training() or 1)
         earned = (self._share(account) - 2 * account.point_seconds) * progress
         overdraft = account.charged / earned - 1 if earned > 0 else math.inf
         wait = (step - self._first_step) * overdraft
         if left is not None and account.fewest_points - account.points >= 2:
-            wait = min(wait, account.last_step + (step + left - account.last_step) / points - step)
+            wait = min(wait, (since + left) / points - since)
+        elif left is not None and left >= since / 2:  # early points were cheap, so they came often
+            wait = min(wait, (step - self._first_step + left) / (account.fewest_points - 1) - since)
         return math.ceil(min(max(wait, 0), longest))
 
 

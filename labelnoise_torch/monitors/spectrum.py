@@ -75,11 +75,9 @@ class SpectrumMonitor(Monitor):
 
     def measure(self, context: MeasureContext) -> dict[str, float]:
         pool, (limit, preconditioner) = context.pool, context.note
-        is_whole = pool.is_given or (pool.is_small and not self.examples)
-        subset = (
-            pool.whole() if is_whole else pool.subset(self.examples or pool.affordable_examples)
-        )
-        if not (pool.is_given or (pool.has_all_data and subset.share == 1)):
+        size = self.examples or pool.affordable_examples
+        subset = pool.whole() if pool.is_given else pool.subset(size)
+        if not (pool.is_given or self.examples) and subset.share < 1:
             context.run.notify(f"{self.name} measures {subset.examples} examples. See examples=.")
         if pool.is_given and not self.can_try(context, subset, _PASSES * _USUAL_PRODUCTS):
             return {}

@@ -32,7 +32,6 @@ from ..support.memory import is_out_of_memory
 from ..support.progress import progress
 from ..support.validation import flag, tolerance, work_limit
 from .budget import ROOT_DIAGONAL_PROBES, TRACE_PROBES
-from .held import MOST_EXAMPLES
 from .monitor import MeasureContext, Monitor
 from .pool import Subset
 from .run import Run
@@ -45,9 +44,11 @@ _MOST_ROOT_PROBES = 16
 # Relative errors. With the first, a brief point will do, and with the second a usual one. A point
 # is stretched until it has the third. Beyond the last, its band would reach nearly to zero.
 _GOOD, _FAIR, _USABLE, _WORST = 0.025, 0.10, 0.3, 1 / 3
-# An error is trusted to end a survey early once so many columns stand behind it, and to give one
+# An error is trusted to end a survey early once so many draws stand behind it, and to give one
 # up once so many do, if it would still be too large after this many times the utmost time.
-_COLUMNS_TO_STOP, _COLUMNS_TO_GIVE_UP, _HOPELESS = 16, 6, 4
+_DRAWS_TO_STOP, _DRAWS_TO_GIVE_UP, _HOPELESS = 16, 6, 4
+# With so many, a large error is the model's doing and not that of a short run, and is not stretched.
+_MANY_DRAWS = 256
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ class HessianTraceMonitor(Monitor):
         "curvature_by_layer/",
     )
     time_share, fewest_points, least_steps = 0.058, 5, 10
-    usual_sample_size, keeps_its_examples = MOST_EXAMPLES, False
+    keeps_its_examples = False
     costlier = "examples= and probes="
 
     def __post_init__(self) -> None:
@@ -137,7 +138,7 @@ class HessianTraceMonitor(Monitor):
                 context.run.notify(f"The monitored trace is that {caveat}.")
         if (error := _relative(trace.stderr, trace.value)) > _WORST and not self.probes:
             reason = f"its error would be {error:.0%} of its value" if error < math.inf else None
-            seconds = timer.spent() * ((error / _USABLE) ** 2 if reason else _COLUMNS_TO_GIVE_UP)
+            seconds = timer.spent() * ((error / _USABLE) ** 2 if reason else _DRAWS_TO_GIVE_UP)
             self.leave_out(context.run, context.step, _KEY, seconds, reason)
             return {}
         metrics = {
@@ -228,9 +229,9 @@ class HessianTraceMonitor(Monitor):
         is_good = error <= self.rtol or (error <= _GOOD and spent >= grant.brief)
         is_lost = 1 < error < math.inf and spent * (error / _WORST) ** 2 > _HOPELESS * grant.utmost
         return (
-            (is_good and found.columns >= _COLUMNS_TO_STOP)
-            or (is_lost and found.columns >= _COLUMNS_TO_GIVE_UP)
-            or (error <= _FAIR and halfway >= grant.usual)
+            (is_good and found.draws >= _DRAWS_TO_STOP)
+            or (is_lost and found.draws >= _DRAWS_TO_GIVE_UP)
+            or ((error <= _FAIR or found.draws >= _MANY_DRAWS) and halfway >= grant.usual)
             or (error <= _USABLE and halfway >= grant.stretched)
             or spent + last > grant.utmost
         )

@@ -87,6 +87,8 @@ def test_everything_reaches_real_event_files_and_every_logger(tmp_path):
     page = Layout.FromString(stored.tensor_proto.string_val[0])
     charts = [chart for category in page.category for chart in category.chart]
     assert len(charts) == 9 and charts[0].margin.series[0].lower == "curvature/trace_lower"
+    assert any("grows with the examples" in chart.title for chart in charts)
+    assert last["curvature/examples"] == last["manifold/examples"] == 6
 
 
 class Busy(Classifier):
@@ -122,7 +124,7 @@ def test_a_run_with_monitors_equals_one_without(options, own_data):
             monitors.append(ln.SpectrumMonitor(4, rtol=0.5))
         runner = trainer(max_epochs=2, callbacks=monitors if with_monitors else [])
         runner.fit(module, data)
-        assert ("manifold/distance" in runner.callback_metrics) == with_monitors
+        assert ("manifold/excess_loss" in runner.callback_metrics) == with_monitors
         return module, {
             key: runner.callback_metrics[key] for key in ("loss", "loss_epoch", "accuracy_epoch")
         }

@@ -40,7 +40,7 @@ def test_an_undefined_value_neither_stops_training_nor_wins(tmp_path):
         def on_train_epoch_start(self):
             self.optimizers().noise = ln.LabelNoise(flip=0.2) if self.current_epoch == 3 else None
 
-    key, monitor = "manifold/distance", ln.ManifoldDistanceMonitor(99, max_iterations=3)
+    key, monitor = "manifold/distance", ln.ManifoldDistanceMonitor(99, examples=6)
     saver = ModelCheckpoint(tmp_path, "{epoch}", monitor=key, mode="max", save_top_k=2)
     stopper = EarlyStopping(key, patience=1)
     runner = watched(NoisyLater(), stopper, saver, monitor, max_epochs=5, enable_checkpointing=True)

@@ -1,7 +1,5 @@
 """The defaults follow the planned run. The clock here is a stand-in, so no time is judged."""
 
-import time
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +7,7 @@ from torch import nn
 
 import labelnoise_torch as ln
 
+from ..loops import tracked
 from ..spy import Spy
 from ..training import blobs, loader
 from ..watching import rows_seen, watched
@@ -23,17 +22,17 @@ def costly(planned, **options):
         seen(batch[0])
         return F.cross_entropy(net(batch[0]), batch[1])
 
-    monitors = [ln.HessianTraceMonitor(10**9, probes=1, root_diagonal=False, **options)]
+    monitors = [ln.SpectrumMonitor(10**9, rtol=0.9, density=False, **options)]
     tracker = ln.Tracker(net, monitors, loss_fn=loss_fn, steps=planned)
-    for batch in zip(*(each.split(32) for each in blobs(640)), strict=True):
+    for batch in zip(*(each.split(32) for each in blobs(1280)), strict=True):
         tracker.step(batch)
     seen.items.clear()
     tracker.measure()
-    return len(torch.cat(seen.items).unique(dim=0))
+    return max(map(len, seen.items))
 
 
-def test_the_default_sample_grows_with_the_planned_run():
-    assert costly(100) < costly(30_000) < costly(10**6) == costly(100, examples=512) == 512
+def test_a_fixed_sample_grows_with_the_planned_run():
+    assert costly(100) < costly(10**6) == costly(100, examples=512) == 512
 
 
 def test_a_short_run_of_a_tiny_model_keeps_all_its_small_batches():
@@ -62,45 +61,43 @@ def test_monitors_share_their_sample_and_their_checks():
     assert evaluations(3) == evaluations(1) + 2 * 2 * 2
 
 
-class Clock(Spy):
-    """Its ``items`` are the points so far, each as its monitor's number and its step."""
+def monitored_run(clock, step_seconds, steps, is_planned=True):
+    """A gradient of 16 examples takes as long as a step. Returns the tracker, and the seconds that
+    the monitors took."""
 
-    now, step = 0.0, 0
+    def loss_fn(net, batch):
+        seconds = step_seconds * len(batch[0]) / 16
+        return F.mse_loss(clock.charged(net(batch[0]), seconds / 3, 2 * seconds / 3), batch[1])
 
-    def loss_costing(self, monitor, seconds):
-        def charge(_):
-            if (monitor, self.step) not in self.items:
-                self((monitor, self.step))
-                self.now += seconds
-
-        def loss_fn(net, batch):
-            (outputs := net(batch[0])).register_hook(charge)
-            return F.mse_loss(outputs, batch[1])
-
-        return loss_fn
-
-
-Clock.__module__ = Spy.__module__
+    net = nn.Sequential(nn.BatchNorm1d(4, affine=False), nn.Linear(4, 8), nn.Linear(8, 1))
+    batches = [(torch.randn(16, 4), torch.randn(16, 1)) for _ in range(150)]
+    monitors = ln.HessianTraceMonitor(), ln.ManifoldDistanceMonitor(), ln.SpectrumMonitor()
+    options = {"criterion": None, "loss_fn": loss_fn, "steps": steps if is_planned else None}
+    tracker = tracked(net, None, *monitors, **options)
+    for step in range(steps):
+        clock.now += step_seconds
+        tracker.step(batches[step % 150])
+    if is_planned:
+        tracker.measure()
+    seconds = clock.now - steps * step_seconds
+    assert seconds == pytest.approx(sum(monitor.seconds for monitor in monitors), abs=0.01)
+    return tracker, seconds
 
 
 @pytest.mark.parametrize("is_planned", [True, False])
-@pytest.mark.parametrize("costs", [(0.01, 2, 0.1), (0.3, 1.5, 1.2), (0.75, 0.8, 1)])
-def test_all_monitors_together_keep_to_their_share(costs, is_planned, monkeypatch):
-    clock = Clock()
-    monkeypatch.setattr(time, "perf_counter", lambda: clock.now)
-    losses = [clock.loss_costing(*each) for each in enumerate(costs)]
-    monitors = [
-        ln.HessianTraceMonitor(loss_fn=losses[0], root_diagonal=False),
-        ln.ManifoldDistanceMonitor(loss_fn=losses[1], max_iterations=1),
-        ln.SpectrumMonitor(loss_fn=losses[2]),
-    ]
-    steps = 600 if is_planned else None
-    data = torch.ones(1, 1), torch.ones(1, 1)
-    tracker = ln.Tracker(nn.Linear(1, 1), monitors, data=data, steps=steps)
-    for clock.step in range(1, 601):
-        clock.now += 0.18
-        tracker.step()
-    tracker.measure()
-    assert 0.05 < sum(monitor.seconds for monitor in monitors) / clock.now <= 0.12
-    traced = torch.tensor([step for monitor, step in clock.items if monitor == 0])
-    assert len(traced) >= 10 and traced.diff().max() <= (120 if is_planned else 400)
+@pytest.mark.parametrize(("step_seconds", "steps"), [(5, 4), (0.7, 24), (0.7, 300), (0.2, 1500)])
+def test_all_monitors_together_keep_to_the_budget(clock, step_seconds, steps, is_planned):
+    _, seconds = monitored_run(clock, step_seconds, steps, is_planned)
+    assert seconds <= max(0.12 * clock.now, 10)
+
+
+def test_a_longer_run_gets_more_points_and_smaller_errors(clock, caplog):
+    def errors(steps, step_seconds=0.5):
+        clock.now, series = 0.0, monitored_run(clock, step_seconds, steps)[0].series
+        return series, torch.tensor([*series["curvature/trace_stderr"].values()])
+
+    assert not len(errors(8, 5)[1]) and "A point would take about" in caplog.text
+    (_, few), (series, many) = errors(300), errors(3000)
+    assert 1 <= len(few) < 5 <= len(many) and many.median() < 0.6 * few.median()
+    steps = torch.tensor([*series["curvature/trace"]])
+    assert steps[0] == 0 and steps[-1] == 3000 and steps.diff().max() <= 1150

@@ -126,7 +126,8 @@ def test_the_sample_follows_a_reloaded_loader():
 def test_sorted_data_is_sampled_from_all_of_an_epoch(epochs, y):
     data = DataLoader(TensorDataset(torch.arange(96.0)[:, None].expand(-1, 4) / 96, y), 4)
     seen = rows_seen(Classifier(), data, examples=16, probes=1, length={"max_epochs": epochs})
-    assert len(seen) == 16 and seen.min() < 0.25 and seen.max() > 0.75
+    # Its first batch serves to find the modes.
+    assert 16 <= len(seen) <= 20 and seen.median() > 0.2 and seen.max() > 0.7
 
 
 @pytest.mark.parametrize(
@@ -138,8 +139,8 @@ def test_endless_data_gives_as_many_examples_as_were_asked_for(data):
     assert len(rows_seen(Classifier(), None, given=data(), examples=12, probes=1)) == 12
 
 
-def test_endless_data_gives_the_usual_sample_otherwise():
-    assert len(rows_seen(Classifier(), None, given=DataLoader(Forever(), 256), probes=1)) == 512
+def test_endless_data_is_cut_off_otherwise():
+    assert len(rows_seen(Classifier(), None, given=DataLoader(Forever(), 256), probes=1)) == 10_240
 
 
 def test_large_data_of_the_users_is_measured_whole():
@@ -148,7 +149,7 @@ def test_large_data_of_the_users_is_measured_whole():
 
 
 def test_a_large_batch_is_cut_only_if_its_examples_do_not_interact():
-    runner = watched(module := Classifier(), exact(9, examples=6), data=loader(batch_size=24))
+    runner = watched(module := Classifier(), exact(9, examples=6, data=(X, Y)))
     assert runner.last == true_trace(module.net, (X[:6], Y[:6]))
     module = Classifier(middle=lambda: nn.BatchNorm1d(WIDTH))
     runner = watched(module, exact(9, examples=6), data=loader(batch_size=24))
@@ -241,4 +242,4 @@ def test_epochs_of_any_data_give_that_data_once(values, size, is_counted):
     runner = watched(Line(), exact(99), data=data, max_epochs=2)
     logging.getLogger("labelnoise_torch").removeHandler(notices)
     assert runner.last == trace_of_line(x)
-    assert not any("Monitoring" in record.msg for record in notices.buffer)
+    assert not any("so far" in record.msg for record in notices.buffer)
