@@ -25,6 +25,7 @@ from ..per_example import (
     Signs,
     Use,
     dots,
+    squared_norms,
 )
 from ..support.graph import backward, filled
 from ..support.rounding import SAME_DERIVATIVE
@@ -51,9 +52,10 @@ class SharedProbe:
 
     def norms(self, changes: Sequence[Tensor], probe: Probe) -> Tensor:
         """``‖Sᵀ J v‖²`` for each example, given the ``changes`` ``J v`` of the outputs."""
-        images = [
-            root.apply(root.transpose(t)) for root, t in zip(self.roots, changes, strict=True)
-        ]
+        whitened = [root.transpose(t) for root, t in zip(self.roots, changes, strict=True)]
+        if not self.tied:
+            return torch.stack([squared_norms(self.layout.arrange(w)) for w in whitened]).sum(0)
+        images = [root.apply(w) for root, w in zip(self.roots, whitened, strict=True)]
         pairs = [(self.layout, image, t) for image, t in zip(images, changes, strict=True)]
         heads = [GradientEdge(tied.product.node, 0) for tied in self.tied.values()]
         deltas = backward(self.outputs, heads, images)

@@ -29,6 +29,7 @@ Reason = Literal["due", "last", "asked"]
 # Of the time that training takes: the shares of all monitors together, and the most. With the last
 # piece of work running over, that stays below 12% of the whole run, and below 10 seconds.
 _ALL_SHARES, _MOST_IN_ALL, _MOST_SECONDS = 0.115, 0.133, 9.0
+_MOST_OVER = 1.5  # a point may take this many times its part, and leaves the rest to later ones
 _BRIEF_POINTS = 20  # where they are accurate enough, a share is spread over at least so many
 # A run may stop early. So it is taken to last at most this many times as long as it has, or this
 # many seconds.
@@ -68,7 +69,7 @@ class Grant:
     brief: float
     usual: float  # with this for each of its fewest points, the monitor keeps to its share
     stretched: float  # and with this, to the most
-    utmost: float  # which leaves enough for the last point alone
+    utmost: float  # which is taken from its later points
     ranks: Ranks
     start: float = field(default_factory=lambda: time.perf_counter())
 
@@ -270,13 +271,14 @@ class Schedule:
             amounts = [usual, usual, stretched, utmost]
         else:
             share, left, fewest = self._share(account), self._left(account), account.fewest_points
-            is_last = reason == "last"
-            points = 1 if is_last else max(self._points_left(account), 2)
+            # A guess of the first point's cost has its checks in it, and says little of the others.
+            points = fewest if account.needed is None else max(self._points_left(account), 2)
+            points = 1 if reason == "last" else points
             amounts = [
                 share / _BRIEF_POINTS,
                 min((share - account.charged) / points, share / (fewest - 1)),
                 left / points,
-                left / min(points, 2),
+                left / (min(points, 2) if account.needed is None else max(points / _MOST_OVER, 1)),
             ]
         amounts = [max(min(amounts[place:]), 0.0) for place in range(len(amounts))]
         brief, usual, stretched, utmost = self._run.ranks.first(amounts)

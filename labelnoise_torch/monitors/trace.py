@@ -47,7 +47,7 @@ _GOOD, _FAIR, _USABLE, _WORST = 0.025, 0.10, 0.3, 1 / 3
 # An error is trusted to end a survey early once so many draws stand behind it, and to give one
 # up once so many do, if it would still be too large after this many times the utmost time.
 _DRAWS_TO_STOP, _DRAWS_TO_GIVE_UP, _HOPELESS = 16, 6, 4
-# With so many, a large error is the model's doing and not that of a short run, and is not stretched.
+# With so many, a large error is due to the model and not to a short run. It gets no more time.
 _MANY_DRAWS = 256
 
 
@@ -216,9 +216,11 @@ class HessianTraceMonitor(Monitor):
                     break
             if not found.examples:
                 return None
-            # A shorter survey would have done for a point that is only just usable.
+            # A shorter survey would have done for a point that is only just usable. One hard point
+            # must not cost the run its others, so the lowest such time counts.
             error = _relative(found.stderr, found.value)
-            self.account.needed = max(spent * min(error / _USABLE, 1) ** 2, 2 * (spent - before))
+            usable = min(spent * min(error / _USABLE, 1) ** 2, self.account.needed or math.inf)
+            self.account.needed = max(usable, 2 * (spent - before))
             words = ", ".join(caveats(loss))
             shares = survey.shares(found.value)
         return _Trace(found.value, found.stderr, found.sample_stderr, found.examples, shares, words)

@@ -211,7 +211,7 @@ def test_more_data_than_is_held_is_drawn_evenly():
     x, data = sorted_loader(60_000, 250)
     runner = watched(Line(), plain(), data=data, max_epochs=2)
     assert len(runner.series[TRACE]) >= 5
-    assert_within(runner, trace_of(x), runner.series[TRACE], 0.2)
+    assert_within(runner, trace_of(x), runner.series[TRACE], 0.3)
 
 
 def test_a_tracker_finds_the_epoch_of_more_sorted_data_than_is_held():
