@@ -1,7 +1,8 @@
 """Pickles every public object that can be pickled, as a user of the installed release would.
 
 ``python -m tests.store FILE`` wrote ``objects_v2.pt`` at commit ec65106, ``objects_v2b.pt`` at
-117f76c, whose classes held other fields, and ``objects_v3.pt`` with version 0.3.0.
+117f76c, whose classes held other fields, ``objects_v3.pt`` with version 0.3.0, and
+``objects_v4.pt`` with 0.4.0.
 """
 
 import pickle
@@ -42,6 +43,13 @@ def used_monitors():
     return monitors
 
 
+def sized_monitor():
+    """It has logged a distance, and so keeps the size of its sample."""
+    monitor = ln.ManifoldDistanceMonitor(2)
+    trainer(max_steps=2, callbacks=[monitor]).fit(Classifier(), loader(4, 2))
+    return monitor
+
+
 def stored_objects():
     run = penalised_run()
     following = pickle.loads(pickle.dumps(run))
@@ -53,6 +61,7 @@ def stored_objects():
         "next_state": following[0].state_dict(),
         "monitors": monitors,
         "monitor_states": [monitor.state_dict() for monitor in monitors],
+        "sized_monitor": sized_monitor(),
         "loss": ln.CustomLoss(squared_hinge, labels="classes"),
         "results": released.results(),
         "diagonal": ln.hessian_diagonal(ln.problems.Circle().objective(), seed=0),

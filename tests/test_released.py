@@ -36,6 +36,7 @@ DIGESTS = {
     "objects_v2.pt": "2cdd733e29449ab4",
     "objects_v2b.pt": "3d2b88e914a3e7d4",
     "objects_v3.pt": "7d8224fb3b9948de",
+    "objects_v4.pt": "8f9adc6ef6806859",
     "other_states_v1.pt": "395d909488f96561",
     "penalty_v2.pt": "b87de80e29dad72d",
     "tracker_v1.pt": "b0f0b179fea227bd",
@@ -146,7 +147,7 @@ def test_pickled_monitors_work(stored):
     assert {f"a/{key}" for key in INTERFACE["keys"]} <= set(runner.callback_metrics)
 
 
-@pytest.fixture(params=["objects_v2.pt", "objects_v2b.pt", "objects_v3.pt"])
+@pytest.fixture(params=["objects_v2.pt", "objects_v2b.pt", "objects_v3.pt", "objects_v4.pt"])
 def later(request):
     return torch.load(FIXTURES / request.param, weights_only=False)
 
@@ -178,6 +179,16 @@ def test_pickled_monitors_keep_their_state_and_their_arguments(later):
     trainer(max_steps=2, callbacks=list(later["monitors"])).fit(Classifier(), loader(4, 2))
     for old, new in zip(later["monitors"], store.used_monitors(), strict=True):
         assert old.state_dict()["latest"] == pytest.approx(new.state_dict()["latest"])
+
+
+def test_a_distance_monitor_of_format_2_keeps_the_size_of_its_sample():
+    monitor = torch.load(FIXTURES / "objects_v4.pt", weights_only=False)["sized_monitor"]
+    tracker = tracked(*parts(), ln.ManifoldDistanceMonitor())
+    states = {monitor.state_key: monitor.state_dict()}
+    tracker.load_state_dict({"version": 1, "step": 2, "monitors": states})
+    for batch in loader():
+        tracker.step(batch)
+    assert tracker.measure()["manifold/examples"] == 4
 
 
 def test_a_pickled_loss_and_pickled_results_work(later):

@@ -8,15 +8,17 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
+from ..curvature import hessian_trace
 from ..integrations.lightning import HessianTraceMonitor, ManifoldDistanceMonitor
 from ..noise import IsotropicNoise, LabelNoise
+from ..objective import Objective
 from ..optim import TracePenalty
 from .images import Images
 from .training import History, Learner, Setting, Stage, seeded, train
 
 LEARNING_RATE, BATCH_SIZE, FLIP, CLASSES = 0.2, 16, 0.18, 10
 _FITTING_STEPS, _ISOTROPIC_STD = 3000, 0.01
-_STEPS_PER_PASS = 24  # the distance's budget follows the run, so that a short demo stays short
+_DISTANCE_EXAMPLES = 100  # the same in all runs, so that their distances compare
 # The penalty needs no small batches, and no SGD. It gets one step for so many of the others'.
 _ADAM_RATE, _ADAM_BATCH_SIZE, _STRENGTH, _STEPS_PER_ADAM_STEP = 0.01, 64, 0.005, 30
 
@@ -50,7 +52,7 @@ def run(setting: Setting, data: Images, steps: int) -> Figure:
     def learner(criterion: nn.Module, stage: Stage, *options: Any) -> Learner:
         return Learner(copy.deepcopy(fitted), criterion, [stage], setting.seed, *options)
 
-    sgd, passes = partial(Stage, steps, LEARNING_RATE), max(steps // _STEPS_PER_PASS, 10)
+    sgd = partial(Stage, steps, LEARNING_RATE)
     adam = Stage(max(steps // _STEPS_PER_ADAM_STEP, 1), _ADAM_RATE, None)
     arms = {
         "no noise": learner(smoothed, sgd(None)),
@@ -62,7 +64,7 @@ def run(setting: Setting, data: Images, steps: int) -> Figure:
     for name, arm in arms.items():
         length = arm.stages[0].steps
         trace = HessianTraceMonitor(max(length // 16, 1))
-        distance = ManifoldDistanceMonitor(max(length // 2, 1), max_iterations=passes)
+        distance = ManifoldDistanceMonitor(max(length // 4, 1), examples=_DISTANCE_EXAMPLES)
         size = _ADAM_BATCH_SIZE if arm.penalty else BATCH_SIZE
         history = histories[name] = train(setting, name, arm, data.train, size, [trace, distance])
         seconds = history.seconds - trace.seconds - distance.seconds
@@ -74,12 +76,12 @@ def run(setting: Setting, data: Images, steps: int) -> Figure:
     start = histories["no noise"].series["curvature/trace"].get(0, float("nan"))
     accuracy = _accuracy(fitted, data.train)
     print(f"\nAfter fitting: trace {start:.1f}, training accuracy {accuracy:.1%}\n")
-    header = "", "steps", "seconds", "trace", "excess loss", "distance ", "train acc.", "test acc."
+    header = "", "steps", "seconds", "logged trace", "exact", "distance", "train acc.", "test acc."
     for row in (header, *rows):
-        print("{:18}{:>6}{:>9}{:>12}{:>13}{:>11}{:>11}{:>11}".format(*row))
-    if any("*" in cell for row in rows for cell in row):
-        print("\n* Not converged: the descent to the manifold ran out of its budget.")
+        print("{:18}{:>6}{:>9}{:>15}{:>8}{:>10}{:>12}{:>11}".format(*row))
     print(
+        f"\nThe exact trace is computed afterwards, on all the training data. The distance is that"
+        f"\nof {_DISTANCE_EXAMPLES} examples, and would be larger on more."
         f"\nThe seconds leave out the monitors. In the three long runs, the trace added "
         f"{tracing / training:.1%} and the distance {descending / training:.0%}."
     )
@@ -87,14 +89,14 @@ def run(setting: Setting, data: Images, steps: int) -> Figure:
 
 
 def _row(name: str, arm: Learner, history: History, seconds: float, data: Images) -> list[str]:
-    mark = " " if history.last("manifold/distance_converged") else "*"
+    objective = Objective(arm.net, data.train, criterion=arm.criterion).under(arm.stages[0].noise)
     return [
         name,
         str(arm.stages[0].steps),
         f"{seconds:.1f}",
-        f"{history.last('curvature/trace'):.1f} ± {history.last('curvature/trace_stderr'):.1f}",
-        f"{history.last('manifold/excess_loss'):.2g}",
-        f"{history.last('manifold/distance'):.2g}{mark}",
+        f"{history.last('curvature/trace'):.2f} ± {history.last('curvature/trace_stderr'):.2f}",
+        f"{hessian_trace(objective, rtol=0, probes=CLASSES, seed=0).value:.2f}",
+        f"{history.last('manifold/distance'):.2g}",
         *(f"{_accuracy(arm.net, part):.1%}" for part in (data.train, data.test)),
     ]
 
@@ -103,15 +105,12 @@ def _figure(histories: dict[str, History]) -> Figure:
     figure = Figure(figsize=(11, 3.4), layout="constrained")
     panels = {
         "curvature/trace": ("Trace of the Hessian", "linear"),
-        "manifold/distance": ("Distance (hollow: not converged)", "linear"),
+        "manifold/distance": (f"Distance, on {_DISTANCE_EXAMPLES} examples", "linear"),
         "manifold/excess_loss": ("Excess loss", "log"),
     }
     for ax, (key, (title, scale)) in zip(figure.subplots(1, 3), panels.items(), strict=True):
         for name, history in histories.items():
-            (line,) = ax.plot(*history.curve(key), marker=".", label=name)
-            for step, converged in history.series.get(f"{key}_converged", {}).items():
-                if not converged:
-                    ax.plot(step, history.series[key][step], "o", c=line.get_color(), mfc="white")
+            ax.plot(*history.curve(key), marker=".", label=name)
         ax.set(title=title, xlabel="steps after fitting", yscale=scale)
         ax.locator_params("x", nbins=5)
     figure.axes[0].set_ylim(bottom=0)

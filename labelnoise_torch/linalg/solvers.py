@@ -33,13 +33,14 @@ def spectral_solve(
     return (target.unsqueeze(-2) @ axes.mT * gains @ axes).squeeze(-2)
 
 
-def shifted_cholesky(matrix: Tensor, shift: float) -> Tensor | None:
+def shifted_cholesky(matrix: Tensor, shift: float, factor: Tensor | None = None) -> Tensor | None:
     """The lower factor of ``matrix + shift · I``, if that is positive definite.
 
     It goes by panels, so that nearly all the work is matrix products. On a CPU, one call of
-    ``cholesky_ex`` takes up to twice as long, and needs a shifted copy.
+    ``cholesky_ex`` takes up to twice as long, and needs a shifted copy. An earlier ``factor`` of
+    this size is written over.
     """
-    factor = torch.zeros_like(matrix)
+    factor = torch.zeros_like(matrix) if factor is None else factor
     for start in range(0, len(matrix), _PANEL):
         own, later = slice(start, start + _PANEL), slice(start + _PANEL, None)
         done = factor[start:, :start]

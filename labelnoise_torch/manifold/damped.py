@@ -93,6 +93,8 @@ class DampedSearch:
         self._shift = self._last_step = self._gain = 0.0  # the gain is a share of the promise
         self._reach, self._is_linear = math.inf, False  # the reach is the longest next step
         self._may_have_faded = False
+        # For the Gram matrix and its factor. Fresh memory would take longer to touch than to fill.
+        self._memory = start.new_zeros(0)
         self.steps, self.length, self.excess_left, self.has_arrived = 0, 0.0, 1.0, False
 
     def start(self, loss: PointLoss) -> bool:
@@ -126,8 +128,10 @@ class DampedSearch:
 
     def _plan(self, loss: PointLoss, misfit: Misfit) -> _Step | None:
         """The next step, or ``None`` at the end."""
-        r, gram = misfit.r, misfit.gram()
-        if gram is None:
+        r = misfit.r
+        if self._memory.dtype != r.dtype or self._memory.shape[1:] != (len(r), len(r)):
+            self._memory = r.new_zeros(2, len(r), len(r))
+        if (gram := misfit.gram(self._memory[0].zero_())) is None:
             return None
         if not self._shift:
             pushed = gram @ (r / r.norm())
@@ -140,7 +144,7 @@ class DampedSearch:
         if (step := self._within_reach(loss, misfit, gram)) is None:
             return None
         if step.left <= _NEARLY_UNDAMPED and self._may_end_with(step.move):
-            if (rest := _rest(misfit, gram)) is None:
+            if (rest := _rest(misfit, gram, self._memory[1])) is None:
                 return None
             if self._may_end_with(rest) and misfit.is_whole:
                 self._may_have_faded = rest.norm().item() > _SHRINKING * self._last_step
@@ -155,7 +159,7 @@ class DampedSearch:
         """The step, for which the shift is raised until it is short enough."""
         sizes = [max(leaf.norm().item(), _LEAST_SIZE * _fresh_size(leaf)) for leaf in loss.leaves]
         whole, solves = misfit.r.norm().item(), 1
-        while whole and (c := _solved(gram, self._shift, misfit.r)) is not None:
+        while whole and (c := _solved(gram, self._shift, misfit.r, self._memory[1])) is not None:
             move = misfit.pulled_back(cotangents := misfit.cotangents(-c))
             lengths = [part.norm().item() for part in loss.state.split(move)]
             ratio = math.hypot(*lengths) / self._reach
@@ -183,7 +187,7 @@ class DampedSearch:
         for _ in range(min(_MOST_CUTS + 1, self._budget - self.steps)):
             point = self._point + share * step.move
             loss.x.copy_(point)
-            misfit = Misfit.of(replace(loss, checks_here=CheckCache()))
+            misfit = Misfit.of(replace(loss, checks_here=CheckCache()), is_checked=True)
             self.steps += 1
             self._after_step()
             if (
@@ -227,13 +231,13 @@ def _rounding_of(gram: Tensor) -> float:
     return _ROUNDINGS * epsilon(gram) * gram.norm().item()
 
 
-def _solved(gram: Tensor, shift: float, r: Tensor) -> Tensor | None:
+def _solved(gram: Tensor, shift: float, r: Tensor, memory: Tensor) -> Tensor | None:
     """``(gram + shift · I)⁻¹ r``, if that matrix is positive definite."""
-    factor = shifted_cholesky(gram, shift)
+    factor = shifted_cholesky(gram, shift, memory)
     return None if factor is None else cholesky_solved(factor, r)
 
 
-def _rest(misfit: Misfit, gram: Tensor) -> Tensor | None:
+def _rest(misfit: Misfit, gram: Tensor, memory: Tensor) -> Tensor | None:
     """``−A⁺ r``, or ``None`` if float32 could hide a flat direction. It overwrites ``gram``."""
     # Rounding goes by the size of each row. An ignored label or a masked class has a zero row.
     lengths = gram.diagonal().sqrt()
@@ -242,7 +246,7 @@ def _rest(misfit: Misfit, gram: Tensor) -> Tensor | None:
     gram.div_(lengths).div_(lengths[:, None]).diagonal().add_(is_idle)
     floor, r = _rounding_of(gram), misfit.r / lengths
     # A negative shift proves that no eigenvalue is lost to rounding, and errs on the long side.
-    c = _solved(gram, -floor, r)
+    c = _solved(gram, -floor, r, memory)
     if c is None and gram.dtype == torch.float64:  # some rows repeat others
-        c = _solved(gram, floor, r)
+        c = _solved(gram, floor, r, memory)
     return None if c is None else misfit.pulled_back(misfit.cotangents(-c / lengths))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..objective import BatchLoss, PointLoss
-from ..per_example import ExampleJacobian
+from ..per_example import ExampleJacobian, lasting_outcome
 from ..support.graph import backward, flattened
 from ..support.randomness import generator_for
 from ..support.rounding import SAME_DERIVATIVE, rounding
@@ -50,12 +50,15 @@ class _BatchMisfit:
 class Misfit:
     """The model, while ``loss`` is held. It keeps the graphs of all batches, on one rank.
 
+    ``is_checked`` says that an earlier step of this search has found the examples to be apart.
+
     Attributes:
         r: The misfit.
         excess: The loss above its floor.
     """
 
-    def __init__(self, loss: PointLoss, batches: list[BatchLoss]) -> None:
+    def __init__(self, loss: PointLoss, batches: list[BatchLoss], is_checked: bool = False) -> None:
+        self._is_checked = is_checked
         self._loss, total = loss, sum(batch.weight for batch in batches)
         self._parts = [_BatchMisfit(batch, batch.weight / total) for batch in batches]
         ends = accumulate((part.size for part in self._parts), initial=0)
@@ -69,11 +72,13 @@ class Misfit:
             self.excess = (self.r @ self.r).item() / 2
 
     @classmethod
-    def of(cls, loss: PointLoss) -> "Misfit | None":
+    def of(cls, loss: PointLoss, is_checked: bool = False) -> "Misfit | None":
         """``None`` if the loss has another form at this point."""
         batches: list[BatchLoss] = []
         loss.visit(batches.append, must_be_finite=False)
-        return cls(loss, batches) if batches and all(map(is_modelled, batches)) else None
+        return (
+            cls(loss, batches, is_checked) if batches and all(map(is_modelled, batches)) else None
+        )
 
     @property
     def is_whole(self) -> bool:
@@ -94,11 +99,14 @@ class Misfit:
     def jacobians(self) -> list[ExampleJacobian]:
         """``A``, batch by batch."""
         checks, generator = self._loss.checks, generator_for(self.r.device, "separation")
-        return [ExampleJacobian(part.batch, part.roots, checks, generator) for part in self._parts]
+        found = []
+        for part in self._parts:
+            outcome = lasting_outcome(part.batch, checks) if self._is_checked else None
+            found.append(ExampleJacobian(part.batch, part.roots, checks, generator, outcome))
+        return found
 
-    def gram(self) -> Tensor | None:
-        """``A Aᵀ``, or ``None`` if the factors of the layers do not give it."""
-        zeros = self.r.new_zeros(len(self.r), len(self.r))
+    def gram(self, zeros: Tensor) -> Tensor | None:
+        """``A Aᵀ`` in these ``zeros``, or ``None`` if the factors of the layers do not give it."""
         found = factored_gram(zeros, self._rows, lambda skipped: iter(self.jacobians[skipped:]))
         return None if found is None else found[0]
 

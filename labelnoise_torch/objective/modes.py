@@ -36,6 +36,7 @@ from .spec import ObjectiveSpec
 _IS_DROPOUT, _IS_NORM = Check[bool]("is dropout"), Check[bool]("is a norm layer")
 # So many draws are compared with, and this many of their standard deviations are allowed.
 _DRAWS, _DEVIATIONS = 8, 5
+_UNFITTED = 1.0  # how far that point is, in units of a fresh initialisation
 _ONLY_DROP = (nn.MultiheadAttention, nn.RNNBase)  # these have weights, and are known to do no more
 # The examples that the checks run on: a few; all, if the batch cannot be cut; or one, if memory is
 # short.
@@ -122,19 +123,37 @@ class ModeFinder:
 
 def _only_drops(spec: ObjectiveSpec, kind: type, modes: Modes, fewer: Modes) -> bool:
     """Whether the loss with this kind of module in eval mode, as in ``fewer``, lies among those
-    with it in train mode. torch's own dropout is off in all of them, as it would lift the loss of a
-    fitted model far above that of eval mode."""
+    with it in train mode.
+
+    Any dropout lifts the loss of a fitted model far above that of eval mode. So torch's own is off
+    in all of them, and for a mask that the module draws itself, a point that is not fitted decides.
+    """
     weighted = [m for m in modes if type(m) is kind and next(m.parameters(), None) is not None]
     if not weighted or issubclass(kind, _ONLY_DROP):
         return True
     undropped = replace(spec, loss_of=NoDropout()(spec.loss_of))
     runs = [(fewer, 0), *((modes, seed) for seed in range(_DRAWS))]
-    with Attempt(ValueError):
-        value, *drawn = (_observe(undropped, spec.state.in_modes(m), s).value for m, s in runs)
+
+    def lies_among(state: ModelState) -> tuple[bool, bool]:
+        """With whether it lies below, where a mask would put it."""
+        value, *drawn = (_observe(undropped, state.in_modes(m), s).value for m, s in runs)
         values = torch.tensor(drawn, dtype=torch.float64, device="cpu")
         allowed = _DEVIATIONS * values.std() + SAME_VALUE * abs(value)
-        return bool((value - values.mean()).abs() <= allowed)
+        is_lifted = value < values.min() and values.std() > SAME_VALUE * abs(value)
+        return bool((value - values.mean()).abs() <= allowed), bool(is_lifted)
+
+    with Attempt(ValueError):
+        is_among, is_lifted = lies_among(spec.state)
+        return is_among or (is_lifted and lies_among(_unfitted(spec))[0])
     return False
+
+
+def _unfitted(spec: ObjectiveSpec) -> ModelState:
+    """The state at a point where the misfit outweighs what a mask adds to the loss."""
+    state = spec.state
+    with spec.alone_at(state.point()) as loss:
+        parts = state.split(loss.distant_point(_UNFITTED))
+    return state.with_values(dict(zip(map(id, state.parameters), parts, strict=True)))
 
 
 def _torch_norms(modules: Iterable[nn.Module]) -> Modes:

@@ -16,5 +16,13 @@ from .passes import ExampleJacobian, ExampleNorms, ExamplePasses, ExampleSquares
 from .probes import WATCHED_PROBES, Probe, ProbeSites
 from .reductions import GramFactor
 from .rowwise import rowwise_layers
-from .separation import Outcome, Separation, form_of, separate, separate_alike, undivided
+from .separation import (
+    Outcome,
+    Separation,
+    form_of,
+    lasting_outcome,
+    separate,
+    separate_alike,
+    undivided,
+)
 from .sites import falling_back

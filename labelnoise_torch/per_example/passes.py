@@ -35,7 +35,7 @@ from ..support.internals import output_shape
 from ..support.randomness import signs
 from .factors import Kernel, Layout, Matrix, Table, Use, Weight, chunk_size, chunks, squared_norms
 from .reductions import GramFactor, TiedUses, gram_flops, norms, squares, tied_norms, tied_squares
-from .separation import Deltas, separate
+from .separation import Deltas, Outcome, separate, separate_alike
 
 T = TypeVar("T")
 
@@ -65,7 +65,8 @@ class ExamplePasses(ABC, Generic[T]):
     """Passes over one batch, each of which ends in some reduction of the ``gᵢ``.
 
     The directions of all ``roots`` are numbered in one run, and a set of them is a tensor of such
-    numbers with a row for each example. ``width`` is the number that each example has.
+    numbers with a row for each example. ``width`` is the number that each example has. With
+    the ``outcome`` of a graph of the same form, the examples are not checked again.
     """
 
     _may_change_roots = True  # whether any root of the same Hessian will do
@@ -76,11 +77,15 @@ class ExamplePasses(ABC, Generic[T]):
         roots: Sequence[Root],
         checks: CheckCache,
         generator: torch.Generator,
+        outcome: Outcome | None = None,
     ) -> None:
         self._outputs, self._leaves, self._generator = batch.outputs, batch.leaves, generator
         self._roots = [root.concentrated() for root in roots] if self._may_change_roots else roots
         self._sizes = [root.shape.numel() for root in self._roots]
-        self.separation, deltas = separate(batch, self._random(), checks, generator)
+        if outcome is None:
+            self.separation, deltas = separate(batch, self._random(), checks, generator)
+        else:
+            self.separation, deltas = separate_alike(batch, outcome, checks), Deltas()
         # The check has made a pass with random signs, which serves as the first probe.
         self._spare_deltas = None if self.separation.pooled else deltas
         self._nodes = self.separation.nodes
@@ -291,8 +296,9 @@ class ExampleJacobian(ExamplePasses[Deltas]):
         roots: Sequence[Root],
         checks: CheckCache,
         generator: torch.Generator,
+        outcome: Outcome | None = None,
     ) -> None:
-        super().__init__(batch, roots, checks, generator)
+        super().__init__(batch, roots, checks, generator, outcome)
         self._graph = batch.output_graph
 
     @property

@@ -131,8 +131,13 @@ def separate(
     return _or_all_pooled(batch, checks, find)
 
 
+def lasting_outcome(batch: BatchLoss, checks: CheckCache) -> Outcome | None:
+    """That of the last check of this form, unless a gate at zero may have hidden a part."""
+    return checks.known(_SEPARATION, form_of(batch))
+
+
 def separate_alike(batch: BatchLoss, outcome: Outcome, checks: CheckCache) -> Separation:
-    """With no pass, from the check of a graph of the same form at the same point."""
+    """With no pass, from the check of a graph of the same form in the same measurement."""
 
     def find() -> tuple[Separation, Deltas]:
         found = _carried_over(batch, outcome)

@@ -54,6 +54,14 @@ def test_the_examples_that_pad_a_share_count_once(ranks, examples):
     assert last["curvature/top_eigenvalue"] == pytest.approx(top, rel=1e-3)
 
 
+def test_the_ranks_survey_a_large_training_set_together(ranks):
+    (plain, first), (_, second) = (results["large"] for results in ranks)
+    assert same_state(plain["state"], first["state"]) and not first["said"]
+    last, truth = first["last"], true_hessian(net_of(first["state"]), blobs(20_000)).trace()
+    assert last == second["last"] and last["curvature/examples"] > 512
+    assert abs(last[TRACE] - truth) < 3 * last["curvature/trace_stderr"] < truth / 3
+
+
 def test_barriers_and_sums_that_are_only_logged_do_no_harm(ranks):
     found = ranks[0]["Waits"]
     assert found["last"][TRACE] == true_trace(net_of(found["state"])) and not found["said"]

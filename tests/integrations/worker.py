@@ -102,6 +102,9 @@ def in_lightning():
             ln.SpectrumMonitor(9, rtol=1e-4),
         )
         results[examples] = fit(Classifier(), *monitors, data=loader(examples, 3), max_steps=2)
+    large = {"data": loader(20_000, 250), "max_steps": 90}  # more than is held
+    defaults = ln.HessianTraceMonitor(), ln.ManifoldDistanceMonitor(), ln.SpectrumMonitor()
+    results["large"] = [fit(Classifier(lr=1), *each, **large) for each in ((), defaults)]
     for kind in (Waits, Gathers, Sums):
         results[kind.__name__] = fit(kind(), exact(9))
     results["failure"] = fit(Classifier(), exact(3, loss_fn=fails_on_rank_one))

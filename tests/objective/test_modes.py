@@ -126,6 +126,17 @@ def test_dropout_is_off_in_a_fitted_model(reentrant):
     torch.testing.assert_close(found, gradient(model.eval(), lambda: F.mse_loss(model(x), y)))
 
 
+def test_a_mask_that_a_layer_draws_itself_is_off_in_a_fitted_model():
+    class Masking(nn.Linear):
+        def forward(self, x):
+            hidden = super().forward(x)
+            return hidden * 2 * (torch.rand_like(hidden) < 0.5) if self.training else hidden
+
+    model, (x, y) = nearly_fitted(Masking(64, 64))
+    found = ln.Objective(model.train(), (x, y), criterion=F.mse_loss).gradient()
+    torch.testing.assert_close(found, gradient(model.eval(), lambda: F.mse_loss(model(x), y)))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("options", [{"is_always_on": True}, {"margin": 0.05}])
 def test_dropout_that_checkpointing_keeps_on_is_refused(options, reentrant):
