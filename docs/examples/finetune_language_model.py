@@ -42,7 +42,7 @@ def main() -> None:
         ),
         train_dataset=[{"input_ids": row, "labels": row} for row in rows],
     )
-    monitors = [ln.HessianTraceMonitor(50, probes=16), ln.SpectrumMonitor(100, density=False)]
+    monitors = [ln.HessianTraceMonitor(), ln.SpectrumMonitor(100, density=False)]
     ln.attach(trainer, ln.LabelNoise(flip=args.flip), monitors=monitors)  # the one added line
     trainer.train()
 

@@ -44,9 +44,9 @@ _MOST_ROOT_PROBES = 16
 # Relative errors. With the first, a brief point will do, and with the second a usual one. A point
 # is stretched until it has the third. Beyond the last, its band would reach nearly to zero.
 _GOOD, _FAIR, _USABLE, _WORST = 0.025, 0.10, 0.3, 1 / 3
-# An error is trusted to end a survey early once so many draws stand behind it, and to give one
-# up once so many do, if it would still be too large after this many times the utmost time.
-_DRAWS_TO_STOP, _DRAWS_TO_GIVE_UP, _HOPELESS = 16, 6, 4
+# An error is trusted to end a survey early once so many draws stand behind it, and at all once so
+# many do. A survey is given up if it would need this many times the utmost time.
+_DRAWS_TO_STOP, _DRAWS_TO_JUDGE, _HOPELESS = 16, 6, 4
 # With so many, a large error is due to the model and not to a short run. It gets no more time.
 _MANY_DRAWS = 256
 
@@ -138,7 +138,7 @@ class HessianTraceMonitor(Monitor):
                 context.run.notify(f"The monitored trace is that {caveat}.")
         if (error := _relative(trace.stderr, trace.value)) > _WORST and not self.probes:
             reason = f"its error would be {error:.0%} of its value" if error < math.inf else None
-            seconds = timer.spent() * ((error / _USABLE) ** 2 if reason else _DRAWS_TO_GIVE_UP)
+            seconds = timer.spent() * ((error / _USABLE) ** 2 if reason else _DRAWS_TO_JUDGE)
             self.leave_out(context.run, context.step, _KEY, seconds, reason)
             return {}
         metrics = {
@@ -207,36 +207,20 @@ class HessianTraceMonitor(Monitor):
                 loss.first()  # the checks of the label noise then run on a small batch
             loss.release()
             grant, probes = context.grant(), self.probes or TRACE_PROBES.most
-            survey, spent = TraceSurvey(loss, population, grant.usual, probes, context.step), 0.0
-            while True:
-                found, before = survey.advance(), spent
-                spent = grant.spent()
+            survey = TraceSurvey(loss, population, grant.usual, probes, context.step)
+            rule = _StoppingRule(grant, self.rtol)
+            while (found := survey.advance()).can_improve and not rule.is_met(found):
                 bar.update()
-                if not found.can_improve or self._is_enough(found, grant, spent, spent - before):
-                    break
             if not found.examples:
                 return None
             # A shorter survey would have done for a point that is only just usable. One hard point
             # must not cost the run its others, so the lowest such time counts.
             error = _relative(found.stderr, found.value)
-            usable = min(spent * min(error / _USABLE, 1) ** 2, self.account.needed or math.inf)
-            self.account.needed = max(usable, 2 * (spent - before))
+            usable = min(rule.spent * min(error / _USABLE, 1) ** 2, self.account.needed or math.inf)
+            self.account.needed = max(usable, 2 * rule.last)
             words = ", ".join(caveats(loss))
             shares = survey.shares(found.value)
         return _Trace(found.value, found.stderr, found.sample_stderr, found.examples, shares, words)
-
-    def _is_enough(self, found: Surveyed, grant: Grant, spent: float, last: float) -> bool:
-        """``last`` is the time of the last batch, and so about that of the next."""
-        error, halfway = _relative(found.stderr, found.value), spent + last / 2
-        is_good = error <= self.rtol or (error <= _GOOD and spent >= grant.brief)
-        is_lost = 1 < error < math.inf and spent * (error / _WORST) ** 2 > _HOPELESS * grant.utmost
-        return (
-            (is_good and found.draws >= _DRAWS_TO_STOP)
-            or (is_lost and found.draws >= _DRAWS_TO_GIVE_UP)
-            or ((error <= _FAIR or found.draws >= _MANY_DRAWS) and halfway >= grant.usual)
-            or (error <= _USABLE and halfway >= grant.stretched)
-            or spent + last > grant.utmost
-        )
 
     def _root_diagonal(self, context: MeasureContext, subset: Subset | None) -> dict[str, float]:
         """On the trace's own ``subset``, or on a fixed one: a root is no mean over examples."""
@@ -262,6 +246,34 @@ class HessianTraceMonitor(Monitor):
         if found.leaves_out:
             context.run.notify(f"{_ROOT_KEYS[0]} leaves out the terms outside the known losses.")
         return dict(zip(_ROOT_KEYS, (found.value, found.stderr), strict=True))
+
+
+class _StoppingRule:
+    """Ends a survey at the first of the ``grant``'s amounts at which its error will do.
+
+    A large error is looked at only once for each amount. To stop as soon as it dips would favour
+    the values that are high by chance.
+    """
+
+    def __init__(self, grant: Grant, rtol: float) -> None:
+        self._grant, self._rtol = grant, rtol
+        self._looks = [(grant.usual, _FAIR), (grant.stretched, _USABLE)]
+        self.spent = self.last = 0.0  # in all, and on the last batch
+
+    def is_met(self, found: Surveyed) -> bool:
+        """After each batch. All ranks call this together."""
+        grant, error = self._grant, _relative(found.stderr, found.value)
+        self.last, self.spent = (now := grant.spent()) - self.spent, now
+        is_good = error <= self._rtol or (error <= _GOOD and now >= grant.brief)
+        is_lost = 1 < error < math.inf and now * (error / _WORST) ** 2 > _HOPELESS * grant.utmost
+        if (is_good and found.draws >= _DRAWS_TO_STOP) or now + self.last > grant.utmost:
+            return True
+        if found.draws < _DRAWS_TO_JUDGE:
+            return False
+        while self._looks and now + self.last / 2 >= self._looks[0][0]:
+            if error <= self._looks.pop(0)[1] or found.draws >= _MANY_DRAWS:
+                return True
+        return is_lost
 
 
 def _by_layer(by_parameter: dict[str, float]) -> dict[str, float]:
