@@ -20,6 +20,7 @@ the pairs ``i ≠ j`` of each batch.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -42,7 +43,8 @@ class Columns(NamedTuple):
     batches: Tensor  # the number of the batch of the data set that it comes from
 
 
-class Stratum(NamedTuple):
+@dataclass(frozen=True)
+class Stratum:
     """The estimate from the data of one rank."""
 
     weight: float

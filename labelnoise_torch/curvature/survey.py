@@ -13,7 +13,7 @@ was not reached, each has had the chance ``min(1, difficulty / τ)``, wherever t
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -308,7 +308,7 @@ class TraceSurvey:
             share = held * len(self._order) / population.size
             of_batches = held * (self._taken / population.size if population.at_once == 1 else 1)
             own = estimate_of(self._columns(), share, of_batches, self._totals)
-            own = own._replace(weight=own.weight * population.size / len(self._order))
+            own = replace(own, weight=own.weight * population.size / len(self._order))
         counts = (
             sum(batch.examples for batch in batches),
             sum(min(len(batch.units), int(batch.weights.count_nonzero())) for batch in batches),

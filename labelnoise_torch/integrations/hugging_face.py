@@ -71,7 +71,8 @@ def attach(
     ...     args = hf.TrainingArguments(folder, max_steps=1, use_cpu=True, disable_tqdm=True)
     ...     trainer = hf.Trainer(hf.GPT2LMHeadModel(config), args, train_dataset=texts)
     ...     trainer.remove_callback(hf.PrinterCallback)
-    ...     ln.attach(trainer, ln.LabelNoise(flip=0.02), monitors=[ln.HessianTraceMonitor()])
+    ...     monitors = [ln.HessianTraceMonitor(probes=8)]
+    ...     ln.attach(trainer, ln.LabelNoise(flip=0.02), monitors=monitors)
     ...     _ = trainer.train()
     >>> [row["step"] for row in trainer.state.log_history if "curvature/trace" in row]
     [0, 1]

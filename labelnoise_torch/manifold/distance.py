@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -28,6 +29,7 @@ from .damped import DampedSearch, is_short
 from .damped_cost import TYPICAL_STEPS
 from .flow import gradient_flow, has_faded_out
 from .geometry import DENSE_HESSIAN
+from .misfit import is_modelled
 
 # A descent has not arrived while more than this share of the excess loss is left. Getting below it
 # is not enough: the last thousandth lies in flat directions, and can hold a third of the distance.
@@ -37,6 +39,7 @@ _MOVES_NEAR = 10
 # A small residual proves a solve only up to some condition number. Unscaled features reach this.
 _LARGEST_CONDITION = 1e12
 _MUCH_FURTHER = 1.15  # two descents that follow the same flow differ by less
+_MOST_GATHERED = 2500  # outputs. With more, the steps hardly ever pay
 _FLOW_SHARE = 0.01  # of rtol, for each step of the flow, whose errors add up
 # The iterations of a typical search, by its kind.
 _TYPICAL_PASSES, _TYPICAL_FLOW_STEPS = 100, 30
@@ -195,10 +198,36 @@ def _after_steps(
     return replace(other, iterations=steps + other.iterations)
 
 
+def _is_worth_gathering(objective: ObjectiveSpec, x: Tensor) -> bool:
+    """Whether the outputs on all ranks are few enough for Gauss-Newton steps, which need one."""
+    outputs = list[int]()
+    with objective.at(x) as loss:
+        if not (_has_known_floor(loss) and loss.holds_everywhere(is_modelled)):
+            return False
+        loss.visit(lambda batch: outputs.extend(each.numel() for each in batch.outputs))
+    return objective.ranks.total(sum(outputs)) <= _MOST_GATHERED
+
+
+def _on_first_rank(
+    objective: ObjectiveSpec, x: Tensor, rtol: float, budget: int, watch: Watch
+) -> Distance:
+    """The other ranks only ``watch``. Rank 0 sends them each share, and at last the distance."""
+    ranks, whole = objective.ranks, objective.gathered()
+    if ranks.index == 0:
+        return ranks.first(
+            descent_distance(whole, x, rtol, budget, lambda s: watch(ranks.first(s)))
+        )
+    while isinstance(sent := ranks.gather(None)[0], float):
+        watch(sent)
+    return cast(Distance, sent)
+
+
 def descent_distance(
     objective: ObjectiveSpec, x: Tensor, rtol: float, budget: int, watch: Watch = lambda share: None
 ) -> Distance:
     """By a descent of at most ``budget`` passes over the data, or Gauss-Newton steps."""
+    if objective.ranks.size > 1 and _is_worth_gathering(objective, x):
+        return _on_first_rank(objective, x, rtol, budget, watch)
 
     def after_step() -> None:
         bar.update()

@@ -39,9 +39,11 @@ _SMALL_SAMPLE, _TRYOUT_SECONDS = 64, 15.0
 FEWEST_EXAMPLES = 32
 # Data whose gradient takes no longer is cheap to measure whole, even in a short run.
 _CHEAP_SECONDS = 0.25
-# A real forward pass is many times quicker than the count of a gradient. One that is slower, and
-# takes long enough to tell, does work that cannot be counted, as in NumPy.
-_COUNTED_FOR_REAL, _TIMEABLE_SECONDS = 12, 0.01
+# The count of a gradient is about this many times a real forward pass.
+_COUNTED_FOR_REAL = 12
+# One that is this many times slower than that count, and takes long enough to tell on a busy
+# machine, does work that cannot be counted, as in NumPy.
+_FAR_SLOWER, _TIMEABLE_SECONDS = 3, 0.04
 
 
 def _speed(x: Tensor) -> float:
@@ -51,7 +53,9 @@ def _speed(x: Tensor) -> float:
 def is_undercounted(cost: Cost, x: Tensor, seconds: float) -> bool:
     """Whether a forward pass has taken far more ``seconds`` than its ``cost`` explains."""
     counted = _speed(x) * (cost.flops + _FLOPS_PER_NUMBER * cost.numbers)
-    return seconds > max(counted + _MEASURED_LAUNCH * cost.operations, _TIMEABLE_SECONDS)
+    return seconds > max(
+        _FAR_SLOWER * (counted + _MEASURED_LAUNCH * cost.operations), _TIMEABLE_SECONDS
+    )
 
 
 def recounted(cost: Cost, x: Tensor, seconds: float) -> Cost:

@@ -37,7 +37,7 @@ class ManifoldDistanceMonitor(Monitor):
     they are. It grows with that sample, whose size is ``manifold/examples``. A descent that has not
     arrived logs no distance, and 0 for ``manifold/distance_converged``.
 
-    >>> import labelnoise_torch as ln
+    >>> import torch, labelnoise_torch as ln
     >>> model, data = torch.nn.Linear(1, 1, bias=False), (torch.ones(2, 1), torch.ones(2, 1))
     >>> _ = torch.nn.init.constant_(model.weight, 3.0)  # the minimiser is at 1
     >>> monitor = ln.ManifoldDistanceMonitor()

@@ -182,7 +182,7 @@ class TrainingSample:
         marks = None if skips_marks else fingerprints(own)
         if self._reservoir is not None:
             held = HeldBatch(own, BatchIndex(index), attributes, self._keys(marks, size))
-            self._replace(self._reservoir, held)
+            self._swap_in(self._reservoir, held)
             return
         if self.is_complete:
             if marks and 2 * sum(mark not in self._counts for mark in marks) > size:
@@ -192,7 +192,7 @@ class TrainingSample:
         each_new = [(rank, place, row) for row in range(size)]
         self._unshared.append(_Seen(rank, place, marks or each_new, examples_that_fit(own)))
 
-    def _replace(self, reservoir: Reservoir[HeldBatch], batch: HeldBatch) -> None:
+    def _swap_in(self, reservoir: Reservoir[HeldBatch], batch: HeldBatch) -> None:
         """Where no epochs are reported, a batch that is held already shows how long one is."""
         if not reservoir.knows_epoch:
             pairs = zip(reservoir.items, reservoir.numbers, strict=True)

@@ -13,6 +13,7 @@ from ..curvature import (
     NORMS,
     PARTS,
     TRUSTED_COUNT,
+    Estimate,
     Request,
     Surveyed,
     TraceSurvey,
@@ -41,6 +42,7 @@ _KEY, _SAMPLE_KEY = "curvature/trace", "curvature/trace_sample_stderr"
 _ROOT_KEYS = ("curvature/root_diagonal", "curvature/root_diagonal_stderr")
 # The root diagonal has no tolerance at which to stop, so even a large budget buys only so many.
 _MOST_ROOT_PROBES = 16
+_MOST_RETRIED = 1024  # probes
 # Relative errors. With the first, a brief point will do, and with the second a usual one. A point
 # is stretched until it has the third. Beyond the last, its band would reach nearly to zero.
 _GOOD, _FAIR, _USABLE, _WORST = 0.025, 0.10, 0.3, 1 / 3
@@ -70,7 +72,7 @@ class HessianTraceMonitor(Monitor):
 
     Pass it to Lightning as a callback, to ``attach``, or to a ``Tracker``:
 
-    >>> import labelnoise_torch as ln
+    >>> import torch, labelnoise_torch as ln
     >>> model, data = torch.nn.Linear(1, 1), (torch.tensor([[1.0], [3.0]]), torch.ones(2, 1))
     >>> monitor = ln.HessianTraceMonitor(every_n_steps=100)
     >>> tracker = ln.Tracker(model, [monitor], data=data, criterion=torch.nn.MSELoss())
@@ -130,7 +132,7 @@ class HessianTraceMonitor(Monitor):
         if subset is None and (trace := self._surveyed(context)) is None:
             subset = pool.subset(pool.affordable_examples, is_kept=False)
         if subset is not None:
-            trace = self._on(subset, context)
+            trace = self._on(subset, context.step, timer)
             self.account.needed = timer.spent()
         assert trace is not None
         for caveat in (DETACHED, SURROGATE):
@@ -154,20 +156,24 @@ class HessianTraceMonitor(Monitor):
             metrics[_SAMPLE_KEY] = trace.sample_stderr
         return metrics | (self._root_diagonal(context, subset) if self.root_diagonal else {})
 
-    def _on(self, subset: Subset, context: MeasureContext) -> _Trace:
-        """With a count of probes, whatever the clock says."""
+    def _on(self, subset: Subset, step: int, grant: Grant) -> _Trace:
+        """With a count of probes, whatever the clock says. If that would lose the point, it is
+        measured again with as many as there is time for."""
         objective = subset.objective
-        x, counts = objective.checked_point(None), [subset.budget.affordable(TRACE_PROBES)]
-        if context.pool.is_small and counts[0] < TRACE_PROBES.most:
-            counts.append(TRACE_PROBES.most)  # rather than lose the point
-        for probes in [self.probes] if self.probes else counts:
+        x, probes = objective.checked_point(None), self.probes
+        probes = probes or subset.budget.affordable(TRACE_PROBES)
+
+        def within(probes: int, method: str = "auto") -> Estimate:
             # Under batch statistics, fewer probes of the norms give only a worst-case error bar.
             norm_probes = self.probes or max(probes, TRUSTED_COUNT)
             budgets = dict.fromkeys(PARTS, probes) | dict.fromkeys(NORMS, norm_probes)
-            request = Request("hessian", self.rtol, budgets, context.step)
-            found = trace_within(objective, x, "auto", request)
-            if _relative(found.stderr, found.value) <= _USABLE:
-                break
+            return trace_within(objective, x, method, Request("hessian", self.rtol, budgets, step))
+
+        found = within(probes)
+        if not self.probes and _relative(found.stderr, found.value) > _USABLE:
+            more = min(int(probes * (grant.utmost / grant.spent() - 1)), _MOST_RETRIED)
+            if more >= min(2 * probes, len(x)):
+                found = within(more, "exact" if more >= len(x) else "auto")
         stderr = found.stderr
         if math.isinf(stderr):  # a single probe: its error is part of the examples' scatter
             stderr = found.sample_stderr

@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from ..support.failures import Attempt
 from ..support.internals import is_checkpointed
+from ..support.nested import tensors_in
 from ..support.randomness import borrowed_global_state, global_mark
 from ..support.rounding import SAME_VALUE
 from ..support.validation import base_named
@@ -36,7 +37,7 @@ from .spec import ObjectiveSpec
 _IS_DROPOUT, _IS_NORM = Check[bool]("is dropout"), Check[bool]("is a norm layer")
 # So many draws are compared with, and this many of their standard deviations are allowed.
 _DRAWS, _DEVIATIONS = 8, 5
-_UNFITTED = 1.0  # how far that point is, in units of a fresh initialisation
+_MEAN_SLACK = 2  # how far the mean of the draws may miss, against the square that is expected
 _ONLY_DROP = (nn.MultiheadAttention, nn.RNNBase)  # these have weights, and are known to do no more
 # The examples that the checks run on: a few; all, if the batch cannot be cut; or one, if memory is
 # short.
@@ -123,37 +124,30 @@ class ModeFinder:
 
 def _only_drops(spec: ObjectiveSpec, kind: type, modes: Modes, fewer: Modes) -> bool:
     """Whether the loss with this kind of module in eval mode, as in ``fewer``, lies among those
-    with it in train mode.
+    with it in train mode. torch's own dropout is off in all of them.
 
-    Any dropout lifts the loss of a fitted model far above that of eval mode. So torch's own is off
-    in all of them, and for a mask that the module draws itself, a point that is not fitted decides.
+    A mask that the module draws itself lifts the loss of a fitted model far above that of eval
+    mode. Then it is enough that the module's output in eval mode is the mean of the others.
     """
     weighted = [m for m in modes if type(m) is kind and next(m.parameters(), None) is not None]
     if not weighted or issubclass(kind, _ONLY_DROP):
         return True
     undropped = replace(spec, loss_of=NoDropout()(spec.loss_of))
     runs = [(fewer, 0), *((modes, seed) for seed in range(_DRAWS))]
-
-    def lies_among(state: ModelState) -> tuple[bool, bool]:
-        """With whether it lies below, where a mask would put it."""
-        value, *drawn = (_observe(undropped, state.in_modes(m), s).value for m, s in runs)
-        values = torch.tensor(drawn, dtype=torch.float64, device="cpu")
-        allowed = _DEVIATIONS * values.std() + SAME_VALUE * abs(value)
-        is_lifted = value < values.min() and values.std() > SAME_VALUE * abs(value)
-        return bool((value - values.mean()).abs() <= allowed), bool(is_lifted)
-
     with Attempt(ValueError):
-        is_among, is_lifted = lies_among(spec.state)
-        return is_among or (is_lifted and lies_among(_unfitted(spec))[0])
+        plain, *drawn = (_observe(undropped, spec.state.in_modes(m), s, kind) for m, s in runs)
+        values = torch.tensor([each.value for each in drawn], dtype=torch.float64, device="cpu")
+        allowed = _DEVIATIONS * values.std() + SAME_VALUE * abs(plain.value)
+        return bool((plain.value - values.mean()).abs() <= allowed) or _is_the_mean(plain, drawn)
     return False
 
 
-def _unfitted(spec: ObjectiveSpec) -> ModelState:
-    """The state at a point where the misfit outweighs what a mask adds to the loss."""
-    state = spec.state
-    with spec.alone_at(state.point()) as loss:
-        parts = state.split(loss.distant_point(_UNFITTED))
-    return state.with_values(dict(zip(map(id, state.parameters), parts, strict=True)))
+def _is_the_mean(plain: "_Observation", drawn: list["_Observation"]) -> bool:
+    outputs = [each.output for each in drawn if each.output is not None]
+    if plain.output is None or [each.shape for each in outputs] != [plain.output.shape] * _DRAWS:
+        return False
+    variances, mean = torch.var_mean(torch.stack(outputs), 0)
+    return bool((mean - plain.output).square().sum() < _MEAN_SLACK * variances.sum() / _DRAWS)
 
 
 def _torch_norms(modules: Iterable[nn.Module]) -> Modes:
@@ -203,14 +197,18 @@ class _Observation:
     value: float = 0.0
     terms: tuple[int, int] = (0, 0)  # the numbers of known losses and of sums
     form: Hashable = None  # of its graph; None if no batch had a loss
+    kind: type | None = None  # of module, whose first ``output`` is kept
+    output: Tensor | None = None
 
     def is_same(self, other: "_Observation") -> bool:
         return abs(self.value - other.value) <= SAME_VALUE * abs(self.value)
 
 
-def _observe(spec: ObjectiveSpec, state: ModelState, seed: int = 0) -> _Observation:
+def _observe(
+    spec: ObjectiveSpec, state: ModelState, seed: int = 0, kind: type | None = None
+) -> _Observation:
     """Evaluate the first batch in the modes of ``state``, without label noise."""
-    seen = _Observation()
+    seen = _Observation(kind=kind)
 
     def watched(batch: Any) -> Any:
         with borrowed_global_state(state.device) as set_seed:
@@ -251,9 +249,13 @@ def _watching(state: ModelState, seen: _Observation) -> Iterator[None]:
         running.append(module)
         seen.checkpoints |= is_checkpointed() or not torch.is_grad_enabled()
 
-    def leave(*_: Any) -> None:
+    def leave(module: nn.Module, _: Any, output: Any) -> None:
         count_draws()
         running.pop()
+        if type(module) is seen.kind and seen.output is None:
+            with torch.no_grad():
+                numbers = (t.clone() for t in tensors_in(output) if t.is_floating_point())
+                seen.output = next(numbers, None)
 
     with ExitStack() as hooks:
         for module in state.modules:

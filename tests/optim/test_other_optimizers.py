@@ -224,7 +224,7 @@ def test_lookahead_resumes_in_lightning_and_is_measured_under_its_noise(is_insid
     monitor = ln.ManifoldDistanceMonitor(12, max_iterations=2)
     (runner := trainer(max_epochs=2, callbacks=[monitor])).fit(whole := Stacked(), loader())
     assert same_state(resumed, whole)
-    assert "manifold/distance" in runner.callback_metrics  # the clean loss has no manifold
+    assert "manifold/distance_converged" in runner.callback_metrics  # the clean loss has no search
 
 
 @pytest.mark.parametrize("steps_before", [0, 3])
