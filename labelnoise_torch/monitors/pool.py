@@ -166,7 +166,7 @@ class Pool:
     def population(self) -> tuple[ObjectiveSpec, Population]:
         """With an objective on two batches, on which the checks of the loss run."""
         costs, batches = self.costs, self.batches
-        trial = [each.item for each in batches[:1] + batches[-1:]]
+        trial = [self._checked(each) for each in batches[:1] + batches[-1:]]
         if self.trial_rows and costs.at_once <= 2:
             trial = [self._first_rows(item, self.trial_rows) for item in trial]
         entry = self._entry(_SURVEY, ())

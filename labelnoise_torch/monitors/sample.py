@@ -12,7 +12,7 @@ goes the second way after all.
 """
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -33,7 +33,7 @@ _BATCHES_TO_WAIT, _SHARE_TO_WAIT = 256, 0.25
 # A large set has come round if it began with this share of distinct examples. Dropping the last
 # batch of an epoch leaves a few for the next, which would keep a strict proof waiting.
 _DISTINCT = 0.99
-_WATCH_EVERY = 64  # batches
+_WATCH_EVERY, _GAPS = 64, 3  # batches
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,9 @@ class TrainingSample:
         self._whole_epoch: list[_Seen] = []  # one that has proved to hold all the data
         self._whole: list[HeldBatch] | None = None  # this rank's share, once it is complete
         self._reservoir: Reservoir[HeldBatch] | None = None
+        # To find an epoch: when each held batch passed, and how soon some recurred.
+        self._numbers: dict[float, int] = {}
+        self._gaps = deque[int](maxlen=_GAPS)
         self._place: int | None = None  # in it, of the batch that is passing
 
     # What there is
@@ -193,13 +196,21 @@ class TrainingSample:
         self._unshared.append(_Seen(rank, place, marks or each_new, examples_that_fit(own)))
 
     def _swap_in(self, reservoir: Reservoir[HeldBatch], batch: HeldBatch) -> None:
-        """Where no epochs are reported, a batch that is held already shows how long one is."""
+        """Where no epochs are reported, batches that are held already show how long one is. A few
+        have to agree, as equal batches may also come by chance."""
+        place, number = self._place or 0, self._passed - 1
         if not reservoir.knows_epoch:
-            pairs = zip(reservoir.items, reservoir.numbers, strict=True)
-            if earlier := [number for each, number in pairs if each.keys.equal(batch.keys)]:
-                reservoir.set_epoch(self._passed - 1 - max(earlier))
-                return
-        reservoir.put(self._place or 0, batch)
+            self._numbers = self._numbers or {
+                _mark(each): n for each, n in zip(reservoir.items, reservoir.numbers, strict=True)
+            }
+            if (earlier := self._numbers.get(_mark(batch))) is not None:
+                self._gaps.append(number - earlier)
+                if self._gaps.count(gap := number - earlier) == _GAPS and gap >= len(self._numbers):
+                    reservoir.set_epoch(gap)
+                    return
+            self._numbers.pop(_mark(reservoir.items[place]), None)
+            self._numbers[_mark(batch)] = number
+        reservoir.put(place, batch)
 
     def end_epoch(self) -> None:
         """This waits for no other rank."""
@@ -219,13 +230,11 @@ class TrainingSample:
         """From the fingerprints, so that another run on the same data draws the same examples."""
         if marks is None:
             return torch.rand(size, generator=self._generator, dtype=torch.float64, device="cpu")
-        keys = [
-            # Equal examples must not be drawn together.
-            mix(mark, self._counts[mark], row) * 2
-            if mark in self._counts or marks.index(mark) < row
-            else int.from_bytes(mark)
-            for row, mark in enumerate(marks)
-        ]
+        keys, times = [], Counter[bytes]()
+        for mark in marks:
+            repeat = self._counts[mark] + times[mark]  # equal examples must not be drawn together
+            keys.append(2 * mix(mark, repeat) if repeat else int.from_bytes(mark))
+            times[mark] += 1
         return torch.tensor([key / 2**64 for key in keys], dtype=torch.float64, device="cpu")
 
     def share_progress(self, ends_epoch: bool) -> None:
@@ -317,3 +326,7 @@ class TrainingSample:
         since = self._since_last_new
         ratios = [count / (count - since[mark]) for mark, count in self._counts.items()]
         return min(ratios, default=0), max(ratios, default=0)
+
+
+def _mark(batch: HeldBatch) -> float:
+    return batch.keys.sum().item()

@@ -38,6 +38,7 @@ _HORIZON, _NEAREST_HORIZON = 4, 600.0
 _ASKED_USUAL, _ASKED_STRETCHED, _ASKED_UTMOST = 0.5, 2.0, 10.0
 _SHORTEST_INTERVAL = 10  # steps
 _STEPS_FOR_A_PACE, _PACE_WINDOW = 3, 64  # the first steps are slow, so the median is taken
+_LONGEST_WARM_UP = 2.0  # seconds, of the first step of a small model
 _ITERATIONS_FOR_A_PACE = 3
 _OVERRUN = 3  # a search that has outlasted a usual one is taken to need this many times as long
 # The pace of a run changes, so the clock is read again once the run has grown by this share.
@@ -227,7 +228,7 @@ class Schedule:
         # Most of that work is on a part of a large batch.
         size = self._run.loader_info().batch_size or FEWEST_EXAMPLES
         steps = account.least_steps * min(1.0, FEWEST_EXAMPLES / size)
-        is_known = len(self._paces) >= _STEPS_FOR_A_PACE or self._steps_left() == 0
+        is_known = len(self._paces) >= _STEPS_FOR_A_PACE or self._pace > _LONGEST_WARM_UP
         return is_known * steps * self._pace / self._run.length().batches_in_step
 
     def _left(self, account: Account) -> float:

@@ -280,6 +280,18 @@ def test_of_large_data_of_the_users_only_an_even_part_is_read():
     assert abs(found[TRACE] - trace_of(x)) < 2 * found[ERROR] < 0.5 * trace_of(x)
 
 
+@pytest.mark.parametrize("examples", [None, 2000])
+def test_one_huge_batch_of_the_users_is_never_run_whole(examples):
+    def loss_fn(model, batch):
+        assert len(batch[0]) < 5000
+        return F.mse_loss(model(batch[0]), batch[1])
+
+    x, y = heavy(50_000, spread=0.2)
+    tracker = ln.Tracker(Line().net, [plain(examples=examples)], data=(x, y), loss_fn=loss_fn)
+    found = tracker.measure()
+    assert abs(found[TRACE] - trace_of(x)) < 3 * found[ERROR] < 0.15 * trace_of(x)
+
+
 def test_a_set_count_of_examples_has_their_error_too():
     x, data = sorted_loader(2048)
     runner = watched(Line(), plain(99, examples=800), data=data, max_epochs=1)
