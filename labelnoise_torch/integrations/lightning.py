@@ -90,7 +90,7 @@ class LimitMonitor(_MonitorCallback, holds=plain.LimitMonitor):
 class _LightningRun(Run):
     """A fit of a Trainer. Its logs count the batches that stepped, and not the optimizer steps."""
 
-    has_batch_hooks = True
+    has_batch_hooks = passes_index = True
     advice_for_a_minimiser = (
         "return NoisyOptimizer(optimizer, LabelNoise(flip=0.1), module=self) from "
         "configure_optimizers, or pass label_smoothing= to the loss in training_step"

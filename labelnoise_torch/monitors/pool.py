@@ -19,6 +19,7 @@ import torch
 from ..curvature import Population
 from ..noise import Noise
 from ..objective import (
+    BatchIndex,
     Check,
     CheckCache,
     ObjectiveSpec,
@@ -30,6 +31,7 @@ from ..objective import (
     take,
 )
 from ..support.failures import Attempt
+from ..support.rounding import is_rounding
 from .budget import Budget
 from .held import FEW_EXAMPLES, HeldBatch
 
@@ -38,6 +40,7 @@ _LAYOUT_ERRORS = (RuntimeError, TypeError, ValueError, LookupError, MemoryError)
 _CUTS, _JOINS = Check[bool]("batches may be cut"), Check[bool]("batches may be joined")
 _SURVEY = "survey"  # the key of its checks
 _MOST_CHECKED_BATCHES = 128  # of a small pool, all of which are checked
+_CHECKED_INDICES = (*range(17), 19, 24, 31, 49, 63, 99)  # with the last of each common period
 _CHECKED_ROWS = 64  # of a batch that is larger than any that training would have
 _SURVEY_ROWS = 8, 2048  # the fewest and the most in one batch of a survey
 # A costly batch is checked for cutting and joining only in a run that is worth so many of them.
@@ -103,6 +106,7 @@ class Pool:
         trial_rows: Of a batch, those that do for a check, or ``None`` if the loss needs all.
         share: Of the data set, that which is held. It is 0 if there may be no end to it.
         is_given: Whether these are the user's ``data``, and not batches of training.
+        has_indices: Whether the loss is told the index of its batch.
         may_keep: Whether it is settled enough for a subset to be drawn for the whole run.
     """
 
@@ -116,6 +120,7 @@ class Pool:
     share: float
     has_all_data: bool
     is_given: bool
+    has_indices: bool
     may_keep: bool
 
     def under(self, noise: Noise | None) -> "Pool":
@@ -314,13 +319,13 @@ class Pool:
     @property
     def _joins(self) -> bool:
         """Whether merged batches have the mean of their losses. A small pool is checked in full,
-        and a larger one on its first and its last batch."""
+        and a larger one on its first and its last batch, and on some indices."""
         batches, is_small = self.batches, self._may_be_small
 
         def check() -> bool:
             if is_small:
                 apart, rows = self._cut(batches), self._at_once * self.costs.batch_size
-            elif any(each.attributes for each in batches):
+            elif any(each.attributes for each in batches) or self._depends_on_index():
                 return False
             else:
                 apart = [self._checked(each) for each in (batches[0], batches[-1])]
@@ -334,6 +339,19 @@ class Pool:
 
         case = _layout(batches) if is_small else None
         return not self.loss.state.statistics and self.memory.checks.verdict(_JOINS, check, case)
+
+    def _depends_on_index(self) -> bool:
+        """Whether the step has another loss for some ``batch_idx``, as one with a periodic term."""
+        if not self.has_indices:
+            return False
+        item = self.batches[0].item
+        batch, _, attributes = self._first_rows(item, _SURVEY_ROWS[0]) if self._cuts else item
+        indices = {*_CHECKED_INDICES, max(each.index for each in self.batches)}
+        with on_guessed_batches(), self._clean_loss.alone_at(self.loss.point()) as loss:
+            found = (loss.evaluate((batch, BatchIndex(n), attributes), 0) for n in indices)
+            values = torch.stack([each.value.detach() for each in found])
+            return not is_rounding(values - values[0], values)
+        return True
 
     def _runs(self, part: HeldBatch) -> bool:
         with on_guessed_batches(*_LAYOUT_ERRORS):

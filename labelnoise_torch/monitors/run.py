@@ -57,6 +57,7 @@ class Run(ABC):
     has_criterion = False  # if so, a list of two tensors is one batch
     is_checkable = True  # whether we see real steps with their loss, to check a replay against
     can_wait = True  # whether a point may be written some steps after it was due
+    passes_index = False  # whether ``loss`` hands the index of the batch to the user's code
     has_batch_hooks = False  # whether ``transfer`` or ``on_batch_start`` runs the user's code
     advice_for_a_minimiser: str  # how label noise or smoothing is turned on in this framework
     losses: Sequence[Any] = ()  # the functions that the user has given in place of the step

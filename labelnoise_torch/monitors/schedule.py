@@ -231,21 +231,30 @@ class Schedule:
         is_known = len(self._paces) >= _STEPS_FOR_A_PACE or self._pace > _LONGEST_WARM_UP
         return is_known * steps * self._pace / self._run.length().batches_in_step
 
-    def _left(self, account: Account) -> float:
-        """Of its part of the most. A monitor that cannot pay for a point leaves its part to the
-        others, and has nothing."""
+    def _left(self, account: Account, borrows: bool = True) -> float:
+        """Of its part of the most, with what the others can spare if it ``borrows``. A monitor that
+        cannot pay for a point leaves its part to the others, and has nothing."""
         most = max(_MOST_IN_ALL * self._training(), _MOST_SECONDS) - self._common
         contenders = list(self._automatic)
         while account in contenders:
             total = sum(each.fraction for each in contenders)
             parts = {each: most * each.fraction / total - each.charged for each in contenders}
-            poorest = min(contenders, key=lambda each: parts[each] - self._needed(each))
-            if len(contenders) == 1 or parts[poorest] >= self._needed(poorest):
-                overdrawn = sum(min(part, 0) for part in parts.values())
-                return max(parts[account] + overdrawn, 0.0)
+            spares = {each: self._spare(each, part) for each, part in parts.items()}
+            funds = {each: parts[each] + sum(spares.values()) - spares[each] for each in parts}
+            poorest = min(contenders, key=lambda each: funds[each] - self._needed(each))
+            if len(contenders) == 1 or funds[poorest] >= self._needed(poorest):
+                return max(funds[account] if borrows else min(funds[account], parts[account]), 0.0)
             contenders.remove(poorest)
             most -= poorest.charged
         return 0.0
+
+    def _spare(self, account: Account, part: float) -> float:
+        """What others may use of its ``part``, which may be negative. Where the most is the floor
+        of a short run, that is all that its fewest points will not need."""
+        if account.needed is None or _MOST_IN_ALL * self._training() > _MOST_SECONDS:
+            return min(part, 0.0)
+        each = max(account.charged / max(account.points, 1), account.needed) * _MOST_OVER
+        return min(part, max(part - each * max(account.fewest_points - account.points, 1), 0.0))
 
     def _points_left(self, account: Account) -> int:
         """Of its fewest, as far as it can pay for them. The last point is among them."""
@@ -278,7 +287,7 @@ class Schedule:
             amounts = [
                 share / _BRIEF_POINTS,
                 min((share - account.charged) / points, share / (fewest - 1)),
-                left / points,
+                self._left(account, borrows=False) / points,
                 left / (min(points, 2) if account.needed is None else max(points / _MOST_OVER, 1)),
             ]
         amounts = [max(min(amounts[place:]), 0.0) for place in range(len(amounts))]

@@ -51,6 +51,7 @@ _GOOD, _FAIR, _USABLE, _WORST = 0.025, 0.10, 0.3, 1 / 3
 _DRAWS_TO_STOP, _DRAWS_TO_JUDGE, _HOPELESS = 16, 6, 4
 # With so many, a large error is due to the model and not to a short run. It gets no more time.
 _MANY_DRAWS = 256
+_MOMENT = 0.25  # seconds, which are not worth saving at the price of twice the error
 
 
 @dataclass(frozen=True)
@@ -264,6 +265,8 @@ class _StoppingRule:
     def __init__(self, grant: Grant, rtol: float) -> None:
         self._grant, self._rtol = grant, rtol
         self._looks = [(grant.usual, _FAIR), (grant.stretched, _USABLE)]
+        if grant.usual < (moment := min(_MOMENT, grant.stretched)):
+            self._looks[:1] = [(grant.usual, _FAIR / 2), (moment, _FAIR)]
         self.spent = self.last = 0.0  # in all, and on the last batch
 
     def is_met(self, found: Surveyed) -> bool:
@@ -277,7 +280,8 @@ class _StoppingRule:
         if found.draws < _DRAWS_TO_JUDGE:
             return False
         while self._looks and now + self.last / 2 >= self._looks[0][0]:
-            if error <= self._looks.pop(0)[1] or found.draws >= _MANY_DRAWS:
+            limit = self._looks.pop(0)[1]
+            if error <= limit or (found.draws >= _MANY_DRAWS and limit >= _FAIR):
                 return True
         return is_lost
 

@@ -154,7 +154,7 @@ def test_a_loss_that_sums_has_the_trace_of_a_mean_batch(clock):
 
     x, y = heavy(4000)
     batches = list(zip(x.split(20), y.split(20), strict=True))
-    assert_honest(points(Line().net, batches, loss_fn, 20), 20 * trace_of(x), 0.1)
+    assert_honest(points(Line().net, batches, loss_fn, 14), 20 * trace_of(x), 0.1)
 
 
 def test_sorted_batches_are_not_taken_for_independent_examples(clock):
@@ -164,7 +164,7 @@ def test_sorted_batches_are_not_taken_for_independent_examples(clock):
     x, y = heavy(4000, spread=0.2)
     x = x[x.norm(dim=1).argsort()]
     batches = [(*pair, str(n)) for n, pair in enumerate(zip(x.split(20), y.split(20), strict=True))]
-    assert_honest(points(Line().net, batches, loss_fn, 30), trace_of(x), 0.15)
+    assert_honest(points(Line().net, batches, loss_fn, 14), trace_of(x), 0.15)
 
 
 def sorted_loader(count, size=64):
@@ -290,6 +290,16 @@ def test_one_huge_batch_of_the_users_is_never_run_whole(examples):
     tracker = ln.Tracker(Line().net, [plain(examples=examples)], data=(x, y), loss_fn=loss_fn)
     found = tracker.measure()
     assert abs(found[TRACE] - trace_of(x)) < 3 * found[ERROR] < 0.15 * trace_of(x)
+
+
+def test_a_term_for_every_fifth_batch_is_not_merged_away():
+    class Periodic(Line):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * (6 if batch_idx % 5 == 2 else 1)
+
+    x, y = heavy(1000, spread=0)
+    runner = watched(Periodic(), plain(99), data=DataLoader(TensorDataset(x, y), 20), max_epochs=1)
+    assert_within(runner, 2 * trace_of(x), [50], 0.3)
 
 
 def test_a_set_count_of_examples_has_their_error_too():
