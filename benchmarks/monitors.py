@@ -77,7 +77,7 @@ SETUPS = {
         lambda: networks.VisionTransformer(48), adamw(2e-3), 10_000, 64, 8000, (0, 0.1), 2
     ),
     "resnet18": Setup(networks.resnet18, sgd(0.02, 0.9), 4096, 32, 1500, (0.1,), 1, True),
-    "lora": Setup(lora, adamw(1e-3), 400, 4, 300, (0.02,), 1, True),
+    "lora": Setup(lora, adamw(1e-3), 256, 4, 300, (0.02,), 1, True),
 }
 
 

@@ -60,7 +60,8 @@ class Surveyed:
     stderr: float  # from the probes and the examples
     sample_stderr: float  # likewise, for endless data of this kind
     examples: int
-    draws: int  # that were independent: of examples, or of whole batches
+    columns: int
+    draws: int  # that were surely independent: of examples, or of whole batches
     can_improve: bool
 
 
@@ -309,20 +310,23 @@ class TraceSurvey:
             of_batches = held * (self._taken / population.size if population.at_once == 1 else 1)
             own = estimate_of(self._columns(), share, of_batches, self._totals)
             own = replace(own, weight=own.weight * population.size / len(self._order))
+        sizes = [int(batch.weights.count_nonzero()) for batch in batches]
         counts = (
             sum(batch.examples for batch in batches),
-            sum(min(len(batch.units), int(batch.weights.count_nonzero())) for batch in batches),
+            sum(sizes),
+            sum(min(len(batch.units), size) for batch, size in zip(batches, sizes, strict=True)),
             self._taken < len(self._order),
             any(batch.values.count < self._most_probes for batch in batches),
         )
-        strata, counts_by_rank = zip(*self._loss.ranks.gather((own, counts)), strict=True)
-        examples, draws, have_units, have_probes = map(sum, zip(*counts_by_rank, strict=True))
+        strata, by_rank = zip(*self._loss.ranks.gather((own, counts)), strict=True)
+        examples, columns, draws, have_units, have_probes = map(sum, zip(*by_rank, strict=True))
         if not examples:
-            return Surveyed(math.nan, math.inf, math.inf, 0, 0, have_units > 0)
+            return Surveyed(math.nan, math.inf, math.inf, 0, 0, 0, have_units > 0)
         found = combined(strata)
         needs_probes = have_probes and found.probe_variance > _WORTH_PROBING * found.variance
         errors = math.sqrt(found.variance), math.sqrt(found.endless_variance)
-        return Surveyed(found.value, *errors, examples, draws, bool(have_units or needs_probes))
+        can_improve = bool(have_units or needs_probes)
+        return Surveyed(found.value, *errors, examples, columns, draws, can_improve)
 
 
 def _guesses_from(difficulties: Tensor) -> Tensor:

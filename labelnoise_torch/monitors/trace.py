@@ -47,8 +47,8 @@ _MOST_RETRIED = 1024  # probes
 # is stretched until it has the third. Beyond the last, its band would reach nearly to zero.
 _GOOD, _FAIR, _USABLE, _WORST = 0.025, 0.10, 0.3, 1 / 3
 # An error is trusted to end a survey early once so many draws stand behind it, and at all once so
-# many do. A survey is given up if it would need this many times the utmost time.
-_DRAWS_TO_STOP, _DRAWS_TO_JUDGE, _HOPELESS = 16, 6, 4
+# many columns do. A survey is given up if it would need this many times the utmost time.
+_DRAWS_TO_STOP, _COLUMNS_TO_JUDGE, _HOPELESS = 16, 6, 4
 # With so many, a large error is due to the model and not to a short run. It gets no more time.
 _MANY_DRAWS = 256
 _MOMENT = 0.25  # seconds, which are not worth saving at the price of twice the error
@@ -141,7 +141,7 @@ class HessianTraceMonitor(Monitor):
                 context.run.notify(f"The monitored trace is that {caveat}.")
         if (error := _relative(trace.stderr, trace.value)) > _WORST and not self.probes:
             reason = f"its error would be {error:.0%} of its value" if error < math.inf else None
-            seconds = timer.spent() * ((error / _USABLE) ** 2 if reason else _DRAWS_TO_JUDGE)
+            seconds = timer.spent() * ((error / _USABLE) ** 2 if reason else _COLUMNS_TO_JUDGE)
             self.leave_out(context.run, context.step, _KEY, seconds, reason)
             return {}
         metrics = {
@@ -277,7 +277,7 @@ class _StoppingRule:
         is_lost = 1 < error < math.inf and now * (error / _WORST) ** 2 > _HOPELESS * grant.utmost
         if (is_good and found.draws >= _DRAWS_TO_STOP) or now + self.last > grant.utmost:
             return True
-        if found.draws < _DRAWS_TO_JUDGE:
+        if found.columns < _COLUMNS_TO_JUDGE or math.isinf(found.stderr):
             return False
         while self._looks and now + self.last / 2 >= self._looks[0][0]:
             limit = self._looks.pop(0)[1]
