@@ -293,6 +293,7 @@ def main() -> None:
     common.add_data_options(options)
     options.add_argument("--models", nargs="+", choices=SETUPS, default=list(SETUPS))
     options.add_argument("--steps", type=int, help="in place of each model's own")
+    options.add_argument("--flips", type=float, nargs="+", help="likewise; 0 for no noise")
     options.add_argument("--flow-steps", type=int, default=20_000, help="most for a reference")
     options.add_argument("--truth", action=argparse.BooleanOptionalAction, default=True)
     args = common.parse(options, steps=20, models=["demo"], generated=True, flow_steps=10)
@@ -303,7 +304,7 @@ def main() -> None:
     results = {}
     for name in args.models:
         setup = Setup(**{**vars(SETUPS[name]), "steps": args.steps or SETUPS[name].steps})
-        for flip in setup.flips:
+        for flip in args.flips or setup.flips:
             results[name + ", label noise" * bool(flip)] = measure(args, name, setup, flip)
     header = ["", "Steps", "Seconds", "All monitors", "Trace", "Points", "Logged error"]
     header += ["Real error", "Covered", "Distances converged", "Distance / flow"]

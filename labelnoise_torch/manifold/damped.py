@@ -41,7 +41,7 @@ _SIDEWAYS = 0.3  # the weight of a change across the step, much of which is the 
 # The bend can be small by chance. So no step changes a parameter by more than this share of its
 # size, unless the bend is so small that the model must be linear.
 _LONGEST, _STRAIGHT = 0.35, 1e-4
-_LEAST_SIZE = 0.5  # against a fresh initialisation, for a parameter that is still at zero
+_LEAST_SIZE = 0.15  # against a fresh initialisation, for a parameter that is still at zero
 _SHORTEST = 0.1  # of the way so far. At a kink the bend comes at once, however short the step
 _MOST_SOLVES = 4  # in the search for a step of that length
 # A step that gains nothing is cut to this share, and so is τ, up to so many times in a row.
