@@ -46,6 +46,7 @@ class Population:
     batch_of: Callable[[Tensor], Any]  # from the numbers of some units
     at_once: int  # the units in one batch, which is 1 if they are batches
     share: float  # of the rank's whole data set, of whose batches these are an even sample
+    is_shuffled: bool  # so the examples of one batch are as independent as any others
 
     @property
     def size(self) -> int:
@@ -308,6 +309,7 @@ class TraceSurvey:
             held = 0.0 if self._loss.checks.draws else population.share
             share = held * len(self._order) / population.size
             of_batches = held * (self._taken / population.size if population.at_once == 1 else 1)
+            of_batches = 1.0 if population.is_shuffled else of_batches
             own = estimate_of(self._columns(), share, of_batches, self._totals)
             own = replace(own, weight=own.weight * population.size / len(self._order))
         sizes = [int(batch.weights.count_nonzero()) for batch in batches]

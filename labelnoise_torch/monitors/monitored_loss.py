@@ -153,6 +153,7 @@ class MonitoredLoss:
             share=source.share,
             has_all_data=has_all_data,
             is_given=self.sample is None,
+            is_shuffled=self.sample is not None and self.sample.is_shuffled,
             has_indices=self._run.passes_index and self._monitor.loss_fn is None,
             may_keep=not (is_preview or self.is_filling),
         )

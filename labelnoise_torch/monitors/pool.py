@@ -106,6 +106,7 @@ class Pool:
         trial_rows: Of a batch, those that do for a check, or ``None`` if the loss needs all.
         share: Of the data set, that which is held. It is 0 if there may be no end to it.
         is_given: Whether these are the user's ``data``, and not batches of training.
+        is_shuffled: Whether the loader is known to put its batches together at random.
         has_indices: Whether the loss is told the index of its batch.
         may_keep: Whether it is settled enough for a subset to be drawn for the whole run.
     """
@@ -120,6 +121,7 @@ class Pool:
     share: float
     has_all_data: bool
     is_given: bool
+    is_shuffled: bool
     has_indices: bool
     may_keep: bool
 
@@ -177,14 +179,14 @@ class Pool:
         entry = self._entry(_SURVEY, ())
         objective = replace(self.loss.on(trial, self.ranks), checks_by_noise=entry.checks)
         numbers = torch.arange(len(batches), device="cpu")
-        fewest, most = _SURVEY_ROWS
+        (fewest, most), kind = _SURVEY_ROWS, (self.share, self.is_shuffled)
         at_once = max(int(costs.at_once * costs.batch_size), min(costs.batch_size, fewest))
         if at_once > 1 and (table := self._table()) is not None:
             sizes = torch.tensor([len(each.rows or each.keys) for each in batches], device="cpu")
             origins, batch_of = numbers.repeat_interleave(sizes), partial(take, table)
-            return objective, Population(origins, batch_of, min(at_once, most), self.share)
+            return objective, Population(origins, batch_of, min(at_once, most), *kind)
         items = self._cut(batches)
-        return objective, Population(numbers, lambda unit: items[int(unit)], 1, self.share)
+        return objective, Population(numbers, lambda unit: items[int(unit)], 1, *kind)
 
     # Drawing
 

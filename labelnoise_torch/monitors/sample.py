@@ -87,6 +87,10 @@ class TrainingSample:
     def is_empty(self) -> bool:
         return not (self._seen or self.is_complete)
 
+    @property
+    def is_shuffled(self) -> bool:
+        return bool(self._loader.examples) and not self._loader.is_ordered
+
     def has_enough(self, examples: int) -> bool:
         """Whether so many have passed, or all that there are."""
         is_near = 0 < (self._loader.examples or 0) <= examples <= _MOST_FOR_PATIENCE

@@ -28,8 +28,8 @@ Reason = Literal["due", "last", "asked"]
 
 # Of the time that training takes: the shares of all monitors together, and the most. With the last
 # piece of work running over, that stays below 12% of the whole run, and below 10 seconds.
-_ALL_SHARES, _MOST_IN_ALL, _MOST_SECONDS = 0.115, 0.133, 9.0
-_MOST_OVER = 1.5  # a point may take this many times its part, and leaves the rest to later ones
+_ALL_SHARES, _MOST_IN_ALL, _MOST_SECONDS = 0.115, 0.131, 9.0
+_MOST_OVER = 1.3  # a point may take this many times its part, and leaves the rest to later ones
 _BRIEF_POINTS = 20  # where they are accurate enough, a share is spread over at least so many
 # A run may stop early. So it is taken to last at most this many times as long as it has, or this
 # many seconds.
@@ -284,11 +284,14 @@ class Schedule:
             # A guess of the first point's cost has its checks in it, and says little of the others.
             points = fewest if account.needed is None else max(self._points_left(account), 2)
             points = 1 if reason == "last" else points
+            utmost = left / max(points / _MOST_OVER, 1)
+            if account.needed is None:  # a run that can afford few points learns so only here
+                utmost = max(utmost, min(left / 2, _MOST_SECONDS / 2))
             amounts = [
                 share / _BRIEF_POINTS,
                 min((share - account.charged) / points, share / (fewest - 1)),
                 self._left(account, borrows=False) / points,
-                left / (min(points, 2) if account.needed is None else max(points / _MOST_OVER, 1)),
+                utmost,
             ]
         amounts = [max(min(amounts[place:]), 0.0) for place in range(len(amounts))]
         brief, usual, stretched, utmost = self._run.ranks.first(amounts)

@@ -103,7 +103,7 @@ class HessianTraceMonitor(Monitor):
         *_ROOT_KEYS,
         "curvature_by_layer/",
     )
-    time_share, fewest_points, least_steps = 0.058, 5, 10
+    time_share, fewest_points, least_steps = 0.056, 5, 10
     keeps_its_examples = False
     costlier = "examples= and probes="
 
