@@ -80,6 +80,7 @@ class ExamplePasses(ABC, Generic[T]):
         outcome: Outcome | None = None,
     ) -> None:
         self._outputs, self._leaves, self._generator = batch.outputs, batch.leaves, generator
+        self._graph = batch.output_graph
         self._roots = [root.concentrated() for root in roots] if self._may_change_roots else roots
         self._sizes = [root.shape.numel() for root in self._roots]
         if outcome is None:
@@ -289,17 +290,6 @@ class ExampleJacobian(ExamplePasses[Deltas]):
     """
 
     _may_change_roots = False
-
-    def __init__(
-        self,
-        batch: BatchLoss,
-        roots: Sequence[Root],
-        checks: CheckCache,
-        generator: torch.Generator,
-        outcome: Outcome | None = None,
-    ) -> None:
-        super().__init__(batch, roots, checks, generator, outcome)
-        self._graph = batch.output_graph
 
     @property
     def is_separable(self) -> bool:
