@@ -15,7 +15,15 @@ import torch
 from torch import Tensor
 
 from ..objective import BatchLoss, PointLoss, Ranks, batch_size
-from ..per_example import WATCHED_PROBES, Layout, Separation, Signs, separate
+from ..per_example import (
+    WATCHED_PROBES,
+    Layout,
+    Separation,
+    Signs,
+    dealt_out,
+    scale_named,
+    separate,
+)
 from ..support import randomness
 from ..support.graph import backward, filled
 from ..support.internals import output_shape
@@ -114,7 +122,7 @@ class HardSites(QuickSites):
 
         Returns samples whose sum is their exact share, or none if this would not pay.
         """
-        if self.columns == 1 or copies.max() * passes < _FEWEST_DIRECTIONS:
+        if self.columns == 1 or not self.is_linear or copies.max() * passes < _FEWEST_DIRECTIONS:
             return []
         images = [self._image(signs) for _ in range(passes)]
         self._shape, self._bases, start = images[0].shape, [], 0
@@ -130,7 +138,7 @@ class HardSites(QuickSites):
                 # Each copy counts for one over the number of copies, which the length makes up for.
                 vectors[rows] = basis.chunk(passes)[number] * (rows.stop - rows.start) ** 0.5
             with torch.no_grad():
-                probe = self.draw(_dealt_out(vectors))
+                probe = self.draw(dealt_out(vectors))
                 exact.append(self.shares(probe, self.images(probe)))
         return exact
 
@@ -140,7 +148,7 @@ class HardSites(QuickSites):
         vectors = signs(self._shape)
         for rows, basis in self._bases:
             vectors[rows].addmm_(vectors[rows] @ basis.T, basis, alpha=-1)
-        return super().sample(_dealt_out(vectors), number)
+        return super().sample(dealt_out(vectors), number)
 
     def _image(self, signs: Signs) -> Tensor:
         """``Rv`` for a random ``v``, carried back to the signs from which ``v`` was made."""
@@ -157,20 +165,13 @@ class HardSites(QuickSites):
         return torch.cat([each.flatten(1) for each in found], 1)
 
 
-def _dealt_out(vectors: Tensor) -> Signs:
-    """A source of signs that hands out these columns, from left to right."""
-    end = 0
-
-    def source(shape: Sequence[int]) -> Tensor:
-        nonlocal end
-        start, end = end, end + math.prod(shape[1:])
-        return vectors[:, start:end].reshape(tuple(shape))
-
-    return source
-
-
 def hard_sites(
-    loss: PointLoss, batch: BatchLoss, layout: Layout, cotangents: list[Tensor], copies: Tensor
+    loss: PointLoss,
+    batch: BatchLoss,
+    layout: Layout,
+    cotangents: list[Tensor],
+    copies: Tensor,
+    scale: str | None,
 ) -> HardSites | None:
     """On a batch of the ``copies``, or ``None`` unless it gives their examples' outputs, and keeps
     them apart. ``layout`` and ``cotangents`` are those of the outputs of ``batch``."""
@@ -196,4 +197,6 @@ def hard_sites(
     cotangents = [separation.layout.scale(picked(each), shares) for each in cotangents]
     shortcuts = Shortcuts(copied.output_graph, separation.nodes, loss.checks)
     curved = sorted(copied.output_graph.curved_parameters(copied.has_batch_statistics))
-    return HardSites(copied, cotangents, curved, separation, shortcuts)
+    return HardSites(
+        copied, cotangents, curved, separation, scale_named(scale, copied.leaves), shortcuts
+    )

@@ -18,7 +18,7 @@ from torch.autograd.graph import GradientEdge
 
 from ..losses import DiagonalRoot, Root, SoftmaxRoot, WideSoftmaxRoot
 from ..objective import BatchLoss
-from ..per_example import Matrix, Separation, Table, Use, squared_norms
+from ..per_example import Matrix, Scale, Separation, Table, Use
 from ..support.graph import SELECTING, Graph, backward, kind, kinds
 from ..support.internals import Node, UnreadableError, output_shape
 
@@ -31,23 +31,21 @@ Steps = dict[Node, int]
 
 
 def last_layer_norms(
-    batch: BatchLoss, roots: Sequence[Root], separation: Separation
+    batch: BatchLoss, roots: Sequence[Root], separation: Separation, scales: Sequence[Scale]
 ) -> Iterator[tuple[int, Use, Tensor]]:
     """For the weight and the bias of each last layer: the place of the parameter, its use, and
-    each example's share of ``tr G``, of shape ``(examples,)``."""
+    each example's share of ``tr G``, of shape ``(scales, examples)``."""
     uses = [*separation.direct.items()]
     uses += [(place, use) for place, own in separation.tied.items() for use in own]
     for outputs, root in zip(batch.outputs, roots, strict=True):
         head, steps = _find_head(outputs, batch.output_graph, separation)
-        if head is None or (variances := _row_variances(head.node, steps, outputs, root)) is None:
+        if head is None or (deviations := _deviations(head.node, steps, outputs, root)) is None:
             continue
-        by_example = head.layout.arrange(variances)
         for place, use in uses:
-            if use is head:
-                lengths = head.layout.arrange(squared_norms(head.input.detach()))
-                yield place, use, (by_example * lengths).sum(1)
-            elif use.node is head.node and math.prod(use.shape) == head.fan_out:
-                yield place, use, by_example.sum(1)  # the bias
+            is_bias = use.node is head.node and math.prod(use.shape) == head.fan_out
+            if use is head or is_bias:
+                rows = (scale.row_norms(place, use, deviations) for scale in scales)
+                yield place, use, torch.stack([head.layout.arrange(r).sum(1) for r in rows])
 
 
 def _find_head(
@@ -82,12 +80,12 @@ def _entrywise_slots(graph: Graph, node: Node) -> list[int]:
     return []
 
 
-def _row_variances(head: Node, steps: Steps, outputs: Tensor, root: Root) -> Tensor | None:
-    """The mean squared length of each row of the gradient at the head, if no two are correlated."""
+def _deviations(head: Node, steps: Steps, outputs: Tensor, root: Root) -> Tensor | None:
+    """That of each entry of the gradient at the head, if no two of its rows are correlated."""
     if isinstance(root, DiagonalRoot):
-        return squared_norms(_pulled_back(head, outputs, root.apply(torch.ones_like(outputs))))
+        return _pulled_back(head, outputs, root.apply(torch.ones_like(outputs)))
     if isinstance(root, SoftmaxRoot | WideSoftmaxRoot) and _has_terms_in_rows(head, steps, outputs):
-        return squared_norms(_pulled_back(head, outputs, root.deviations()))
+        return _pulled_back(head, outputs, root.deviations())
     return None
 
 

@@ -21,6 +21,7 @@ from ..per_example import (
     Layout,
     Probe,
     ProbeSites,
+    Scale,
     Separation,
     Signs,
     Use,
@@ -100,6 +101,7 @@ class QuickSites(ProbeSites):
         cotangents: list[Tensor],
         places: list[int],
         separation: Separation,
+        scale: Scale,
         shortcuts: Shortcuts,
         shared: SharedProbe | None = None,
     ) -> None:
@@ -111,7 +113,7 @@ class QuickSites(ProbeSites):
         self._tied = {p: tied for p, tied in tied_heads(batch, separation).items() if p in places}
         direct = separation.direct | {place: tied.table for place, tied in self._tied.items()}
         separation = replace(separation, direct=direct)
-        super().__init__(batch.leaves, batch.outputs, cotangents, places, separation)
+        super().__init__(batch.leaves, batch.outputs, cotangents, places, separation, scale)
 
     def first_pass(self, outputs: list[Tensor], cotangents: list[Tensor]) -> list[Tensor | None]:
         self._ledger = Ledger(self.columns)

@@ -1,10 +1,12 @@
 """The trace, the diagonal and the spectrum of the Hessian. Start at ``trace.py``."""
 
+from .data_errors import ExampleTraces, sample_stderr
 from .diagonal import Diagonal, hessian_diagonal
+from .estimate import TRACE_NAMES, Estimate, by_layer
 from .gauss_newton import WhitenedJacobian, gauss_newton
 from .root_diagonal import UnavailableError, root_diagonal
 from .spectrum import SpectralDensity, spectral_density, top_eigenpairs, top_eigenvalues
 from .survey import Population, Surveyed, TraceSurvey
 from .tally import TRUSTED_COUNT
-from .trace import Estimate, Request, hessian_trace, trace_within
+from .trace import Measured, Request, hessian_trace, traces_within
 from .trace_parts import NORMS, PARTS

@@ -10,9 +10,11 @@ else the batch. There are three ways to it, from the slowest to the quickest.
 The quicker ones are taken once the first has checked half passes on a graph of the same form. The
 last is for batch norm and for language models. One example with a few classes has so few directions
 that a backward probe of them scatters far less.
+
+A second scale shares the graph and the backward probes. Only ``vᵀRv`` needs a ``v`` of its own.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -28,8 +30,10 @@ from ..per_example import (
     WATCHED_PROBES,
     Layout,
     Outcome,
+    Scale,
     for_sampling,
     form_of,
+    scale_named,
     separate_alike,
     undivided,
 )
@@ -42,10 +46,11 @@ from .trace_parts import BatchSplit
 
 @dataclass(frozen=True)
 class Probes:
-    """``draw`` gives a sample, of shape ``(parameters, columns)`` if it ``has_shares``, and else
-    ``(1, columns)``. ``layout`` is that of the examples, unless a sample has one column."""
+    """``draw`` gives a sample in each scale, of shape ``(parameters or 1, columns)``. The first has
+    a row for each parameter if it ``has_shares``. ``layout`` is that of the examples, unless a
+    sample has one column."""
 
-    draw: Callable[[], Tensor]
+    draw: Callable[[], list[Tensor]]
     layout: Layout
     has_shares: bool
 
@@ -62,8 +67,10 @@ class _Checked:
 class Prober:
     """Prepares the batches of one point for their probes."""
 
-    def __init__(self, loss: PointLoss, generator: torch.Generator) -> None:
-        self._loss, self._generator = loss, generator
+    def __init__(
+        self, loss: PointLoss, scales: Sequence[str | None], generator: torch.Generator
+    ) -> None:
+        self._loss, self._scales, self._generator = loss, scales, generator
         self._checked: dict[Hashable, _Checked] = {}  # the forms on which half passes were right
 
     def prepare(self, batch: BatchLoss, needs_shares: bool) -> Probes:
@@ -74,35 +81,36 @@ class Prober:
         return self._by_parts(batch, halves=checked is not None)
 
     def _by_parts(self, batch: BatchLoss, halves: bool) -> Probes:
-        split = BatchSplit(self._loss, batch, "hessian", True, self._generator)
+        split = BatchSplit(self._loss, batch, "hessian", True, self._scales, self._generator)
         if split.product is not None:
-            return Probes(split.whole_sample, Layout(1), has_shares=True)
+            return Probes(lambda: [*map(split.whole_sample, self._scales)], Layout(1), True)
         if accelerators.are_enabled():
             accelerate(split)
         remainder = self._remainder(split, halves) if split.curved else None
 
-        def draw() -> Tensor:
-            terms = [remainder()] if remainder else []
+        def draw() -> list[Tensor]:
+            terms = [[*map(remainder, split.scales)]] if remainder else []
             for name, norms in split.norms.items():
                 term = norms.known if norms.is_all_known else norms.known + norms.sample()
-                terms.append(-term if name == "concave" else term)
-            shape = [min(sizes) for sizes in zip(*(term.shape for term in terms), strict=True)]
-            return torch.stack([term.sum_to_size(shape) for term in terms]).sum(0)
+                terms.append([*(-term if name == "concave" else term)])
+            return [_sum(each) for each in zip(*terms, strict=True)]
 
         return Probes(draw, split.norms["norms"].layout, has_shares=not halves)
 
-    def _remainder(self, split: BatchSplit, halves: bool) -> Callable[[], Tensor]:
+    def _remainder(self, split: BatchSplit, halves: bool) -> Callable[[Scale], Tensor]:
         if not (accelerators.are_enabled() and split.is_network_alone):
-            return partial(split.remainder_sites().sample, split.signs, WATCHED_PROBES)
-        batch, separation = split.batch, split.separation_for_remainder
-        sites = QuickSites(
-            batch, output_gradients(batch), split.curved, separation, split.shortcuts
-        )
-        if halves and sites.may_halve is not False:
-            return lambda: sites.half_pass(split.signs)[None]
+            plain = split.remainder_sites()
+            return lambda scale: plain.in_scale(scale).sample(split.signs, WATCHED_PROBES)
+        batch, separation, first = split.batch, split.separation_for_remainder, split.scales[0]
+        cotangents = output_gradients(batch)
+        sites = QuickSites(batch, cotangents, split.curved, separation, first, split.shortcuts)
 
-        def draw() -> Tensor:
-            found = sites.full_pass(split.signs, WATCHED_PROBES)
+        def draw(scale: Scale) -> Tensor:
+            if (halves and sites.may_halve is not False) or (
+                scale is not first and sites.may_halve
+            ):
+                return sites.in_scale(scale).half_pass(split.signs)[None]
+            found = sites.in_scale(scale).full_pass(split.signs, WATCHED_PROBES)
             if sites.may_halve:
                 goes_forwards = bool(split.separation.pooled) or split.norms["norms"].is_wide
                 self._checked[form_of(batch)] = _Checked(separation.outcome, goes_forwards)
@@ -119,22 +127,32 @@ class Prober:
             separation = undivided(batch, checks)
         else:
             separation = separate_alike(batch, outcome, checks)
-        curved, known = curved_parameters(batch, roots), last_layer_norms(batch, roots, separation)
+        scales = [scale_named(name, batch.leaves) for name in self._scales]
+        curved = curved_parameters(batch, roots)
+        known = last_layer_norms(batch, roots, separation, scales)
         known_norms = {use: norms for _, use, norms in known}
         shared = shared_probe(batch, roots, separation, known_norms.keys(), curved)
         if shared is None:
             return None
         shortcuts = Shortcuts(batch.output_graph, set(separation.nodes), checks)
-        sites = QuickSites(batch, output_gradients(batch), curved, separation, shortcuts, shared)
+        cotangents = output_gradients(batch)
+        sites = QuickSites(batch, cotangents, curved, separation, scales[0], shortcuts, shared)
         if sites.may_halve is False:
             return None
         sites.adds_norms = True
         draw_signs = partial(signs, like=like, generator=self._generator)
-        return Probes(
-            lambda: sum(known_norms.values(), sites.half_pass(draw_signs))[None],
-            separation.layout,
-            has_shares=False,
-        )
+
+        def draw() -> list[Tensor]:
+            sampled = torch.stack([sites.in_scale(each).half_pass(draw_signs) for each in scales])
+            return [*sum(known_norms.values(), sampled)[:, None]]
+
+        return Probes(draw, separation.layout, has_shares=False)
+
+
+def _sum(terms: Sequence[Tensor]) -> Tensor:
+    """It has rows and columns only where every term has."""
+    shape = [min(sizes) for sizes in zip(*(term.shape for term in terms), strict=True)]
+    return torch.stack([term.sum_to_size(shape) for term in terms]).sum(0)
 
 
 def difficulty(batch: BatchLoss) -> Tensor | None:

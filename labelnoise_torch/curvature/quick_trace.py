@@ -41,7 +41,7 @@ def accelerate(split: BatchSplit) -> None:
     if not split.norms:
         return
     batch, norms = split.batch, split.norms["norms"]
-    norms.leave_out(list(last_layer_norms(batch, split.roots, split.separation)))
+    norms.leave_out(list(last_layer_norms(batch, split.roots, split.separation, split.scales)))
     if split.curved and split.is_network_alone:
         kept = {*split.separation.nodes, *split.separation_for_remainder.nodes}
         split.shortcuts = Shortcuts(batch.output_graph, kept, split.loss.checks)
@@ -61,7 +61,8 @@ class _HardRemainder(Remainder):
             return
         if self.name not in split.sites:
             layout, copies = split.separation.layout, self.copies[batch.index]
-            sites = hard_sites(split.loss, batch, layout, output_gradients(batch), copies)
+            cotangents, scale = output_gradients(batch), split.scale_names[0]
+            sites = hard_sites(split.loss, batch, layout, cotangents, copies, scale)
             if sites is None and batch.index in self.tallies:
                 raise RuntimeError("The model's outputs changed between two passes over one batch.")
             if sites is None:
@@ -145,14 +146,16 @@ class _QuickRemainder(Remainder):
         if may_share and is_wide and layout.examples > FEW_COLUMNS:  # so nothing is enumerated
             known = split.norms["norms"].known_uses
             shared = shared_probe(batch, split.roots, split.separation, known, split.curved)
-        separation, shortcuts = split.separation_for_remainder, split.shortcuts
-        return QuickSites(batch, cotangents, split.curved, separation, shortcuts, shared)
+        separation, scale = split.separation_for_remainder, split.scales[0]
+        return QuickSites(
+            batch, cotangents, split.curved, separation, scale, split.shortcuts, shared
+        )
 
     def take_over_norms(self) -> None:
         """From here on its samples stand for the sum of both parts."""
         self.adds_norms = True
         for index, (_, sums) in self.sharing.items():
-            self.tallies[index] = sums
+            self.tallies[index], sums.borrowed = sums, self._norms.tallies[index].row_variances()
             self._norms.tallies[index].discard_samples()
             self._norms.tallies[index].is_exact = True
 

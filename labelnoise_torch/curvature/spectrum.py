@@ -32,6 +32,7 @@ from ..objective import (
     within_memory,
 )
 from ..support.memory import require
+from ..support.plots import axes_or_new
 from ..support.randomness import generator_for
 from ..support.validation import count, one_of, tolerance, work_limit
 from .data_errors import label_variance
@@ -196,10 +197,7 @@ class SpectralDensity:
         >>> spectral_density(bowl, seed=0).plot(Figure().subplots()).get_xlabel()
         'eigenvalue of the Hessian'
         """
-        if ax is None:
-            from matplotlib import pyplot
-
-            ax = pyplot.subplots()[1]
+        ax = axes_or_new(ax)
         grid, density, band = self.grid.cpu(), self.density.cpu(), 2 * self.stderr.cpu()
         lowest = self.weights[self.weights > 0].min().item() / (10 * self.width * len(self.nodes))
         lowest = max(lowest, 1e-10 * density.max().item())

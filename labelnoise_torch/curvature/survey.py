@@ -12,7 +12,7 @@ was not reached, each has had the chance ``min(1, difficulty / τ)``, wherever t
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -72,10 +72,14 @@ class _Batch:
 
     units: Tensor
     index: int
+    values: list[Tally]  # in each scale
     examples: int = 0
     weights: Tensor = field(default_factory=lambda: torch.zeros(1, device="cpu").double())
-    values: Tally = field(default_factory=Tally)
-    shares: Tally = field(default_factory=Tally)  # (parameters, columns)
+    shares: Tally = field(default_factory=Tally)  # (parameters, columns), in the first scale
+
+    @property
+    def probes(self) -> int:
+        return self.values[0].count
 
 
 @dataclass
@@ -92,15 +96,22 @@ class _Timing:
 
 class TraceSurvey:
     """``advance`` probes another batch on each rank. The work is planned for so many ``seconds``,
-    and an example gets ``most_probes`` at most."""
+    and an example gets ``most_probes`` at most. Each probe gives a sample in all the ``scales``."""
 
     def __init__(
-        self, loss: PointLoss, population: Population, seconds: float, most_probes: int, seed: int
+        self,
+        loss: PointLoss,
+        population: Population,
+        scales: Sequence[str | None],
+        seconds: float,
+        most_probes: int,
+        seed: int,
     ) -> None:
+        self._scales = scales
         self._loss, self._population, self._most_probes = loss, population, most_probes
         self._seed, self._planned = mix(seed, loss.ranks.index), seconds
         self._end = time.perf_counter() + seconds
-        self._prober = Prober(loss, generator_for(loss.x.device, self._seed, "probes"))
+        self._prober = Prober(loss, scales, generator_for(loss.x.device, self._seed, "probes"))
         self._generator = generator_for(torch.device("cpu"), self._seed, "examples")
         self._may_score, self._at_once = True, population.at_once
         self._timing, self._seconds, self._seconds_for_shares = _Timing(), 0.0, 0.0
@@ -117,26 +128,27 @@ class TraceSurvey:
         self._totals: tuple[float, float] | None = None
 
     def advance(self) -> Surveyed:
-        """All ranks call this together."""
+        """Returns the result in the first scale. All ranks call this together."""
         if len(self._batches) == 1 and self._may_score:
             self._may_score = False
             self._score(self._candidates_worth_scoring())
         if self._taken < len(self._order):
             units = self._order[self._taken : self._taken + self._at_once]
-            self._batches.append(_Batch(units, self._index(self._taken)))
+            tallies = [Tally() for _ in self._scales]
+            self._batches.append(_Batch(units, self._index(self._taken), tallies))
             self._taken += len(units)
             self._probe(self._batches[-1], self._probes_for(units))
         elif self._batches:  # every candidate has been probed, so each gets as many probes again
             batch = self._batches[self._revisited % len(self._batches)]
             self._revisited += 1
-            self._probe(batch, min(batch.values.count, self._most_probes - batch.values.count))
-        return self._result()
+            self._probe(batch, min(batch.probes, self._most_probes - batch.probes))
+        return self.result(0)
 
     def shares(self, value: float) -> dict[str, float]:
         """Each parameter's share of the ``value``. All ranks call this together."""
         sums = torch.zeros(len(self._loss.leaves) + 1, dtype=torch.float64, device="cpu")
         if self._batches:
-            columns = self._columns()
+            columns = self._columns(0)
             sizes = [len(batch.weights) for batch in self._batches]
             parts = zip(columns.chances.split(sizes), columns.guesses.split(sizes), strict=True)
             for batch, (chances, guesses) in zip(self._batches, parts, strict=True):
@@ -166,8 +178,8 @@ class TraceSurvey:
         start = time.perf_counter()
         if (loss := self._evaluated(batch.units, batch.index)) is None:
             batch.weights = batch.weights.new_zeros(len(batch.units))
-            for _ in range(probes):
-                batch.values.add(torch.zeros_like(batch.weights))
+            for tally in probes * batch.values:
+                tally.add(torch.zeros_like(batch.weights))
             return
         if self._totals is not None and not self._has_same_difficulty(loss, batch.units):
             self._restart()  # the outputs are not in the order of the examples, or are random
@@ -179,13 +191,14 @@ class TraceSurvey:
         source = self._prober.prepare(loss, needs_shares)
         prepared = self._now()
         for _ in range(probes):
-            sample = loss.weight * source.draw().cpu().double()
-            if not sample.isfinite().all():
-                raise NotFiniteDerivativeError
-            batch.values.add(sample.sum(0))
+            samples = [loss.weight * each.cpu().double() for each in source.draw()]
+            for tally, sample in zip(batch.values, samples, strict=True):
+                if not sample.isfinite().all():
+                    raise NotFiniteDerivativeError
+                tally.add(sample.sum(0))
             if source.has_shares:
-                batch.shares.add(sample.float())
-        batch.weights = source.weights(loss, len(batch.values.mean))
+                batch.shares.add(samples[0].float())
+        batch.weights = source.weights(loss, len(batch.values[0].mean))
         batch.examples, count, end = batch_size(loss.batch), len(batch.units), time.perf_counter()
         seconds = evaluated - start, prepared - start, (end - prepared) / probes
         self._timing = _Timing(*(each / count for each in seconds))
@@ -276,13 +289,11 @@ class TraceSurvey:
 
     # The result
 
-    def _columns(self) -> Columns:
-        batches = self._batches
+    def _columns(self, scale: int) -> Columns:
+        batches, tallies = self._batches, [batch.values[scale] for batch in self._batches]
         weights = torch.cat([batch.weights for batch in batches])
-        values = torch.cat([batch.values.mean for batch in batches])
-        variances = torch.cat(
-            [b.values.variance() + (0 if b.values.count > 1 else math.nan) for b in batches]
-        )
+        values = torch.cat([tally.mean for tally in tallies])
+        variances = torch.cat([t.variance() + (0 if t.count > 1 else math.nan) for t in tallies])
         origins = torch.cat([self._batches_of(batch) for batch in batches])
         if self._totals is None:
             chances = torch.full_like(weights, self._taken / len(self._order))
@@ -300,7 +311,8 @@ class TraceSurvey:
             return origins.expand(columns)
         return (self._population.size + batch.units[:1]).expand(columns)
 
-    def _result(self) -> Surveyed:
+    def result(self, scale: int) -> Surveyed:
+        """In the scale that has this place. All ranks call this together."""
         batches, population = self._batches, self._population
         # A rank that has had to start again is not without data.
         own = Stratum(float(population.size > 0), 0.0, math.inf, 1.0)
@@ -310,7 +322,7 @@ class TraceSurvey:
             share = held * len(self._order) / population.size
             of_batches = held * (self._taken / population.size if population.at_once == 1 else 1)
             of_batches = 1.0 if population.is_shuffled else of_batches
-            own = estimate_of(self._columns(), share, of_batches, self._totals)
+            own = estimate_of(self._columns(scale), share, of_batches, self._totals)
             own = replace(own, weight=own.weight * population.size / len(self._order))
         sizes = [int(batch.weights.count_nonzero()) for batch in batches]
         counts = (
@@ -318,7 +330,7 @@ class TraceSurvey:
             sum(sizes),
             sum(min(len(batch.units), size) for batch, size in zip(batches, sizes, strict=True)),
             self._taken < len(self._order),
-            any(batch.values.count < self._most_probes for batch in batches),
+            any(batch.probes < self._most_probes for batch in batches),
         )
         strata, by_rank = zip(*self._loss.ranks.gather((own, counts)), strict=True)
         examples, columns, draws, have_units, have_probes = map(sum, zip(*by_rank, strict=True))

@@ -7,7 +7,7 @@ independent, so their variances add up, and many columns show a variance in few 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -44,6 +44,32 @@ class Tally:
         return self.squares / max(self.count * (self.count - 1), 1)
 
 
+class RowScatter:
+    """The variance of each row of a sample, from its columns. A row's own sums, of which there may
+    be only two, would show it far less well. No sample is kept."""
+
+    def __init__(self) -> None:
+        self._squares = self._fourths = torch.zeros((), dtype=torch.float64, device="cpu")
+        self._count = 0
+
+    def add(self, samples: Sequence[Tensor]) -> None:
+        """The differences of neighbours stand for the deviations."""
+        for first, second in zip(samples[::2], samples[1::2], strict=False):
+            squares = (first - second).square_().div_(2)
+            self._squares = self._squares + squares.sum(1)
+            self._fourths = self._fourths + squares.square_().sum(1)
+            self._count += 1
+
+    def variance(self, rows: Tally) -> Tensor:
+        """That of the mean of each of the ``rows``, over its degrees of freedom: ``(2, rows)``."""
+        own = torch.full_like(rows.mean, rows.count - 1)
+        if not self._count:
+            return torch.stack([rows.variance(), own])
+        freedom = (self._squares.square() / self._fourths).nan_to_num()
+        by_columns = self._squares / (self._count * rows.count)
+        return torch.stack([by_columns.where(freedom > own, rows.variance()), freedom.maximum(own)])
+
+
 class BatchTally:
     """The samples of one part on one batch, and what is known of it exactly.
 
@@ -55,6 +81,7 @@ class BatchTally:
         passes: Those that count against the budget. ``set_up_passes`` do not.
         expected: A forecast of each column's variance in one sample, where there is one.
         enumerated: The directions that are known exactly, and that the samples leave out.
+        borrowed: The ``row_variances`` of other samples, on which the rows of these rest.
     """
 
     def __init__(self, weight: float) -> None:
@@ -62,11 +89,12 @@ class BatchTally:
         self.passes = self.set_up_passes = 0
         self.expected: Tensor | None = None
         self.enumerated: Tensor | None = None
+        self.borrowed: Tensor | float = 0.0
         self._known_rows = self._known_columns = torch.zeros((), dtype=torch.float64, device="cpu")
         self.discard_samples()
 
     def discard_samples(self) -> None:
-        self.rows, self.columns = Tally(), Tally()
+        self.rows, self.columns, self._scatter = Tally(), Tally(), RowScatter()
 
     def add_exact(self, total: Tensor) -> None:
         """Take a ``(parameters, columns)`` total that the samples leave out."""
@@ -77,20 +105,17 @@ class BatchTally:
     def add(self, samples: list[Tensor]) -> None:
         """A sample with one dimension has only the totals of the columns."""
         pieces = torch.cat([each.flatten() for each in samples]).cpu().double()
+        with_rows = []
         for flat, like in zip(pieces.split([s.numel() for s in samples]), samples, strict=True):
             sample = flat.view(-1, like.shape[-1])
             if self.columns.count and sample.shape[1] != len(self.columns.mean):
                 raise RuntimeError("The model's graph changed between two passes over one batch.")
             if like.dim() > 1:
                 self.rows.add(sample.sum(1))
+                with_rows.append(sample)
             self.columns.add(sample.sum(0))
             self.passes += 1
-
-    def fill(self, sample: Callable[[int], Tensor], passes: int, bar: tqdm) -> None:
-        """Add samples until it has had so many passes. ``sample`` is told how many came before."""
-        while (more := min(passes - self.passes, _PROBES_AT_ONCE)) > 0:
-            self.add([sample(self.columns.count + number) for number in range(more)])
-            bar.update(more)
+        self._scatter.add(with_rows)
 
     def by_parameter(self) -> Tensor:
         """The share of each parameter. Samples that have only totals move the mean of the sum, and
@@ -98,8 +123,23 @@ class BatchTally:
         shares = self._known_rows + self.rows.mean
         if self.rows.count == self.columns.count:
             return shares
-        scatter = self.rows.squares if self.rows.squares.any() else torch.ones_like(shares)
-        return shares + (self.columns.mean.sum() - self.rows.mean.sum()) * scatter / scatter.sum()
+        return shares + (self.columns.mean.sum() - self.rows.mean.sum()) * self._proportions()
+
+    def _proportions(self) -> Tensor:
+        variances = self._scatter.variance(self.rows)[0]
+        variances = variances if variances.any() else torch.ones_like(variances)
+        return variances / variances.sum()
+
+    def row_variances(self) -> Tensor | float:
+        """Those of the weighted shares, over their terms in Satterthwaite's degrees of freedom:
+        ``(2, parameters)``."""
+        if self.is_exact or not self.rows.count:
+            return 0.0
+        variances, freedom = self._scatter.variance(self.rows)
+        if self.rows.count < self.columns.count:
+            variances = variances + variances.sum() * self._proportions().square()
+        variances = self.weight**2 * variances + (math.inf if self.rows.count < 2 else 0)
+        return torch.stack([variances, variances.square() / freedom]) + self.borrowed
 
     def by_column(self) -> tuple[Tensor, Tensor]:
         """The weighted value of each column, and the variance of that."""
@@ -144,3 +184,16 @@ class BatchTally:
         ):
             return 0.0
         return 2 * self.weight**2 * columns.mean.square().sum().item() / columns.count
+
+
+def fill(
+    tallies: Sequence[BatchTally], sample: Callable[[int], Sequence[Tensor]], passes: int, bar: tqdm
+) -> None:
+    """Add samples until the first tally has had so many passes. ``sample`` gives one for each
+    tally, and is told how many came before."""
+    first = tallies[0]
+    while (more := min(passes - first.passes, _PROBES_AT_ONCE)) > 0:
+        drawn = [sample(first.columns.count + number) for number in range(more)]
+        for tally, own in zip(tallies, zip(*drawn, strict=True), strict=True):
+            tally.add(list(own))
+        bar.update(more)

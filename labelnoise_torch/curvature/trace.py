@@ -7,7 +7,7 @@
 Every method gives a share for each parameter. For a ReLU MLP under cross-entropy ``tr R`` is zero,
 and ``tr G`` is a sum of squared per-example gradient norms. To follow that case, read in turn:
 
-    this file                   hessian_trace, _trace, the first case of _by_method, _sampled
+    this file                   hessian_trace, _traces, the first case of _by_method, _sampled
     objective/spec.py           ``at`` holds the model at the point to measure
     objective/point_loss.py     ``visit`` runs the user's loss on each batch
     estimator.py                ``estimate`` asks each part for probes until the error is small
@@ -23,8 +23,11 @@ default estimator, in ``quick_trace.py``, is a subclass of the plain one that ne
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import accelerators
@@ -40,13 +43,16 @@ from ..objective import (
     spec_of,
     within_memory,
 )
-from ..support.randomness import generator_for, signs
+from ..per_example import SCALES
+from ..support.randomness import generator_for, mix, signs
 from ..support.validation import one_of, tolerance, work_limit
+from .by_example import ByExample, marks_of
 from .data_errors import ExampleTraces, label_variance, sample_stderr
+from .estimate import Estimate, offer_by_example
 from .estimator import estimate
 from .gauss_newton import MATRICES, batch_product, can_split, product_with
 from .quick_trace import QuickTraceEstimator
-from .trace_parts import PARTS, TraceEstimator
+from .trace_parts import PARTS, TraceEstimator, in_scale
 
 _EXACT_LIMIT = 50_000  # parameters, beyond which a product for each is taken for a mistake
 _BUDGETS = {"auto": 1000, "hutchinson": 10_000, "xtrace": 1000, "exact": _EXACT_LIMIT}
@@ -59,52 +65,6 @@ _SMALL = 160
 _SHARE, _LABEL_PROBES = 0.7, 4
 # A method that does not go example by example gets its sample_stderr from a short run that does.
 _SHORT_RTOL, _SHORT_BUDGET = 0.01, 16
-_NEAR_MISS = 2  # an error up to this many times the tolerance is printed without alarm
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """An estimate of ``tr ∇²L`` on the given data. It prints as ``value ± stderr``.
-
-    Attributes:
-        value: The estimate.
-        stderr: The error from the probes, widened where they are few: ``value ± 2 stderr`` is a 95%
-            interval for the trace on these data.
-        converged: Whether ``stderr ≤ rtol · |value|`` was reached within the budget.
-        by_parameter: The share of each trainable parameter, by name. They add up to ``value``.
-        route: How it was computed, in words.
-        probes: The passes that were spent on each batch.
-        sample_stderr: The error from the choice of examples, were they a random sample of more.
-            It is NaN where there are no two examples or batches whose traces can be told apart.
-        rtol: The relative error that was asked for.
-
-    >>> import torch
-    >>> bowl = Objective.from_function(lambda x: x[0] ** 2 + 3 * x[1] ** 2, torch.zeros(2))
-    >>> found = hessian_trace(bowl)
-    >>> found.value, found.stderr, found.route
-    (8.0, 0.0, 'exact')
-    """
-
-    value: float
-    stderr: float
-    converged: bool
-    by_parameter: dict[str, float]
-    route: str
-    probes: int
-    sample_stderr: float = field(default=math.nan, compare=False)
-    rtol: float = 0.0
-
-    def __float__(self) -> float:
-        return self.value
-
-    def __repr__(self) -> str:
-        text = f"{self.value:.6g} ± {self.stderr:.2g}"
-        if self.converged:
-            return text
-        reached = self.stderr / abs(self.value) if self.value else math.inf
-        if reached <= _NEAR_MISS * self.rtol:
-            return f"{text} (reached {100 * reached:.3g}%, not {100 * self.rtol:.3g}%)"
-        return f"{text} (NOT converged)"
 
 
 @dataclass(frozen=True)
@@ -116,6 +76,18 @@ class Request:
     rtol: float
     budgets: dict[str, int]
     seed: int
+    scales: Sequence[str | None] = (None,)  # one or two
+
+
+@dataclass
+class Measured:
+    """An ``estimate``, with what a comparison and ``by_example`` need to know of it."""
+
+    estimate: Estimate
+    columns: dict[int, ExampleTraces]  # by the index of each batch, where the method has any
+    batches: Iterable[Any] = ()  # those of the objective, or their pieces
+    marks: tuple[float, float] = (math.nan, math.nan)
+    label_variance: float = 0.0  # the part of the error that comes from draws of the labels
 
 
 def hessian_trace(
@@ -127,6 +99,7 @@ def hessian_trace(
     probes: int | None = None,
     seed: int | None = None,
     matrix: str = "hessian",
+    scale: str | None = None,
 ) -> Estimate:
     """``tr ∇²L(x)``, with its standard error.
 
@@ -140,49 +113,76 @@ def hessian_trace(
         probes: The budget, for each of the two parts. Running out gives ``converged=False``.
         seed: Fixes the probes. Without one they are fresh at every call.
         matrix: ``"hessian"``, or ``"gauss_newton"`` for ``tr G`` alone, which is quicker.
+        scale: ``"weights"`` gives the relative trace ``Σ xᵢ² Hᵢᵢ``. Rescaling a ReLU unit or a LoRA
+            pair changes the plain trace, and leaves this one as it is.
 
     >>> import torch
     >>> bowl = Objective.from_function(lambda x: x[0] ** 2 + 3 * x[1] ** 2, torch.zeros(2))
     >>> hessian_trace(bowl)
     8 ± 0
+    >>> hessian_trace(bowl, torch.tensor([1.0, 2.0]), scale="weights")
+    26 ± 0
     """
     spec = spec_of(objective)
-    x = spec.checked_point(x)
-    if one_of("method", method, _BUDGETS) == "exact" and len(x) > _EXACT_LIMIT:
+    point = spec.checked_point(x)
+    if one_of("method", method, _BUDGETS) == "exact" and len(point) > _EXACT_LIMIT:
         raise ValueError(
-            f'method="exact" takes one Hessian-vector product for each of {len(x):,} parameters, '
-            f'and its limit is {_EXACT_LIMIT:,}. Use method="auto" with a small rtol.'
+            f'method="exact" takes one Hessian-vector product for each of {len(point):,} '
+            f'parameters, and its limit is {_EXACT_LIMIT:,}. Use method="auto" with a small rtol.'
         )
     budget = _BUDGETS[method] if probes is None else work_limit("probes", probes)
     if method == "xtrace" and budget < FEWEST_PRODUCTS:
         raise ValueError(f'method="xtrace" needs probes={FEWEST_PRODUCTS} or more.')
+    if scale is not None:
+        one_of("scale", scale, SCALES[1:])
     rtol, seed = tolerance("rtol", rtol, allows_zero=True), spec.shared_seed(seed)
-    request = Request(one_of("matrix", matrix, MATRICES), rtol, dict.fromkeys(PARTS, budget), seed)
-    return trace_within(spec, x, method, request)
+    budgets = dict.fromkeys(PARTS, budget)
+    request = Request(one_of("matrix", matrix, MATRICES), rtol, budgets, seed, (scale,))
+    (found,) = traces_within(spec, point, method, request)
+
+    def alone(example: ObjectiveSpec, at: Tensor) -> Estimate:
+        return traces_within(example, at, method, request)[0].estimate
+
+    later = ByExample(spec, x, found.marks, matrix, scale, rtol, seed, alone)
+    offer_by_example(found.estimate, later.detached())
+    return found.estimate
 
 
-def trace_within(objective: ObjectiveSpec, x: Tensor, method: str, request: Request) -> Estimate:
-    """``hessian_trace`` on checked arguments. If memory runs out, it starts again on pieces."""
-    return within_memory(objective, lambda fitting: _trace(fitting, x, method, request), x)
+def traces_within(
+    objective: ObjectiveSpec, x: Tensor, method: str, request: Request
+) -> list[Measured]:
+    """``hessian_trace`` on checked arguments, in each of the request's scales. If memory runs out,
+    it starts again on pieces."""
+    return within_memory(objective, lambda fitting: _traces(fitting, x, method, request), x)
 
 
-def _trace(objective: ObjectiveSpec, x: Tensor, method: str, request: Request) -> Estimate:
+def _traces(objective: ObjectiveSpec, x: Tensor, method: str, request: Request) -> list[Measured]:
     with objective.at(x) as loss:  # the model is held at x, and is put back afterwards
+        marks = marks_of(loss)
         # Under some label noise, the loss is a mean over draws of the labels, which add an error.
-        loss.first()  # this evaluation shows whether there are any
         rtol = request.rtol * (_SHARE if loss.draws() else 1)
         found = _by_method(loss, method, replace(request, rtol=rtol))
-        has_draws, route = loss.draws() > 0, [found.route, *caveats(loss)]
-        if request.matrix == "gauss_newton":
-            route.insert(1, "of the Gauss-Newton matrix")
+        has_draws, words = loss.draws() > 0, caveats(loss)
         loss.release()
-    if has_draws:
-        route[0] = "every diagonal entry" if route[0] == "exact" else route[0]
-        found = _with_label_error(found, objective, x, request)
-    return replace(found, route=", ".join(route), rtol=request.rtol)
+    if request.matrix == "gauss_newton":
+        words.insert(0, "of the Gauss-Newton matrix")
+    for each, scale in zip(found, request.scales, strict=True):
+        route = each.estimate.route
+        route = "every diagonal entry" if has_draws and route == "exact" else route
+        each.estimate = replace(
+            each.estimate,
+            route=", ".join([route, *words]),
+            sample_stderr=sample_stderr([*each.columns.values()], objective.ranks),
+            rtol=request.rtol,
+            scale=scale,
+        )
+        each.marks, each.batches = marks, objective.batches
+        if has_draws:
+            _add_label_error(each, objective, x, request.seed)
+    return found
 
 
-def _by_method(loss: PointLoss, method: str, request: Request) -> Estimate:
+def _by_method(loss: PointLoss, method: str, request: Request) -> list[Measured]:
     size, budget = len(loss.x), request.budgets["whole"]
     if method == "hutchinson":
         return _sampled(loss, request, may_split=False)
@@ -192,78 +192,117 @@ def _by_method(loss: PointLoss, method: str, request: Request) -> Estimate:
     is_tiny = size <= min(_TINY, budget)
     if method == "auto" and is_known and not is_tiny:  # the usual case
         found = _sampled(loss, request)
-        if found.converged or size > budget:
+        if found[0].estimate.converged or size > budget:
             return found
-        return replace(_exact(loss, request.matrix), sample_stderr=found.sample_stderr)
+        return _with_columns(_exact(loss, request), found)
     if method == "exact" or is_tiny or (method == "auto" and size <= min(_SMALL, budget)):
-        found = _exact(loss, request.matrix)
+        found = _exact(loss, request)
     elif method == "xtrace" or min(sketch_limit(size), budget // 2) >= FIRST_SKETCH:
-        found = _by_xtrace(loss, request)
+        found = [_by_xtrace(loss, request, scale) for scale in request.scales]
     else:
         return _sampled(loss, request, may_split=False)
     if not is_known:
         return found
-    short = Request(request.matrix, _SHORT_RTOL, dict.fromkeys(PARTS, _SHORT_BUDGET), seed=0)
-    return replace(found, sample_stderr=_sampled(loss, short).sample_stderr)
+    short = replace(request, rtol=_SHORT_RTOL, budgets=dict.fromkeys(PARTS, _SHORT_BUDGET), seed=0)
+    return _with_columns(found, _sampled(loss, short))
 
 
-def _sampled(loss: PointLoss, request: Request, may_split: bool = True) -> Estimate:
-    """From probes of ``tr G`` and ``tr R``, or without ``may_split`` of the whole matrix."""
+def _with_columns(found: list[Measured], sampled: list[Measured]) -> list[Measured]:
+    return [
+        Measured(own.estimate, other.columns) for own, other in zip(found, sampled, strict=True)
+    ]
+
+
+def _sampled(loss: PointLoss, request: Request, may_split: bool = True) -> list[Measured]:
+    """From probes of ``tr G`` and ``tr R``, or without ``may_split`` of the whole matrix. A second
+    scale gets its ``tr G`` from the passes of the first, and then draws what it still needs."""
     kind = QuickTraceEstimator if accelerators.are_enabled() else TraceEstimator
-    estimator = kind(loss, request.matrix, may_split, request.seed)
-    converged = estimate(estimator, request.rtol, request.budgets)
-    return Estimate(
+    first, *others = (
+        kind(loss, request.matrix, may_split, scale, mix(request.seed, place))
+        for place, scale in enumerate(request.scales)
+    )
+    for other in others:
+        first.lead(other)
+    found = [_estimated(first, request)]
+    for other in others:
+        other.follow(first)
+        found.append(_estimated(other, request))
+    return found
+
+
+def _estimated(estimator: TraceEstimator, request: Request) -> Measured:
+    converged, named = (
+        estimate(estimator, request.rtol, request.budgets),
+        estimator.loss.state.named,
+    )
+    found = Estimate(
         estimator.value.sum().item(),
         math.sqrt(estimator.variance.item()),
         converged,
-        loss.state.named(estimator.value),
+        named(estimator.value),
         estimator.route(),
         estimator.passes(),
-        sample_stderr(estimator.by_example(), loss.ranks),
+        by_parameter_stderr=named(estimator.share_variances().sqrt()),
     )
+    return Measured(found, estimator.by_example())
 
 
-def _exact(loss: PointLoss, matrix: str) -> Estimate:
-    """One product for each parameter. The batches' own traces give the ``sample_stderr``."""
-    weights, traces = {}, defaultdict[int, Tensor](lambda: loss.x.new_zeros(()))
+def _exact(loss: PointLoss, request: Request) -> list[Measured]:
+    """One product for each parameter. Each batch is a column."""
+    ones = torch.ones_like(loss.x)
+    squares = torch.stack([ones if scale is None else loss.x.square() for scale in request.scales])
+    weights, traces = {}, defaultdict[int, Tensor](lambda: squares.new_zeros(len(squares)))
 
     def build(batch: BatchLoss) -> Product:
-        product, index = batch_product(loss, batch, matrix), batch.index
+        product, index = batch_product(loss, batch, request.matrix), batch.index
         weights[index] = batch.weight
 
         def noting_the_trace(unit: Tensor) -> Tensor:
             column = product(unit)
-            traces[index] += column @ unit
+            traces[index] += squares @ (column * unit)
             return column
 
         return noting_the_trace
 
-    diagonal = exact_diagonal(operator(loss, build), loss.x).cpu().double()
-    shares = sums_by_piece(diagonal, loss.state.sizes)
-    batches = [
-        ExampleTraces(*shares.new_tensor([[weight], [weight * traces[index].item()], [0.0]]))
-        for index, weight in weights.items()
-    ]
-    named, error = loss.state.named(shares), sample_stderr(batches, loss.ranks)
-    return Estimate(shares.sum().item(), 0.0, True, named, "exact", len(loss.x), error)
+    diagonal, found = exact_diagonal(operator(loss, build), loss.x), []
+    for place, own in enumerate(squares):
+        shares = sums_by_piece((own * diagonal).cpu().double(), loss.state.sizes)
+        columns = {
+            index: ExampleTraces(*shares.new_tensor([[w], [w * traces[index][place].item()], [0]]))
+            for index, w in weights.items()
+        }
+        named, errors = loss.state.named(shares), loss.state.named(torch.zeros_like(shares))
+        value, passes = shares.sum().item(), len(loss.x)
+        exact = Estimate(value, 0.0, True, named, "exact", passes, by_parameter_stderr=errors)
+        found.append(Measured(exact, columns))
+    return found
 
 
-def _by_xtrace(loss: PointLoss, request: Request) -> Estimate:
-    product, rtol = product_with(loss, request.matrix), request.rtol
+def _by_xtrace(loss: PointLoss, request: Request, scale: str | None) -> Measured:
+    product, rtol = in_scale(product_with(loss, request.matrix), loss.x, scale), request.rtol
     generator, budget = generator_for(loss.x.device, request.seed), request.budgets["whole"]
-    shares, stderr, spent = xtrace(product, loss.x, loss.state.sizes, rtol, budget, generator)
-    value, named = shares.sum().item(), loss.state.named(shares)
-    return Estimate(value, stderr, stderr <= rtol * abs(value), named, "XTrace", spent)
+    shares, errors, spent = xtrace(product, loss.x, loss.state.sizes, rtol, budget, generator)
+    value, stderr, named = shares.sum().item(), errors[-1].item(), loss.state.named
+    found = Estimate(value, stderr, stderr <= rtol * abs(value), named(shares), "XTrace", spent)
+    return Measured(replace(found, by_parameter_stderr=named(errors[:-1])), {})
 
 
-def _with_label_error(
-    found: Estimate, objective: ObjectiveSpec, x: Tensor, request: Request
-) -> Estimate:
-    """Add the error from the draws of the labels. All groups of draws get the same probes, so that
-    they differ by their labels alone."""
-    probes = signs((_LABEL_PROBES, len(x)), x, generator_for(x.device, request.seed, "labels"))
-    variance = label_variance(
-        objective, x, lambda product: (product(probes) * probes).sum(1).mean()
+def _add_label_error(found: Measured, objective: ObjectiveSpec, x: Tensor, seed: int) -> None:
+    """The error from the draws of the labels. All groups of draws get the same probes, so that they
+    differ by their labels alone."""
+    probes = signs((_LABEL_PROBES, len(x)), x, generator_for(x.device, seed, "labels"))
+    before, state = found.estimate, objective.state
+
+    def shares_and_total(product: Product) -> Tensor:
+        diagonal = (in_scale(product, x, before.scale)(probes) * probes).mean(0)
+        return torch.cat([sums_by_piece(diagonal, state.sizes), diagonal.sum()[None]])
+
+    *variances, found.label_variance = label_variance(objective, x, shares_and_total).tolist()
+    stderr = math.sqrt(before.stderr**2 + found.label_variance)
+    pairs = zip((before.by_parameter_stderr or {}).items(), variances, strict=True)
+    found.estimate = replace(
+        before,
+        stderr=stderr,
+        converged=stderr <= before.rtol * abs(before.value),
+        by_parameter_stderr={name: math.sqrt(own**2 + more) for (name, own), more in pairs},
     )
-    stderr = math.sqrt(found.stderr**2 + variance.item())
-    return replace(found, stderr=stderr, converged=stderr <= request.rtol * abs(found.value))

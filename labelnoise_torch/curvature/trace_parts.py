@@ -13,10 +13,14 @@ each example where those can be told apart, and else one for the batch. ``tally.
 
 In each round ``TraceEstimator.set_up`` makes a ``BatchSplit`` of a batch, and each part's ``draw``
 probes it. A part that the batch lacks does nothing, so a ReLU network has only ``Norms.draw``.
+
+Each probe is seeded from its batch, its part and its number. So under one seed, two models get the
+same probes, however many each of them needs.
 """
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -24,7 +28,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ..linalg.hutchinson import hutchinson_probe, widened_variance
+from ..linalg.hutchinson import hutchinson_probe, widened_variance, widened_variances
 from ..linalg.vectors import Product, sums_by_piece
 from ..objective import BatchLoss, PointLoss, batch_size
 from ..per_example import (
@@ -34,9 +38,10 @@ from ..per_example import (
     ProbeSites,
     Separation,
     for_sampling,
+    scale_named,
     undivided,
 )
-from ..support.randomness import generator_for, signs
+from ..support.randomness import generator_for, mix, signs
 from .data_errors import ExampleTraces, example_weights
 from .estimator import Estimator, Part
 from .gauss_newton import (
@@ -49,7 +54,7 @@ from .gauss_newton import (
     remainder_terms,
     route_of,
 )
-from .tally import TRUSTED_COUNT, BatchTally
+from .tally import TRUSTED_COUNT, BatchTally, fill
 
 # The names under which parts get their budgets. Only ``quick_trace.py`` has one for hard examples.
 NORMS = ("norms", "concave")
@@ -64,10 +69,16 @@ _LEAST_SKEW_FACTOR = 0.25  # below which that correction would grow without limi
 _HELD_GROWTH, _STREAMED_GROWTH, _STREAMED_MARGIN = 4, 16, 1.3
 
 
+def in_scale(product: Product, x: Tensor, scale: str | None) -> Product:
+    """The matrix whose plain trace is that of this one in the ``scale``."""
+    return product if scale is None else lambda v: x * product(x * v)
+
+
 class BatchSplit:
     """The Hessian of one batch, split into what each part probes.
 
     Attributes:
+        scales: Those in which ``norms`` gives its results. The other parts take the first.
         norms: The passes that give ``tr G``, by the name of their part.
         curved: The places of the parameters that have a remainder.
         sites: Where the probes of the remainder enter, by the name of the part that built them.
@@ -82,9 +93,12 @@ class BatchSplit:
         batch: BatchLoss,
         matrix: str,
         may_split: bool,
+        scales: Sequence[str | None],
         generator: torch.Generator,
     ) -> None:
         self.loss, self.batch, self.generator = loss, batch, generator
+        self.scale_names = scales
+        self.scales = [scale_named(name, batch.leaves) for name in scales]
         self.norms: dict[str, ExampleNorms] = {}
         self.curved: list[int] = []
         self.sites: dict[str, ProbeSites] = {}
@@ -103,6 +117,8 @@ class BatchSplit:
             concave = concave_roots(batch, self.roots)
             if concave:
                 self.norms["concave"] = ExampleNorms(batch, concave, loss.checks, generator)
+        for norms in self.norms.values():
+            norms.scales = self.scales
         if is_hessian:
             self.curved = curved_parameters(batch, self.roots)
 
@@ -121,12 +137,15 @@ class BatchSplit:
     def remainder_sites(self) -> ProbeSites:
         batch, separation = self.batch, self.separation_for_remainder
         outputs, cotangents = remainder_terms(batch, self.roots, subtracts_concave=False)
-        return ProbeSites(batch.leaves, outputs, cotangents, self.curved, separation)
+        return ProbeSites(
+            batch.leaves, outputs, cotangents, self.curved, separation, self.scales[0]
+        )
 
-    def whole_sample(self) -> Tensor:
+    def whole_sample(self, scale: str | None) -> Tensor:
         """``v ∘ Hv`` of a batch that is not split: ``(parameters, 1)``."""
         assert self.product is not None
-        diagonal = hutchinson_probe(self.product, self.loss.x, self.generator)
+        product = in_scale(self.product, self.loss.x, scale)
+        diagonal = hutchinson_probe(product, self.loss.x, self.generator)
         return sums_by_piece(diagonal, self.loss.state.sizes)[:, None]
 
 
@@ -134,16 +153,36 @@ class TracePart(Part[BatchSplit]):
     """A part of the trace. It has a tally for each batch, by index, and its value has a share for
     each parameter."""
 
+    seed = 0  # which the estimator sets
+
     def __init__(self, name: str, cost: float, pilot: int) -> None:
         super().__init__(name, cost, pilot)
         self.tallies: dict[int, BatchTally] = {}
         self.sign = -1 if name == "concave" else 1
         self._is_bounded = False  # too few samples stand behind the variance, so it is a bound
+        self._drawn = Counter[int]()  # the probes of each batch, with those that were discarded
 
     def tally(self, batch: BatchLoss) -> BatchTally:
         if batch.index not in self.tallies:
             self.tallies[batch.index] = BatchTally(batch.weight)
         return self.tallies[batch.index]
+
+    def probe(
+        self,
+        split: BatchSplit,
+        tallies: Sequence[BatchTally],
+        sample: Callable[[int], Sequence[Tensor]],
+        bar: tqdm,
+    ) -> None:
+        """Bring the ``tallies`` of one batch up to ``count``, as ``tally.fill`` does."""
+        index = split.batch.index
+
+        def seeded(number: int) -> Sequence[Tensor]:
+            self._drawn[index] += 1
+            split.generator.manual_seed(mix(self.seed, index, self.name, self._drawn[index]))
+            return sample(number)
+
+        fill(tallies, seeded, self.count, bar)
 
     def by_column(self, index: int) -> tuple[Tensor, Tensor]:
         values, variances = self.tallies[index].by_column()
@@ -179,40 +218,56 @@ class TracePart(Part[BatchSplit]):
 
 class Norms(TracePart):
     """``tr G``. A pass for each class gives it exactly, and a pass with random signs on all classes
-    gives a sample. It starts with samples, and enumerates once it is asked for enough passes."""
+    gives a sample. It starts with samples, and enumerates once it is asked for enough passes.
+
+    A ``follower`` is the same part in a second scale, which gets its results from these passes.
+    """
 
     goes_first = True
 
     def __init__(self, name: str) -> None:
         super().__init__(name, cost=1.0, pilot=2)
+        self.follower: Norms | None = None
         self._is_wide = False
+
+    def start_round(self, count: int) -> None:
+        super().start_round(count)
+        if self.follower:
+            self.follower.count = count
 
     def draw(self, split: BatchSplit, bar: tqdm) -> None:
         if (norms := split.norms.get(self.name)) is None:
             return
-        self._is_wide |= norms.is_wide
-        is_new, tally = split.batch.index not in self.tallies, self.tally(split.batch)
+        parts = [self, self.follower] if self.follower else [self]
+        is_new = split.batch.index not in self.tallies
+        tallies = [part.tally(split.batch) for part in parts]
+        for part in parts:
+            part._is_wide |= norms.is_wide
         if is_new:
-            tally.add_exact(norms.known)
-            tally.is_exact = norms.is_all_known
-        if not tally.is_exact:
-            self._enumerate(norms, tally, bar)
-        if not tally.is_exact:
-            tally.fill(lambda _: norms.sample(tally.enumerated), self.count, bar)
+            for tally, known in zip(tallies, norms.known, strict=True):
+                tally.add_exact(known)
+                tally.is_exact = norms.is_all_known
+        if not tallies[0].is_exact:
+            self._enumerate(norms, tallies, bar)
+        if not tallies[0].is_exact:
+            self.probe(split, tallies, lambda _: norms.sample(tallies[0].enumerated).unbind(), bar)
 
-    def _enumerate(self, norms: ExampleNorms, tally: BatchTally, bar: tqdm) -> None:
-        done = tally.enumerated
-        more = norms.worth_enumerating(done, tally.columns.count, self.count - tally.passes)
+    def _enumerate(self, norms: ExampleNorms, tallies: list[BatchTally], bar: tqdm) -> None:
+        done, first = tallies[0].enumerated, tallies[0]
+        more = norms.worth_enumerating(done, first.columns.count, self.count - first.passes)
         if more is not None:
-            total = torch.zeros((), device="cpu")
+            totals = torch.zeros((), device="cpu")
             for result in norms.enumerated(more):
-                total = total + result
+                totals = totals + result
                 bar.update()
-            tally.add_exact(total)
-            tally.discard_samples()  # which included those directions
-            tally.passes += more.shape[1]
-            tally.enumerated = done = more if done is None else torch.cat([done, more], 1)
-        tally.is_exact = norms.width == (0 if done is None else done.shape[1])
+            done = more if done is None else torch.cat([done, more], 1)
+            for tally, total in zip(tallies, totals, strict=True):
+                tally.add_exact(total)
+                tally.discard_samples()  # which included those directions
+                tally.passes += more.shape[1]
+                tally.enumerated = done
+        for tally in tallies:
+            tally.is_exact = norms.width == (0 if done is None else done.shape[1])
 
     def _with_widened(
         self, loss: PointLoss, variance: float, freedom: float
@@ -241,13 +296,16 @@ class Remainder(TracePart):
     def __init__(self, name: str = "remainder") -> None:
         super().__init__(name, cost=2.0, pilot=WATCHED_PROBES)
 
+    def sites_of(self, split: BatchSplit) -> ProbeSites:
+        if self.name not in split.sites:
+            split.sites[self.name] = split.remainder_sites()
+        return split.sites[self.name]
+
     def draw(self, split: BatchSplit, bar: tqdm) -> None:
         if not split.curved:
             return
-        if self.name not in split.sites:
-            split.sites[self.name] = split.remainder_sites()
-        sites, tally = split.sites[self.name], self.tally(split.batch)
-        tally.fill(lambda number: sites.sample(split.signs, number), self.count, bar)
+        sites, tally = self.sites_of(split), self.tally(split.batch)
+        self.probe(split, [tally], lambda number: [sites.sample(split.signs, number)], bar)
         if tally.expected is None:
             tally.expected = sites.variances.view(sites.columns, -1).sum(1).cpu().double()
 
@@ -261,7 +319,8 @@ class Whole(TracePart):
 
     def draw(self, split: BatchSplit, bar: tqdm) -> None:
         if split.product is not None:
-            self.tally(split.batch).fill(lambda _: split.whole_sample(), self.count, bar)
+            tally, scale = self.tally(split.batch), split.scale_names[0]
+            self.probe(split, [tally], lambda _: [split.whole_sample(scale)], bar)
 
 
 class TraceEstimator(Estimator[BatchSplit]):
@@ -270,11 +329,15 @@ class TraceEstimator(Estimator[BatchSplit]):
     title = "Hessian trace"
     parts: list[TracePart]
 
-    def __init__(self, loss: PointLoss, matrix: str, may_split: bool, seed: int) -> None:
+    def __init__(
+        self, loss: PointLoss, matrix: str, may_split: bool, scale: str | None, seed: int
+    ) -> None:
         super().__init__(loss, self._make_parts())
         self.margin = 1.0 if self.is_held else _STREAMED_MARGIN
-        self._matrix, self._may_split = matrix, may_split
-        self._generator = generator_for(loss.x.device, seed, loss.ranks.index)
+        self._matrix, self._may_split, self._scales = matrix, may_split, [scale]
+        self._seed, self._visits = mix(seed, loss.ranks.index), Counter[int]()
+        for part in self.parts:
+            part.seed = self._seed
         self._weights: dict[int, Tensor] = {}  # of the columns of each batch
         self._notes: set[str] = set()  # for the route
 
@@ -282,7 +345,11 @@ class TraceEstimator(Estimator[BatchSplit]):
         return [Norms("norms"), Norms("concave"), Remainder(), Whole()]
 
     def set_up(self, batch: BatchLoss) -> BatchSplit:
-        split = BatchSplit(self.loss, batch, self._matrix, self._may_split, self._generator)
+        self._visits[batch.index] += 1
+        generator = generator_for(
+            self.loss.x.device, self._seed, batch.index, self._visits[batch.index]
+        )
+        split = BatchSplit(self.loss, batch, self._matrix, self._may_split, self._scales, generator)
         if batch.index not in self._weights:
             layout = split.norms["norms"].layout if split.norms else Layout(1)
             self._weights[batch.index] = example_weights(batch, layout)
@@ -290,18 +357,45 @@ class TraceEstimator(Estimator[BatchSplit]):
             self._notes.add("pooled")
         return split
 
-    def by_example(self) -> list[ExampleTraces]:
-        """For each batch of this rank, in order: the traces of its examples if every part has a
-        column for each, and else its own."""
-        found = []
+    def lead(self, other: "TraceEstimator") -> None:
+        """Before either has started: give an estimator in another scale its ``tr G`` from the
+        passes of this one."""
+        self._scales.append(other._scales[0])
+        for own, theirs in zip(self.parts, other.parts, strict=True):
+            if isinstance(own, Norms) and isinstance(theirs, Norms):
+                own.follower = theirs
+
+    def follow(self, leader: "TraceEstimator") -> None:
+        """Once that has finished: take what it has learnt of the batches, so that no pass over them
+        is made for a part that they lack."""
+        self.weight, self._weights = leader.weight, leader._weights
+        self._notes |= leader._notes & {"pooled", "last layer"}
+        leader.held = None
+        for own, theirs in zip(self.parts, leader.parts, strict=True):
+            if not self.loss.ranks.total(len(theirs.tallies)):
+                own.count = max(own.count, own.pilot)
+
+    def by_example(self) -> dict[int, ExampleTraces]:
+        """For each batch of this rank, by its index: the traces of its examples if every part has
+        a column for each, and else its own."""
+        found = {}
         for index, weights in self._weights.items():
             terms = [part.by_column(index) for part in self.parts if index in part.tallies]
             if any(values.shape != weights.shape for values, _ in terms):
                 weights = weights.sum()[None]
                 terms = [(values.sum()[None], variances.sum()[None]) for values, variances in terms]
             values, variances = (torch.stack(each).sum(0) for each in zip(*terms, strict=True))
-            found.append(ExampleTraces(weights, values, variances))
+            found[index] = ExampleTraces(weights, values, variances)
         return found
+
+    def share_variances(self) -> Tensor:
+        """The widened variance of each parameter's share. All ranks call this together."""
+        sums = torch.zeros(2, len(self.loss.leaves), dtype=torch.float64, device="cpu")
+        for part in self.parts:
+            for tally in part.tallies.values():
+                sums += tally.row_variances()
+        variances, satterthwaite = self.loss.ranks.sum(sums)
+        return widened_variances(variances, variances.square() / satterthwaite) / self.weight**2
 
     def passes(self) -> int:
         """The most that a batch has had, on any rank."""

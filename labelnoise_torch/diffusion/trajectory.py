@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..stored.trajectory import FORMAT, VERSION, migrated
+from ..support.plots import axes_or_new
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -112,10 +113,7 @@ class Trajectory:
         Args:
             ax: Where to draw; by default a new figure.
         """
-        if ax is None:
-            from matplotlib import pyplot
-
-            ax = pyplot.subplots()[1]
+        ax = axes_or_new(ax)
         times = self.times.cpu()
         values = self.points.cpu().double().reshape(*self.points.shape[:2], -1)[..., :_MOST_LINES]
         for paths in values.unbind(2):

@@ -35,6 +35,12 @@ def widened_variance(variance: float, degrees_of_freedom: float) -> float:
     return variance * float(stdtrit(degrees_of_freedom, _LEVEL) / ndtri(_LEVEL)) ** 2
 
 
+def widened_variances(variances: Tensor, degrees_of_freedom: Tensor) -> Tensor:
+    """The same for float64 tensors on the CPU."""
+    quantiles = stdtrit(degrees_of_freedom.nan_to_num(nan=1.0).clamp_min(1).numpy(), _LEVEL)
+    return variances * torch.from_numpy(quantiles / ndtri(_LEVEL)).square()
+
+
 def hutchinson_probe(product: Product, like: Tensor, generator: torch.Generator) -> Tensor:
     """``v ∘ Mv`` for random signs ``v`` in the shape of ``like``."""
     v = signs(like.shape, like, generator)
@@ -60,8 +66,9 @@ def sketch_limit(size: int) -> int:
 
 def _leave_one_out(
     probes: Tensor, images: Tensor, basis: Tensor, basis_images: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The trace from each probe, ``(probes,)``, and their mean estimate of the diagonal, ``(D,)``.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The trace from each probe, ``(probes,)``; their mean estimate of the diagonal, ``(D,)``; and
+    the part of that which each probe has sampled, ``(probes, D)``.
 
     All arguments have the shape ``(probes, D)``, and ``basis`` is orthonormal and spans ``images``.
     With ``Π`` the projector on the images of the other probes, probe ``ω`` gives
@@ -82,12 +89,13 @@ def _leave_one_out(
 
     back = rest_images @ basis.T
     back = back - own * (own * back).sum(1, keepdim=True)
-    diagonal = (probes * (rest_images - back @ basis)).mean(0)
+    sampled = probes * (rest_images - back @ basis)
+    diagonal = sampled.mean(0)
     mean_projector = torch.eye(count, device="cpu").to(probes) - own.T @ own / count
     cross = own.T @ own @ inner
     squeezed = inner + (own.T @ (captured[:, None] * own) - cross - cross.T) / count
     diagonal += (basis * (2 * mean_projector @ basis_images - squeezed @ basis)).sum(0)
-    return samples.cpu().double(), diagonal
+    return samples.cpu().double(), diagonal, sampled
 
 
 def _extended(basis: Tensor, vectors: Tensor, generator: torch.Generator) -> Tensor:
@@ -106,12 +114,12 @@ def xtrace(
     rtol: float,
     budget: int,
     generator: torch.Generator,
-) -> tuple[Tensor, float, int]:
-    """The trace of each diagonal block of the given ``sizes``, the standard error of their sum,
-    and the products spent. ``product`` has to take rows, which are vectors like ``x``."""
+) -> tuple[Tensor, Tensor, int]:
+    """The trace of each diagonal block of the given ``sizes``; the standard error of each and,
+    last, of their sum; and the products spent. ``product`` has to take rows like ``x``."""
     limit, spent = max(sketch_limit(len(x)), 2), 0
-    # For each sketch: its probes, its estimate for each block, and that estimate's variance.
-    sketches: list[tuple[int, Tensor, float]] = []
+    # For each sketch: its probes, its estimate for each block, and the variances.
+    sketches: list[tuple[int, Tensor, Tensor]] = []
     probes = images = basis = basis_images = x.new_empty(0, len(x))
     with progress("XTrace", unit=" products") as bar:
         while True:
@@ -131,15 +139,15 @@ def xtrace(
             spent += 2 * more
             bar.update(2 * more)
 
-            samples, diagonal = _leave_one_out(probes, images, basis, basis_images)
-            variance = _DEPENDENCE * samples.var().item() / len(samples)
-            shares = sums_by_piece(diagonal, sizes).cpu().double()
-            sketches.append((len(probes), shares, variance))
+            samples, diagonal, sampled = _leave_one_out(probes, images, basis, basis_images)
+            by_block = sums_by_piece(sampled.T, sizes).cpu().double()
+            variances = torch.cat([by_block, samples[None]]).var(1) * _DEPENDENCE / len(samples)
+            sketches.append((len(probes), sums_by_piece(diagonal, sizes).cpu().double(), variances))
             # Larger sketches are far better than in proportion, so the weights are squares.
             total = sum(size**2 for size, _, _ in sketches)
             shares = torch.stack([size**2 / total * own for size, own, _ in sketches]).sum(0)
-            variance = sum((size**2 / total) ** 2 * own for size, _, own in sketches)
+            terms = [(size**2 / total) ** 2 * own for size, _, own in sketches]
             freedom, value = sum(size - 1 for size, _, _ in sketches), shares.sum().item()
-            stderr = math.sqrt(widened_variance(variance, freedom))
-            if stderr <= rtol * abs(value) or budget - spent < FEWEST_PRODUCTS:
-                return shares, max(stderr, resolution(x) * abs(value)), spent
+            errors = (torch.stack(terms).sum(0) * widened_variance(1.0, freedom)).sqrt()
+            if errors[-1] <= rtol * abs(value) or budget - spent < FEWEST_PRODUCTS:
+                return shares, errors.clamp_min(resolution(x) * abs(value)), spent

@@ -10,5 +10,5 @@ Product = Callable[[Tensor], Tensor]
 
 
 def sums_by_piece(vector: Tensor, sizes: list[int]) -> Tensor:
-    """From ``(sum(sizes),)`` to ``(len(sizes),)``."""
-    return torch.stack([piece.sum() for piece in vector.split(sizes)])
+    """From ``(sum(sizes), ...)`` to ``(len(sizes), ...)``."""
+    return torch.stack([piece.sum(0) for piece in vector.split(sizes)])

@@ -178,7 +178,7 @@ class Linearisation:
             norms = self._passes(ExampleNorms, block).enumerated(create_graph=True)
             # Directions share the way back through the forward pass, as far as memory allows.
             while group := list(islice(norms, self.derivatives.chunk(1))):
-                sums = torch.stack(group).sum((0, 2))
+                sums = torch.stack(group).sum((0, 1, 3))
                 trace = sums.sum() if weights is None else sums @ weights.to(sums)
                 total += flattened(backward([trace], block.batch.leaves), block.batch.leaves)
         return total

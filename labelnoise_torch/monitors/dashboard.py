@@ -15,6 +15,10 @@ _CHARTS = {
         ),
     },
     "Curvature": {
+        "Relative trace, and its standard error": (
+            "Multiline",
+            ["curvature/relative_trace", "curvature/relative_trace_stderr"],
+        ),
         "Trace by layer": ("Multiline", ["curvature_by_layer/"]),
         "Examples behind the trace": ("Multiline", ["curvature/examples"]),
         "Root diagonal, and its standard error": (

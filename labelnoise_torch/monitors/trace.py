@@ -6,7 +6,6 @@ error is small enough for the time that it has taken.
 """
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass
 
 from ..curvature import (
@@ -18,8 +17,9 @@ from ..curvature import (
     Surveyed,
     TraceSurvey,
     UnavailableError,
+    by_layer,
     root_diagonal,
-    trace_within,
+    traces_within,
 )
 from ..objective import (
     DETACHED,
@@ -39,6 +39,7 @@ from .run import Run
 from .schedule import Grant
 
 _KEY, _SAMPLE_KEY = "curvature/trace", "curvature/trace_sample_stderr"
+_RELATIVE_KEYS = ("curvature/relative_trace", "curvature/relative_trace_stderr")
 _ROOT_KEYS = ("curvature/root_diagonal", "curvature/root_diagonal_stderr")
 # The root diagonal has no tolerance at which to stop, so even a large budget buys only so many.
 _MOST_ROOT_PROBES = 16
@@ -62,6 +63,7 @@ class _Trace:
     examples: int
     by_parameter: dict[str, float]
     caveats: str
+    relative: list[tuple[float, float]]  # the relative trace with its error, if that is asked for
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -86,11 +88,14 @@ class HessianTraceMonitor(Monitor):
             Together with ``data``, all of that is measured, however long it takes.
         root_diagonal: Whether to log ``curvature/root_diagonal`` too: ``Σ √Gᵢᵢ`` over the diagonal
             of the Gauss-Newton matrix, which is the sharpness that Adam descends.
+        relative_trace: Whether to log ``curvature/relative_trace`` too: ``Σ wᵢ² Hᵢᵢ``, which
+            rescaling a ReLU unit or a LoRA pair leaves as it is.
     """
 
     rtol: float = 0.01
     probes: int | None = None
     root_diagonal: bool = True
+    relative_trace: bool = True
 
     keys = (
         _KEY,
@@ -100,6 +105,7 @@ class HessianTraceMonitor(Monitor):
         "curvature/trace_upper",
         "curvature/examples",
         _SAMPLE_KEY,
+        *_RELATIVE_KEYS,
         *_ROOT_KEYS,
         "curvature_by_layer/",
     )
@@ -113,14 +119,22 @@ class HessianTraceMonitor(Monitor):
         if self.probes is not None:
             self.probes = work_limit("probes", self.probes)
         self.root_diagonal = flag("root_diagonal", self.root_diagonal)
+        self.relative_trace = flag("relative_trace", self.relative_trace)
+
+    @property
+    def _scales(self) -> tuple[str | None, ...]:
+        return (None, "weights") if self.relative_trace else (None,)
+
+    @property
+    def _keys_turned_off(self) -> set[str]:
+        switches = {_ROOT_KEYS: self.root_diagonal, _RELATIVE_KEYS: self.relative_trace}
+        return {key for keys, is_on in switches.items() if not is_on for key in keys}
 
     def logs_key(self, key: str) -> bool:
-        is_off = not self.root_diagonal and key.removeprefix(self.prefix) in _ROOT_KEYS
-        return not is_off and super().logs_key(key)
+        return key.removeprefix(self.prefix) not in self._keys_turned_off and super().logs_key(key)
 
     def charted_keys(self, run: Run) -> set[str]:
-        keys = super().charted_keys(run)
-        return keys if self.root_diagonal else keys - set(_ROOT_KEYS)
+        return super().charted_keys(run) - self._keys_turned_off
 
     def measure(self, context: MeasureContext) -> dict[str, float]:
         pool, subset = context.pool, None
@@ -139,7 +153,7 @@ class HessianTraceMonitor(Monitor):
         for caveat in (DETACHED, SURROGATE):
             if caveat in trace.caveats:
                 context.run.notify(f"The monitored trace is that {caveat}.")
-        if (error := _relative(trace.stderr, trace.value)) > _WORST and not self.probes:
+        if (error := _error_share(trace.stderr, trace.value)) > _WORST and not self.probes:
             reason = f"its error would be {error:.0%} of its value" if error < math.inf else None
             seconds = timer.spent() * ((error / _USABLE) ** 2 if reason else _COLUMNS_TO_JUDGE)
             self.leave_out(context.run, context.step, _KEY, seconds, reason)
@@ -151,8 +165,17 @@ class HessianTraceMonitor(Monitor):
             "curvature/trace_lower": trace.value - 2 * trace.stderr,
             "curvature/trace_upper": trace.value + 2 * trace.stderr,
             "curvature/examples": float(trace.examples),
-            **_by_layer(trace.by_parameter),
         }
+        for layer, share in by_layer(trace.by_parameter).items():
+            metrics[f"curvature_by_layer/{layer}"] = share
+        for value, stderr in trace.relative:
+            if _error_share(stderr, value) <= _WORST or self.probes:
+                metrics |= dict(zip(_RELATIVE_KEYS, (value, stderr), strict=True))
+            elif self.is_first_warning("relative trace"):
+                context.run.notify(
+                    f"{_RELATIVE_KEYS[0]} is left out at step {context.step}, and wherever its "
+                    "error exceeds a third of its value. Pass probes= to log it all the same."
+                )
         if math.isfinite(trace.sample_stderr):
             metrics[_SAMPLE_KEY] = trace.sample_stderr
         return metrics | (self._root_diagonal(context, subset) if self.root_diagonal else {})
@@ -164,29 +187,26 @@ class HessianTraceMonitor(Monitor):
         x, probes = objective.checked_point(None), self.probes
         probes = probes or subset.budget.affordable(TRACE_PROBES)
 
-        def within(probes: int, method: str = "auto") -> Estimate:
+        def within(probes: int, method: str = "auto") -> list[Estimate]:
             # Under batch statistics, fewer probes of the norms give only a worst-case error bar.
             norm_probes = self.probes or max(probes, TRUSTED_COUNT)
             budgets = dict.fromkeys(PARTS, probes) | dict.fromkeys(NORMS, norm_probes)
-            return trace_within(objective, x, method, Request("hessian", self.rtol, budgets, step))
+            request = Request("hessian", self.rtol, budgets, step, self._scales)
+            return [each.estimate for each in traces_within(objective, x, method, request)]
 
-        found = within(probes)
-        if not self.probes and _relative(found.stderr, found.value) > _USABLE:
+        found, *others = within(probes)
+        if not self.probes and _error_share(found.stderr, found.value) > _USABLE:
             more = min(int(probes * (grant.utmost / grant.spent() - 1)), _MOST_RETRIED)
             if more >= min(2 * probes, len(x)):
-                found = within(more, "exact" if more >= len(x) else "auto")
-        stderr = found.stderr
-        if math.isinf(stderr):  # a single probe: its error is part of the examples' scatter
-            stderr = found.sample_stderr
-        elif subset.share < 1:
-            stderr = math.hypot(stderr, math.sqrt(1 - subset.share) * found.sample_stderr)
+                found, *others = within(more, "exact" if more >= len(x) else "auto")
         return _Trace(
             found.value,
-            math.inf if math.isnan(stderr) else stderr,
+            _stderr_on(subset, found),
             found.sample_stderr,
             subset.examples,
             found.by_parameter,
             found.route,
+            [(each.value, _stderr_on(subset, each)) for each in others],
         )
 
     def _surveyed(self, context: MeasureContext) -> _Trace | None:
@@ -214,7 +234,7 @@ class HessianTraceMonitor(Monitor):
                 loss.first()  # the checks of the label noise then run on a small batch
             loss.release()
             grant, probes = context.grant(), self.probes or TRACE_PROBES.most
-            survey = TraceSurvey(loss, population, grant.usual, probes, context.step)
+            survey = TraceSurvey(loss, population, self._scales, grant.usual, probes, context.step)
             rule = _StoppingRule(grant, self.rtol)
             while (found := survey.advance()).can_improve and not rule.is_met(found):
                 bar.update()
@@ -222,12 +242,15 @@ class HessianTraceMonitor(Monitor):
                 return None
             # A shorter survey would have done for a point that is only just usable. One hard point
             # must not cost the run its others, so the lowest such time counts.
-            error = _relative(found.stderr, found.value)
+            error = _error_share(found.stderr, found.value)
             usable = min(rule.spent * min(error / _USABLE, 1) ** 2, self.account.needed or math.inf)
             self.account.needed = max(usable, 2 * rule.last)
             words = ", ".join(caveats(loss))
             shares = survey.shares(found.value)
-        return _Trace(found.value, found.stderr, found.sample_stderr, found.examples, shares, words)
+            others = map(survey.result, range(1, len(self._scales)))
+            relative = [(each.value, each.stderr) for each in others]
+        errors = found.stderr, found.sample_stderr
+        return _Trace(found.value, *errors, found.examples, shares, words, relative)
 
     def _root_diagonal(self, context: MeasureContext, subset: Subset | None) -> dict[str, float]:
         """On the trace's own ``subset``, or on a fixed one: a root is no mean over examples."""
@@ -271,7 +294,7 @@ class _StoppingRule:
 
     def is_met(self, found: Surveyed) -> bool:
         """After each batch. All ranks call this together."""
-        grant, error = self._grant, _relative(found.stderr, found.value)
+        grant, error = self._grant, _error_share(found.stderr, found.value)
         self.last, self.spent = (now := grant.spent()) - self.spent, now
         is_good = error <= self._rtol or (error <= _GOOD and now >= grant.brief)
         is_lost = 1 < error < math.inf and now * (error / _WORST) ** 2 > _HOPELESS * grant.utmost
@@ -286,17 +309,17 @@ class _StoppingRule:
         return is_lost
 
 
-def _by_layer(by_parameter: dict[str, float]) -> dict[str, float]:
-    layers: dict[str, float] = defaultdict(float)
-    for name, share in by_parameter.items():
-        layer, is_parametrized, _ = name.partition(".parametrizations.")
-        if not is_parametrized:
-            layer = name.rpartition(".")[0]
-        layers[f"curvature_by_layer/{layer or name}"] += share
-    return layers
+def _stderr_on(subset: Subset, found: Estimate) -> float:
+    """The error from the probes, and from the examples that the subset lacks."""
+    stderr = found.stderr
+    if math.isinf(stderr):  # a single probe: its error is part of the examples' scatter
+        stderr = found.sample_stderr
+    elif subset.share < 1:
+        stderr = math.hypot(stderr, math.sqrt(1 - subset.share) * found.sample_stderr)
+    return math.inf if math.isnan(stderr) else stderr
 
 
-def _relative(stderr: float, value: float) -> float:
+def _error_share(stderr: float, value: float) -> float:
     """An error that is not known counts as infinite."""
     if not stderr:
         return 0.0

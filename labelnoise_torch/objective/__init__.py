@@ -16,6 +16,7 @@ from .batch_loss import AveragedLoss, BatchLoss, Cost, estimating_memory
 from .batches import (
     EMPTY,
     BatchIndex,
+    Pieces,
     as_batches,
     batch_size,
     is_one_share,
@@ -54,7 +55,14 @@ from .modes import ModeFinder, own_noise
 from .objective import Objective, loss_of_a_batch, objective_of, plain_spec_of, spec_of
 from .point_loss import PointLoss, cost_of_first_batch
 from .ranks import PeerFailedError, Ranks
-from .rebatching import batches_at_once, is_same_loss, merged, merged_numbers, within_memory
+from .rebatching import (
+    batches_at_once,
+    is_same_loss,
+    merged,
+    merged_numbers,
+    reason_not_to_cut,
+    within_memory,
+)
 from .snapshot import Snapshot
 from .spec import ObjectiveSpec
 from .training_step import (

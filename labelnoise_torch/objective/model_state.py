@@ -74,6 +74,12 @@ class ModelState:
         """The same state, with these values for the tensors that have such an ``id``."""
         return self._replaced(_values={**self._values, **values})
 
+    def copied(self) -> "ModelState":
+        """The same state, with the values that the modules' tensors have now, whatever follows."""
+        slots = (slot for m in self.modules for slot in (m._parameters, m._buffers))
+        tensors = [*self.parameters, *(t for slot in slots for t in slot.values() if t is not None)]
+        return self.with_values({id(each): self.value_of(each).clone() for each in tensors})
+
     def _replaced(self, **attributes: Any) -> "ModelState":
         """Every derived state is made here. It shares the layout, whose search is slow."""
         other = copy.copy(self)

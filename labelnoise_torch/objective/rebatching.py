@@ -218,6 +218,16 @@ def _checked_cut(spec: ObjectiveSpec, x: Tensor, size: int, wholes: _WholeValues
     raise _UncuttableError(f"the loss fails on a part of a batch ({cause})")
 
 
+def reason_not_to_cut(spec: ObjectiveSpec, x: Tensor, size: int) -> str | None:
+    """Why pieces of ``size`` examples do not give the same loss, or ``None`` if they do."""
+    try:
+        with spec.ranks.together():
+            _checked_cut(spec, x, size, {})
+    except _UncuttableError as error:
+        return str(error)
+    return None
+
+
 def _find_cut(spec: ObjectiveSpec, x: Tensor, size: int, wholes: _WholeValues) -> _Cut:
     """Check the pieces under the user's weights, if there are any, and then under their own."""
     checks, weight_fn = CheckCache(), spec.weight_fn

@@ -9,13 +9,15 @@ reduces it to norms, squares or Gram blocks (``reductions.py``). The words of th
     δ, delta    the gradient at the output of a site
     layout      where a tensor keeps its examples
     pooled      a parameter whose examples cannot be told apart (``separation.py``)
+    scale       how much each entry of a weight counts in a trace (``scales.py``)
 """
 
 from .factors import Layout, Matrix, Signs, Table, Use, chunks, dots, squared_norms
 from .passes import ExampleJacobian, ExampleNorms, ExamplePasses, ExampleSquares, for_sampling
-from .probes import WATCHED_PROBES, Probe, ProbeSites
+from .probes import WATCHED_PROBES, Probe, ProbeSites, dealt_out
 from .reductions import GramFactor
 from .rowwise import rowwise_layers
+from .scales import SCALES, Scale, scale_named
 from .separation import (
     Outcome,
     Separation,

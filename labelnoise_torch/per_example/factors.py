@@ -32,6 +32,9 @@ _JITTER = 1e-9
 # for the patches are far quicker to draw and to apply than signs for the kernel.
 _SMALL_GRID = 4
 
+# The most numbers of a weight's inputs that are kept from one probe to the next: 64 MiB.
+_MOST_KEPT = 2**24
+
 ALL = slice(None)
 Signs = Callable[[Sequence[int]], Tensor]  # draws ±1 in a given shape
 
@@ -165,7 +168,7 @@ class Weight(Use):
         super().__init__(node, slot, layout)
         if 0 in output_shape(node):
             raise NotImplementedError("A layer that gets no rows, as an idle expert, has no rule.")
-        self.kept: dict[int, Tensor] = {}  # what the norms reuse of ``a``, for each chunk
+        self._kept: dict[Hashable, Tensor] = {}
 
     @abstractmethod
     def inputs(self, examples: slice = ALL) -> Tensor:
@@ -179,6 +182,22 @@ class Weight(Use):
         """``aₜ · aₛ`` within each example and group: ``positions²`` numbers for each."""
         inputs = self.inputs(examples)
         return squared_norms(inputs.flatten(0, 1)) if self.positions == 1 else inputs @ inputs.mT
+
+    def kept_inputs(self, examples: slice) -> Tensor:
+        """``inputs``, which later probes reuse if they are small enough."""
+        return self._reused(self.inputs, examples, self.fan_in)
+
+    def kept_overlaps(self, examples: slice) -> Tensor:
+        """Likewise for the ``overlaps``."""
+        return self._reused(self.overlaps, examples, self.positions)
+
+    def _reused(self, find: Callable[[slice], Tensor], examples: slice, width: int) -> Tensor:
+        if (key := (find.__name__, examples.start, examples.stop)) in self._kept:
+            return self._kept[key]
+        found = find(examples)
+        if self.layout.examples * self.groups * self.positions * width <= _MOST_KEPT:
+            self._kept[key] = found
+        return found
 
     def as_matrices(self, tensor: Tensor) -> Tensor:
         """From ``shape`` to ``(groups, fan_out, fan_in)``."""
@@ -230,7 +249,11 @@ class Matrix(Weight):
         return self.layout.arrange(self.input)[examples, None]
 
     def probe(self, like: Tensor, signs: Signs) -> Tensor:
-        return self._probe_rows(signs).reshape(like.shape)
+        return self.as_output(self._probe_rows(signs), like)
+
+    def as_output(self, rows: Tensor, like: Tensor) -> Tensor:
+        """From the shape of ``δ`` to that of the output, as arranged by example."""
+        return rows.reshape(like.shape)
 
 
 class Table(Weight):
@@ -238,7 +261,8 @@ class Table(Weight):
 
     def __init__(self, node: Node, slot: int, layout: Layout) -> None:
         super().__init__(node, slot, layout)
-        self.tokens = layout.arrange(saved(node, "indices").long()).reshape(layout.examples, -1)
+        self.indices = saved(node, "indices").long()
+        self.tokens = layout.arrange(self.indices).reshape(layout.examples, -1)
         # "No padding" is saved as −1, read without its sign.
         padding = saved(node, "padding_idx")
         self._padding = self.variant = padding if padding < 2**62 else -1
@@ -324,9 +348,16 @@ class Kernel(Weight):
     def probe(self, like: Tensor, signs: Signs) -> Tensor:
         has_few_patches = _SMALL_GRID * self.positions <= self.fan_in
         if self.probes_apart and (len(like) > 1 or has_few_patches):
-            rows = self._probe_rows(signs).unflatten(2, (like.shape[1], -1))
-            return rows.permute(0, 2, 1, 4, 3).reshape(like.shape)
-        kernel, (stride, padding, dilation) = signs(self.shape), self._geometry
+            return self.as_output(self._probe_rows(signs), like)
+        return self.convolved(signs(self.shape), like)
+
+    def as_output(self, rows: Tensor, like: Tensor) -> Tensor:
+        """From the shape of ``δ`` to that of the output, as arranged by example."""
+        return rows.unflatten(2, (like.shape[1], -1)).permute(0, 2, 1, 4, 3).reshape(like.shape)
+
+    def convolved(self, kernel: Tensor, like: Tensor) -> Tensor:
+        """The output with another ``kernel``, which all examples share."""
+        stride, padding, dilation = self._geometry
         axes = zip(like.shape[3:], self._grid, self.shape[2:], *self._geometry, strict=True)
         output_padding = [
             out - (length - 1) * step + 2 * pad - gap * (size - 1) - 1 if self._is_transposed else 0

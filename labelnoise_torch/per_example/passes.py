@@ -21,6 +21,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial, reduce
+from itertools import product
 from typing import Generic, TypeVar
 
 import torch
@@ -34,7 +35,8 @@ from ..support.graph import REARRANGING, backward, filled, kind, kinds
 from ..support.internals import output_shape
 from ..support.randomness import signs
 from .factors import Kernel, Layout, Matrix, Table, Use, Weight, chunk_size, chunks, squared_norms
-from .reductions import GramFactor, TiedUses, gram_flops, norms, squares, tied_norms, tied_squares
+from .reductions import GramFactor, TiedUses, gram_flops, squares, tied_squares
+from .scales import Scale, as_used
 from .separation import Deltas, Outcome, separate, separate_alike
 
 T = TypeVar("T")
@@ -177,19 +179,23 @@ def _with_deltas(uses: Iterable[Use], deltas: Deltas) -> TiedUses:
 
 
 class ExampleNorms(ExamplePasses[Tensor]):
-    """Results are ``‖gᵢ‖²``, split by parameter: ``(parameters, examples)``."""
+    """Results are ``‖gᵢ‖²`` in each of the ``scales``, split by parameter:
+    ``(scales, parameters, examples)``."""
 
+    scales: Sequence[Scale] = (Scale(),)
     known_uses: frozenset[Use] = frozenset()  # whose own norms the results leave out
     _known: Sequence[tuple[int, Use, Tensor]] = ()
 
     def leave_out(self, known: Sequence[tuple[int, Use, Tensor]]) -> None:
-        """Stop sampling some uses, each given with its place and its ``(examples,)`` norms."""
+        """Stop sampling some uses, each with its place and its ``(scales, examples)`` norms."""
         self._known, self.known_uses = known, frozenset(use for _, use, _ in known)
 
     @property
     def known(self) -> Tensor:
         """What the results leave out, in their shape."""
-        return self._stacked({place: own for place, _, own in self._known})
+        return self._stacked(
+            [{place: own[row] for place, _, own in self._known} for row in range(len(self.scales))]
+        )
 
     @property
     def is_all_known(self) -> bool:
@@ -229,30 +235,37 @@ class ExampleNorms(ExamplePasses[Tensor]):
         return numbers.gather(1, places)
 
     def _reduce(self, deltas: Deltas, pooled: dict[int, Tensor]) -> Tensor:
-        separation = self.separation
+        found = [self._of_uses(scale, deltas) for scale in self.scales]
+        places, pieces = self.separation.gathered, defaultdict(list)
+        for gradients in self._written_out(deltas, places):
+            for (row, scale), (place, each) in product(
+                enumerate(self.scales), zip(places, gradients, strict=True)
+            ):
+                pieces[row, place].append(squared_norms(scale.times(place, each)))
+        for (row, place), own in pieces.items():
+            found[row][place] = torch.cat(own)
+        for scale, rows in zip(self.scales, found, strict=True):
+            rows |= {p: squared_norms(scale.times(p, each)[None]) for p, each in pooled.items()}
+        return self._stacked(found)
+
+    def _of_uses(self, scale: Scale, deltas: Deltas) -> dict[int, Tensor]:
+        """The norms of the parameters whose gradients need not be written out."""
         rows = {
-            place: norms(use, delta)
-            for place, use in separation.direct.items()
+            place: scale.norms(place, use, delta)
+            for place, use in self.separation.direct.items()
             if (delta := deltas[use.node]) is not None and use not in self.known_uses
         }
-        for place, uses in separation.tied.items():
-            if terms := tied_norms(_with_deltas(uses, deltas), self.known_uses):
-                rows[place] = reduce(torch.add, terms)
-        pieces = [
-            [squared_norms(each) for each in gradients]
-            for gradients in self._written_out(deltas, separation.gathered)
-        ]
-        rows.update(
-            zip(separation.gathered, map(torch.cat, zip(*pieces, strict=True)), strict=False)
-        )
-        rows |= {place: squared_norms(gradient[None]) for place, gradient in pooled.items()}
-        return self._stacked(rows)
+        for place, uses in self.separation.tied.items():
+            if reached := _with_deltas(uses, deltas):
+                rows[place] = scale.tied_norms(place, reached, self.known_uses)
+        return rows
 
-    def _stacked(self, rows: dict[int, Tensor]) -> Tensor:
+    def _stacked(self, found: Sequence[dict[int, Tensor]]) -> Tensor:
         if self.separation.pooled:
-            rows = {place: row.sum(0, keepdim=True) for place, row in rows.items()}
-        zero = self._leaves[0].new_zeros(self.layout.examples)
-        return torch.stack([rows.get(place, zero) for place in range(len(self._leaves))])
+            found = [{p: row.sum(0, keepdim=True) for p, row in rows.items()} for rows in found]
+        zero, places = self._leaves[0].new_zeros(self.layout.examples), range(len(self._leaves))
+        flat = torch.stack([rows.get(place, zero) for rows in found for place in places])
+        return flat.unflatten(0, (len(found), -1))
 
 
 class ExampleSquares(ExamplePasses[dict[int, Tensor]]):
@@ -336,7 +349,10 @@ class ExampleJacobian(ExamplePasses[Deltas]):
             columns = self._columns(list(weights.values()), rest)
         found = {}
         for place, weight in weights.items():
-            own = None if scales is None else self._as_used(weight, place, scales[place]).to(dtype)
+            own = None
+            if scales is not None:
+                own = weight.as_matrices(as_used(weight, self._leaves[place], scales[place]))
+                own = own.to(dtype)
             found[place] = GramFactor(columns.pop(0).to(dtype), weight, own, place in biases)
         if rest:
             others = columns.pop().to(dtype)
@@ -399,12 +415,3 @@ class ExampleJacobian(ExamplePasses[Deltas]):
             size = sum(self._leaves[place].numel() for place in places)
             return self._leaves[0].new_zeros(self.layout.examples, size)
         return torch.cat(rows)
-
-    def _as_used(self, weight: Weight, place: int, values: Tensor) -> Tensor:
-        """The weight's matrices, were its parameter to hold ``values``. Autograd only maps the
-        other way, so this is the transpose of a backward pass."""
-        with torch.enable_grad():
-            handle = values.new_zeros(weight.shape).requires_grad_()
-            placed = backward([weight.source], [self._leaves[place]], [handle], create_graph=True)
-            (picked,) = filled(backward(placed, [handle], [values]), [handle])
-        return weight.as_matrices(picked)

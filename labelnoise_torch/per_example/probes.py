@@ -9,8 +9,10 @@ weights, which add variance and no trace. If all are probed so, each example get
 Samples have the shape ``(parameters, columns)``: a column for each example then, and else one.
 """
 
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -19,7 +21,7 @@ from torch.autograd.graph import GradientEdge
 from ..support.graph import backward
 from ..support.internals import Node
 from .factors import Signs, Use, dots
-from .reductions import norms
+from .scales import Scale
 from .separation import Separation
 
 # The first probes also measure how much each example scatters, which costs half a probe more.
@@ -41,9 +43,24 @@ def _cast(signs: Signs, dtype: torch.dtype) -> Signs:
     return lambda shape: signs(shape).to(dtype)
 
 
+def dealt_out(vectors: Tensor) -> Signs:
+    """A source of signs that hands out these columns, from left to right."""
+    end = 0
+
+    def source(shape: Sequence[int]) -> Tensor:
+        nonlocal end
+        start, end = end, end + math.prod(shape) // len(vectors)
+        return vectors[:, start:end].reshape(tuple(shape))
+
+    return source
+
+
 class ProbeSites:
     """The ``edges`` of the graph where probes of the parameters at ``places`` enter, and the
-    ``gradients`` there. Parameters without a direct use are probed ``at_leaves``."""
+    ``gradients`` there. Parameters without a direct use are probed ``at_leaves``.
+
+    If it ``is_linear``, a probe is a linear function of its signs.
+    """
 
     def __init__(
         self,
@@ -52,8 +69,9 @@ class ProbeSites:
         cotangents: list[Tensor],
         places: list[int],
         separation: Separation,
+        scale: Scale,
     ) -> None:
-        self.leaves, self._examples = leaves, separation.layout.examples
+        self.leaves, self._examples, self._scale = leaves, separation.layout.examples, scale
         uses = {place: separation.direct[place] for place in places if place in separation.direct}
         self.at_leaves = [place for place in places if place not in uses]
         self._at_nodes: dict[Node, dict[int, Use]] = {}
@@ -65,6 +83,16 @@ class ProbeSites:
         self.columns = self._examples if is_apart else 1
         self.gradients = self.first_pass(outputs, cotangents)
         self._variances: dict[int, Tensor] = {}
+
+    def in_scale(self, scale: Scale) -> Self:
+        """Change the scale of the probes that follow."""
+        self._scale = scale
+        return self
+
+    @property
+    def is_linear(self) -> bool:
+        uses = (use for own in self._at_nodes.values() for use in own.values())
+        return all(map(self._scale.probes_linearly, uses))
 
     def first_pass(self, outputs: list[Tensor], cotangents: list[Tensor]) -> list[Tensor | None]:
         """The gradients at the ``edges``, with the graph through which every probe then passes."""
@@ -78,6 +106,27 @@ class ProbeSites:
         self.watch(images, number)
         return self.shares(probe, images)
 
+    @torch.no_grad()
+    def width(self) -> int:
+        """The signs that one column has in a probe."""
+        sizes = []
+
+        def counted(shape: Sequence[int]) -> Tensor:
+            sizes.append(math.prod(shape) // self.columns)
+            return self.leaves[0].new_zeros(tuple(shape))
+
+        self.draw(counted)
+        return sum(sizes)
+
+    @torch.no_grad()
+    def enumerated(self) -> Iterator[Tensor]:
+        """If it ``is_linear``, a result for each of those signs alone. Their sum is exact."""
+        for number in range(width := self.width()):
+            unit = self.leaves[0].new_zeros(self.columns, width)
+            unit[:, number] = 1
+            probe = self.draw(dealt_out(unit))
+            yield self.shares(probe, self.images(probe))
+
     def draw(self, signs: Signs, keeps_pieces: bool = True) -> Probe:
         """Without ``keeps_pieces``, those that share an operation may be added up in place."""
         probe = Probe()
@@ -86,7 +135,7 @@ class ProbeSites:
                 layout = next(iter(uses.values())).layout
                 like = layout.arrange(gradient)
                 own = signs if like.dtype == self.leaves[0].dtype else _cast(signs, like.dtype)
-                pieces = {place: use.probe(like, own) for place, use in uses.items()}
+                pieces = {p: self._scale.probe(p, use, like, own) for p, use in uses.items()}
                 total, *others = sorted(pieces.values(), key=Tensor.numel, reverse=True)
                 is_spare = not keeps_pieces and total.shape == like.shape
                 for other in others:
@@ -95,7 +144,7 @@ class ProbeSites:
                 probe.gradients.append(gradient)
                 probe.cotangents.append(layout.restore(total.expand_as(like)))
         for place, gradient in self._by_leaf(self.gradients):
-            probe.pieces[place] = signs(gradient.shape)
+            probe.pieces[place] = self._scale.times(place, signs(gradient.shape))
             probe.gradients.append(gradient)
             probe.cotangents.append(probe.pieces[place])
         return probe
@@ -126,10 +175,10 @@ class ProbeSites:
         if number >= WATCHED_PROBES:
             return
         total = self.leaves[0].new_zeros(self._examples)
-        for _, use, image in self._by_use(images):
-            total += norms(use, image)
-        for _, image in self._by_leaf(images):
-            total += image.square().sum() / self._examples
+        for place, use, image in self._by_use(images):
+            total += self._scale.rough_norms(place, use, image)
+        for place, image in self._by_leaf(images):
+            total += self._scale.times(place, image).square().sum() / self._examples
         self._variances[number] = 2 * total
 
     def _by_use(self, found: list[Tensor | None]) -> list[tuple[int, Use, Tensor]]:

@@ -9,7 +9,7 @@ an MLP, a norm is just ``‖a‖² ‖δ‖²``. With many positions it is cheap
 then only a chunk of them exists at a time. ``factors.py`` has the shapes of ``a`` and ``δ``.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from itertools import combinations
 
 import torch
@@ -18,10 +18,8 @@ from torch import Tensor
 
 from .factors import Matrix, Table, Use, Weight, chunk_size, chunks, squared_norms
 
-# The most numbers of a weight's inputs that are kept from one probe to the next: 64 MiB.
-_MOST_KEPT = 2**24
 # Up to so many positions, squares by pairs are quicker than writing the gradients out.
-_FEW_POSITIONS = 4
+FEW_POSITIONS = 4
 # A pair of positions is also weighted and summed, which costs as much as this many products.
 _COST_OF_A_PAIR = 16
 # The numbers of gradients that a Gram block writes out at a time: 64 MiB.
@@ -53,12 +51,7 @@ def norms(use: Use, delta: Tensor) -> Tensor:
 def _norms_of_chunk(weight: Weight, delta: Tensor, examples: slice, by_pairs: bool) -> Tensor:
     if isinstance(weight, Table) and not by_pairs:
         return squared_norms(weight.gradients(delta, examples))
-    left = weight.kept.get(examples.start)
-    if left is None:
-        left = weight.overlaps(examples) if by_pairs else weight.inputs(examples)
-        rows = weight.layout.examples * weight.groups * weight.positions
-        if rows * (weight.positions if by_pairs else weight.fan_in) <= _MOST_KEPT:
-            weight.kept[examples.start] = left
+    left = weight.kept_overlaps(examples) if by_pairs else weight.kept_inputs(examples)
     deltas = weight.deltas(delta, examples)
     if not by_pairs:
         # On patches, the transpose of this product takes up to three times as long.
@@ -68,15 +61,14 @@ def _norms_of_chunk(weight: Weight, delta: Tensor, examples: slice, by_pairs: bo
     return (deltas @ deltas.mT * left).sum((1, 2, 3))
 
 
-def tied_norms(uses: TiedUses, known: Collection[Use]) -> list[Tensor]:
-    """The terms that add up to the norms of a tied table: those of each use that is not ``known``,
-    and twice the inner product of each two uses.
+def cross_terms(uses: TiedUses, weigh: Callable[[Table, Tensor], Tensor]) -> list[Tensor]:
+    """What the norms of a tied table have beyond those of its uses: twice the inner product of each
+    two. ``weigh`` gives the rows that a look-up sends back their weights in that product.
 
     Every use brings ``Σₜ wordₜ featureₜᵀ``. In a look-up the word is one-hot, so its overlap with
     another word is a single entry of that one.
     """
-    uses = sorted(uses, key=lambda pair: isinstance(pair[0], Matrix))
-    terms = [norms(use, delta) for use, delta in uses if use not in known]
+    uses, terms = sorted(uses, key=lambda pair: isinstance(pair[0], Matrix)), []
     for (table, delta), (other, other_delta) in combinations(uses, 2):
         assert isinstance(table, Table) and isinstance(other, Weight)
         if isinstance(other, Table):
@@ -85,7 +77,8 @@ def tied_norms(uses: TiedUses, known: Collection[Use]) -> list[Tensor]:
         else:
             features, words = other.inputs()[:, 0], other.deltas(other_delta)[:, 0]
             overlaps = words.gather(2, table.tokens[:, None].expand(-1, words.shape[1], -1))
-        terms.append(2 * (features @ table.deltas(delta)[:, 0].mT * overlaps).sum((1, 2)))
+        rows = weigh(table, table.deltas(delta)[:, 0])
+        terms.append(2 * (features @ rows.mT * overlaps).sum((1, 2)))
     return terms
 
 
@@ -107,7 +100,7 @@ def squares(use: Use, delta: Tensor) -> Tensor:
 def _squares_as_matrices(weight: Weight, delta: Tensor) -> Tensor:
     """Of shape ``(groups, fan_out, fan_in)``."""
     total = delta.new_zeros(weight.groups, weight.fan_out, weight.fan_in)
-    by_pairs = weight.positions <= _FEW_POSITIONS
+    by_pairs = weight.positions <= FEW_POSITIONS
     rows = weight.positions**2 if by_pairs else weight.positions
     size, room = weight.groups * rows * (weight.fan_in + weight.fan_out), chunk_size(delta.device)
     # Each chunk reads and writes the total, so a chunk smaller than that would only add work.

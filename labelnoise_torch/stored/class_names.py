@@ -24,6 +24,8 @@ STORED_CLASSES = {
     "callbacks.trace": "HessianTraceMonitor",
     "curvature.diagonal": "Diagonal",
     "curvature.spectrum": "Eigenpairs SpectralDensity",
+    "curvature.estimate": "Estimate",
+    "curvature.trace": "Estimate",
     "curvature.trace.estimate": "Estimate",
     "diffusion.drift": "Drift",
     "diffusion.dynamics": "Drift",

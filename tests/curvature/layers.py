@@ -88,14 +88,15 @@ def with_hessian(name):
     return model.eval(), batch, hessian
 
 
-def diagonal_blocks(model, hessian):
+def diagonal_blocks(model, hessian, scale=None):
     """The share of each parameter in the trace."""
-    pieces = hessian.diagonal().split([p.numel() for p in trainable(model)])
+    squares = nn.utils.parameters_to_vector(trainable(model)).detach().square() if scale else 1
+    pieces = (squares * hessian.diagonal()).split([p.numel() for p in trainable(model)])
     return torch.stack([piece.sum() for piece in pieces])
 
 
-def true_shares(model, loss):
-    return diagonal_blocks(model, dense_hessian(model, loss))
+def true_shares(model, loss, scale=None):
+    return diagonal_blocks(model, dense_hessian(model, loss), scale)
 
 
 def shares_of(estimate):

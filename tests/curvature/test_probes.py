@@ -30,13 +30,14 @@ from .zoo import cross_entropy
 
 pytestmark = pytest.mark.usefixtures("float64")
 FULL_PASS, HALF_PASS = 8, 9  # numbers of samples
+SCALES = pytest.mark.parametrize("scale", [None, "weights"])
 
 
 @contextmanager
-def split_after_the_pilot(kind, model, batch, loss_fn):
+def split_after_the_pilot(kind, model, batch, loss_fn, scale=None):
     objective = ln.Objective(model, batch, loss_fn=loss_fn)
     with spec_of(objective).at(objective.point()) as loss:
-        estimator = kind(loss, "hessian", may_split=True, seed=0)
+        estimator = kind(loss, "hessian", may_split=True, scale=scale, seed=0)
         estimate(estimator, rtol=0, budget=2)
         yield estimator.held
 
@@ -53,17 +54,18 @@ def basis(sites):
 def summed_parts(split):
     norms, sites = split.norms["norms"], split.sites.get("remainder")
     remainder = [sites.sample(source, FULL_PASS) for source in basis(sites)] if sites else []
-    return (norms.known + sum(norms.enumerated())).sum(1) + sum(each.sum(1) for each in remainder)
+    return (norms.known + sum(norms.enumerated()))[0].sum(1) + sum(r.sum(1) for r in remainder)
 
 
 @pytest.mark.parametrize(
     ("name", "kind"),
     [*((name, TraceEstimator) for name in [*LAYERS, *FROM_THE_ZOO]), ("tied", QuickTraceEstimator)],
 )
-def test_layers(name, kind):
+@SCALES
+def test_layers(name, kind, scale):
     model, batch, hessian = with_hessian(name)
-    truth = diagonal_blocks(model, hessian)
-    with split_after_the_pilot(kind, model, batch, cross_entropy) as split:
+    truth = diagonal_blocks(model, hessian, scale)
+    with split_after_the_pilot(kind, model, batch, cross_entropy, scale) as split:
         torch.testing.assert_close(summed_parts(split), truth, atol=1e-6, rtol=1e-5)
 
 
@@ -106,7 +108,8 @@ def test_the_last_layer(name, examples, is_tied):
 
 
 @pytest.mark.parametrize("is_tied", [pytest.param(False, marks=pytest.mark.long), True])
-def test_a_probe_that_both_parts_share(is_tied):
+@SCALES
+def test_a_probe_that_both_parts_share(is_tied, scale):
     """The vocabulary and the batch are large enough for every accelerator to come into play."""
     model, tokens = language_model(is_tied, vocabulary=45), torch.randint(8, (3, 6))
     batch = tokens, tokens.roll(1, 1)
@@ -114,8 +117,8 @@ def test_a_probe_that_both_parts_share(is_tied):
     def loss_fn(model, batch):
         return flat(model(batch[0]), batch[1])
 
-    truth = true_shares(model, lambda: loss_fn(model, batch))
-    with split_after_the_pilot(QuickTraceEstimator, model, repeated(batch, 3), loss_fn) as split:
+    truth, batch = true_shares(model, lambda: loss_fn(model, batch), scale), repeated(batch, 3)
+    with split_after_the_pilot(QuickTraceEstimator, model, batch, loss_fn, scale) as split:
         norms, sites = split.norms["norms"], split.sites["remainder"]
         sites.proportions, sites.adds_norms = None, False
         torch.testing.assert_close(summed_parts(split), truth, atol=1e-6, rtol=1e-5)

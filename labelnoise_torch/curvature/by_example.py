@@ -1,0 +1,218 @@
+"""The trace of each example's own loss.
+
+The estimator of ``trace_parts.py`` already has a column for each example. Here it takes a pass for
+each direction where those are few, which is exact, and else probes until the *vector* of the traces
+has the relative error ``rtol``. Examples that it cannot tell apart are measured one at a time.
+"""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from .. import accelerators
+from ..objective import (
+    EMPTY,
+    BatchLoss,
+    ObjectiveSpec,
+    Pieces,
+    PointLoss,
+    Ranks,
+    batch_size,
+    reason_not_to_cut,
+    within_memory,
+)
+from ..per_example import Layout
+from ..support.progress import progress
+from ..support.rounding import SAME_DERIVATIVE
+from .estimate import Estimate
+from .estimator import estimate
+from .quick_trace import accelerate
+from .trace_parts import BatchSplit, Norms, Remainder, TraceEstimator, TracePart, Whole
+
+# Up to so many directions are always enumerated, and more once as many probes would be needed.
+_FEW_DIRECTIONS = 64
+_BUDGET = 1000
+# A model up to this size is copied, so that it may go on training. A loop that keeps its estimates
+# would fill the memory with copies of a larger one.
+_LARGEST_COPY = 2**19
+_ONE_BY_ONE = "Make an Objective for each example, if their losses alone are what you want."
+
+
+@dataclass(frozen=True)
+class ByExample:
+    """What a trace has measured, kept for a later call. ``x`` is ``None`` for the model's own
+    weights. ``marks`` are the ``marks_of`` the loss then, and ``alone`` measures one example."""
+
+    objective: ObjectiveSpec
+    x: Tensor | None
+    marks: tuple[float, float]
+    matrix: str
+    scale: str | None
+    rtol: float
+    seed: int
+    alone: Callable[[ObjectiveSpec, Tensor], Estimate]
+
+    def detached(self) -> "ByExample":
+        """With a copy of the model's tensors, if they are few."""
+        state = self.objective.state
+        if state.total > _LARGEST_COPY:
+            return self
+        x = None if self.x is None else self.x.detach().clone()
+        return replace(self, objective=replace(self.objective, state=state.copied()), x=x)
+
+    def __call__(self) -> tuple[Tensor, Tensor]:
+        """The traces and their errors. All ranks call this together, and each gets its own."""
+        objective = self.objective
+        if objective.state.statistics:
+            raise ValueError(
+                "Under batch statistics an example has no loss of its own. For by_example, measure "
+                "after model.eval(), or pass batch_statistics=False to the Objective."
+            )
+        x = objective.checked_point(self.x)
+        found = within_memory(objective, lambda fitting: self._by_columns(fitting, x), x)
+        if found is None:
+            found = self._one_by_one(x)
+        values, errors = found.to(x)
+        return values, errors
+
+    def _by_columns(self, fitting: ObjectiveSpec, x: Tensor) -> Tensor | None:
+        """Of shape ``(2, examples)``, or ``None`` if the examples cannot be told apart."""
+        with fitting.at(x) as loss:
+            self._refuse_changes(loss)
+            estimator = _ExampleEstimator(loss, self.matrix, True, self.scale, self.seed)
+            is_rescaled = fitting.loss_of is not self.objective.loss_of
+            if is_rescaled or not loss.holds_everywhere(estimator.tells_apart) or loss.draws():
+                return None
+            converged = estimate(estimator, self.rtol, _BUDGET)
+            if loss.ranks.total(not estimator.has_told_apart):
+                return None
+            columns, found = estimator.by_example(), [torch.zeros(2, 0, device="cpu").double()]
+            for index, batch in loss.batches():
+                if index not in columns:
+                    found.append(found[0].new_full((2, batch_size(batch)), math.nan))
+                    continue
+                weights, values, variances = columns[index]
+                divisors = weights.sum() if estimator.is_sum else weights
+                found.append(torch.stack([values, variances.sqrt()]) / divisors)
+        if not converged and self.rtol:
+            warnings.warn(
+                f"by_example has not reached rtol={self.rtol:g} in {_BUDGET:,} probes. "
+                "by_example_stderr has the error of each.",
+                stacklevel=1,
+            )
+        return torch.cat(found, 1)
+
+    def _refuse_changes(self, loss: PointLoss) -> None:
+        pairs = zip(marks_of(loss), self.marks, strict=True)
+        if loss.ranks.total(not all(math.isclose(*pair, rel_tol=1e-6) for pair in pairs)):
+            raise ValueError(
+                "The model or the data has changed since this trace was measured. Read by_example "
+                "before you train or load, or call hessian_trace again."
+            )
+
+    def _one_by_one(self, x: Tensor) -> Tensor:
+        objective, found = self.objective, []
+        if reason := reason_not_to_cut(objective, x, 1):
+            raise ValueError(f"The trace cannot be split by example, as {reason}. {_ONE_BY_ONE}")
+        singles = replace(objective.as_on_first_rank(), weight_fn=None)
+        with singles.on(Pieces(objective.batches, 1), Ranks()).alone_at(x) as loss:
+            examples = [example for _, example in loss.batches()]
+        with objective.ranks.together(), progress("examples", len(examples)) as bar:
+            for example in examples:
+                try:
+                    own = self.alone(singles.on([example], Ranks()), x)
+                    found.append((own.value, own.stderr))
+                except ValueError as error:
+                    if str(error) != EMPTY:
+                        raise
+                    found.append((math.nan, math.nan))
+                bar.update()
+        return torch.tensor(found, dtype=torch.float64, device="cpu").view(-1, 2).T
+
+
+def marks_of(loss: PointLoss) -> tuple[float, float]:
+    """Two numbers that change if the weights, the buffers or the first batch do."""
+    first = loss.first()
+    return loss.x.norm().item(), 0.0 if first is None else first.value.item()
+
+
+class _EnumeratedRemainder(Remainder):
+    """Exact wherever a probe has no more signs than there would be probes."""
+
+    def draw(self, split: BatchSplit, bar: tqdm) -> None:
+        if not split.curved or (tally := self.tally(split.batch)).is_exact:
+            return
+        sites = self.sites_of(split)
+        if not sites.is_linear or sites.width() > max(self.count, _FEW_DIRECTIONS):
+            super().draw(split, bar)
+            return
+        tally.discard_samples()
+        tally.is_exact = True
+        for result in sites.enumerated():
+            tally.add_exact(result)
+            bar.update()
+
+
+class _ExampleEstimator(TraceEstimator):
+    title = "trace by example"
+    has_told_apart = True
+    is_sum = False  # so an example's loss is its part of the batch's, and is not divided
+
+    def _make_parts(self) -> list[TracePart]:
+        norms, self._remainder = [Norms("norms"), Norms("concave")], _EnumeratedRemainder()
+        for part in norms:
+            part.pilot = _FEW_DIRECTIONS
+        return [*norms, self._remainder, Whole()]
+
+    def set_up(self, batch: BatchLoss) -> BatchSplit:
+        split = super().set_up(batch)
+        if accelerators.are_enabled():
+            accelerate(split)
+        self.has_told_apart &= self._has_columns(split)
+        return split
+
+    def size_of(self, value: Tensor) -> Tensor:
+        squares = sum(each.values.square().sum().item() for each in self.by_example().values())
+        return value.new_tensor(math.sqrt(self.loss.ranks.total(squares)) / self.weight)
+
+    def _has_columns(self, split: BatchSplit) -> bool:
+        if not split.norms:
+            return False
+        columns = split.norms["norms"].layout.examples
+        if columns == 1:
+            return batch_size(split.batch.batch) == 1
+        return not split.curved or self._remainder.sites_of(split).columns == columns
+
+    def tells_apart(self, batch: BatchLoss) -> bool:
+        """Whether there is a column for each example, in their order. It also finds ``is_sum``, by
+        whether the curvature of an example doubles in a batch that has it twice."""
+        split = self.set_up(batch)
+        self.held = split if self.loss.is_single else None
+        if not self.has_told_apart:
+            return False
+        layout, size = split.norms["norms"].layout, batch_size(batch.batch)
+        self.is_sum = all(call.reduction == "sum" for call in batch.convex_calls)
+        if layout != Layout(size):  # such as time-major sequences, which cannot be cut
+            return True
+        rows = sum(layout.arrange(root.weights).flatten(1).sum(1) for root in batch.roots())
+        chosen = torch.as_tensor(rows, device="cpu").argmax()[None]
+        once, twice = (self.loss.on_examples(batch, chosen.repeat(count)) for count in (1, 2))
+        if once is None or twice is None:
+            return True
+        self.is_sum = _curvature(twice) > 1.5 * _curvature(once)
+        pairs = zip(once.outputs, batch.outputs, strict=False)
+        return all(_is_same(alone, layout.arrange(whole)[int(chosen)]) for alone, whole in pairs)
+
+
+def _is_same(found: Tensor, expected: Tensor) -> bool:
+    slack = SAME_DERIVATIVE * expected.norm()
+    return found.shape == expected.shape and bool((found - expected).norm() <= slack)
+
+
+def _curvature(batch: BatchLoss) -> float:
+    return sum(root.weights.sum().item() for root in batch.roots())
