@@ -22,6 +22,7 @@ Then ask for ``help`` on any of these:
     to train      NoisyOptimizer, with LabelNoise or TracePenalty; CustomLoss for your own loss
     to measure    Objective, then hessian_trace, top_eigenvalues, spectral_density,
                   hessian_diagonal or Manifold
+    to judge      measure_checkpoints, compare and landscape, for runs that have finished
     to watch      HessianTraceMonitor, ManifoldDistanceMonitor, SpectrumMonitor, LimitMonitor:
                   Lightning callbacks, which attach gives to Hugging Face and Tracker to any loop
     to predict    LimitingDiffusion
@@ -37,10 +38,11 @@ from typing import TYPE_CHECKING, Any
 
 from .stored.class_names import install_stand_ins
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 if TYPE_CHECKING:
     from . import problems
+    from .analysis import Comparison, Landscape, compare, landscape, measure_checkpoints
     from .curvature import (
         Diagonal,
         Estimate,
@@ -68,6 +70,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AssumptionError",
+    "Comparison",
     "CovarianceNoise",
     "CustomLoss",
     "Diagnosis",
@@ -79,6 +82,7 @@ __all__ = [
     "HessianTraceMonitor",
     "IsotropicNoise",
     "LabelNoise",
+    "Landscape",
     "LimitMonitor",
     "LimitingDiffusion",
     "Manifold",
@@ -92,8 +96,11 @@ __all__ = [
     "Tracker",
     "Trajectory",
     "attach",
+    "compare",
     "hessian_diagonal",
     "hessian_trace",
+    "landscape",
+    "measure_checkpoints",
     "problems",
     "spectral_density",
     "top_eigenvalues",
@@ -101,6 +108,7 @@ __all__ = [
 
 # Imported on first use: `labelnoise --help` needs no torch, and a plain loop needs no Lightning.
 _NAMES_IN = {
+    "analysis": "Comparison Landscape compare landscape measure_checkpoints",
     "curvature": "Diagonal Estimate SpectralDensity hessian_diagonal hessian_trace "
     "spectral_density top_eigenvalues",
     "diffusion": "Drift LimitingDiffusion Trajectory",

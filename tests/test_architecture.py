@@ -19,6 +19,7 @@ LAYERS = [
     "demo",
     "problems",
     "integrations",
+    "analysis",
     "monitors",
     "diffusion",
     "manifold",
@@ -27,6 +28,7 @@ LAYERS = [
     "optim",
     "per_example",
     "objective",
+    "checkpoints",
     "linalg",
     "losses",
     "noise",
@@ -87,8 +89,8 @@ def test_imports_point_down(layer):
             assert not name.startswith("_"), (path, name)
             assert module[1] in (layer, *TOOLBOXES) or len(module) == 2, (path, module)
         for name in imports(path):
-            if name[0] in ("lightning", "pytorch_lightning", "transformers"):
-                assert layer in ("integrations", "demo"), (path, name)
+            if name[0] in ("lightning", "pytorch_lightning", "transformers", "peft"):
+                assert layer in ("integrations", "demo") or path.stem == "hugging_face", path
 
 
 def test_training_needs_nothing_that_measures():

@@ -37,7 +37,7 @@ def objective(**options):
         (lambda: ln.HessianTraceMonitor(root_diagonal="false"), "root_diagonal must be"),
         (lambda: ln.SpectrumMonitor(density=None), "density must be"),
         (lambda: CIRCLE.hvp(NAN), "^v has entries that are NaN"),
-        (lambda: CIRCLE.load(NAN), "^x has entries that are NaN"),
+        (lambda: CIRCLE.load(NAN), "^source has entries that are NaN"),
         (lambda: ln.Manifold(CIRCLE).tangent(NAN), "^v has"),
     ],
 )

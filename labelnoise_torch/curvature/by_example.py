@@ -22,8 +22,9 @@ from ..objective import (
     Pieces,
     PointLoss,
     Ranks,
+    UncuttableError,
     batch_size,
-    reason_not_to_cut,
+    in_pieces,
     within_memory,
 )
 from ..per_example import Layout
@@ -40,7 +41,6 @@ _BUDGET = 1000
 # A model up to this size is copied, so that it may go on training. A loop that keeps its estimates
 # would fill the memory with copies of a larger one.
 _LARGEST_COPY = 2**19
-_ONE_BY_ONE = "Make an Objective for each example, if their losses alone are what you want."
 
 
 @dataclass(frozen=True)
@@ -117,8 +117,13 @@ class ByExample:
 
     def _one_by_one(self, x: Tensor) -> Tensor:
         objective, found = self.objective, []
-        if reason := reason_not_to_cut(objective, x, 1):
-            raise ValueError(f"The trace cannot be split by example, as {reason}. {_ONE_BY_ONE}")
+        try:
+            in_pieces(objective, x, 1)  # only for its check, as it would rescale a sum
+        except UncuttableError as reason:
+            raise ValueError(
+                f"The trace cannot be split by example, as {reason}. Make an Objective for each "
+                "example, if their losses alone are what you want."
+            ) from None
         singles = replace(objective.as_on_first_rank(), weight_fn=None)
         with singles.on(Pieces(objective.batches, 1), Ranks()).alone_at(x) as loss:
             examples = [example for _, example in loss.batches()]

@@ -24,8 +24,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from scipy.special import ndtri, stdtrit
 from torch import Tensor
+
+from ..linalg.hutchinson import widened_variance
 
 _LEVEL = 0.975  # at which Student's law is applied, for a 95% interval
 # Where batches add more than this share to the variance, the data is taken to be sorted.
@@ -103,7 +104,7 @@ def combined(strata: Sequence[Stratum]) -> Stratum:
     variance = sum(share**2 * each.variance for share, each in shares)
     spread = sum((share**2 * each.variance) ** 2 / each.freedom for share, each in shares)
     freedom = variance**2 / spread if 0 < spread < math.inf else math.inf
-    widening = float(stdtrit(freedom, _LEVEL) / ndtri(_LEVEL)) ** 2 if freedom < math.inf else 1.0
+    widening = widened_variance(1.0, freedom, _LEVEL) if freedom < math.inf else 1.0
     return Stratum(
         weight,
         sum(share * each.value for share, each in shares),

@@ -133,11 +133,11 @@ def hessian_trace(
     budget = _BUDGETS[method] if probes is None else work_limit("probes", probes)
     if method == "xtrace" and budget < FEWEST_PRODUCTS:
         raise ValueError(f'method="xtrace" needs probes={FEWEST_PRODUCTS} or more.')
-    if scale is not None:
-        one_of("scale", scale, SCALES[1:])
     rtol, seed = tolerance("rtol", rtol, allows_zero=True), spec.shared_seed(seed)
     budgets = dict.fromkeys(PARTS, budget)
-    request = Request(one_of("matrix", matrix, MATRICES), rtol, budgets, seed, (scale,))
+    request = Request(
+        one_of("matrix", matrix, MATRICES), rtol, budgets, seed, (checked_scale(scale),)
+    )
     (found,) = traces_within(spec, point, method, request)
 
     def alone(example: ObjectiveSpec, at: Tensor) -> Estimate:
@@ -146,6 +146,10 @@ def hessian_trace(
     later = ByExample(spec, x, found.marks, matrix, scale, rtol, seed, alone)
     offer_by_example(found.estimate, later.detached())
     return found.estimate
+
+
+def checked_scale(scale: Any) -> str | None:
+    return None if scale is None else one_of("scale", scale, SCALES[1:])
 
 
 def traces_within(

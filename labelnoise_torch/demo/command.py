@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 from lightning.pytorch.accelerators import AcceleratorRegistry
 
-from . import DemoError, flattening, images, sparse
+from ..support.commands import CommandError
+from . import flattening, images, sparse
 from .training import Setting
 
 
@@ -20,7 +21,9 @@ def run_demo(
     known["gpu"] = known["cuda"]
     usable = ["auto", *sorted(name for name, kind in known.items() if kind.is_available())]
     if accelerator not in usable:
-        raise DemoError(f"--accelerator {accelerator} is not available here. Use one of {usable}.")
+        raise CommandError(
+            f"--accelerator {accelerator} is not available here. Use one of {usable}."
+        )
     data = None if problem == "sparse" else images.load(problem, data_dir, seed)
     setting = Setting(_new_folder(logdir, problem), seed, accelerator)
 
@@ -50,7 +53,7 @@ def _new_folder(logdir: Path, problem: str) -> Path:
         folder = next(name for name in names if not name.exists())
         folder.mkdir(parents=True)
     except OSError as error:
-        raise DemoError(
+        raise CommandError(
             f"cannot write to {logdir} ({error.strerror}). Choose another folder with --logdir."
         ) from error
     return folder

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..support.commands import CommandError
 from ..support.randomness import generator_for
-from . import DemoError
 
 _TRAINING_EXAMPLES = 300
 
@@ -32,7 +32,7 @@ def _digits() -> tuple[Tensor, Tensor]:
     try:
         from sklearn.datasets import load_digits
     except ImportError as error:
-        raise DemoError(
+        raise CommandError(
             "the digits come with scikit-learn, the `demo` extra. Run: pip install scikit-learn"
         ) from error
     x, y = load_digits(return_X_y=True)
@@ -48,7 +48,7 @@ def _fashion_mnist(data_dir: Path) -> tuple[Tensor, Tensor]:
             data = FashionMNIST(data_dir, download=True)
     except Exception as error:
         cause, folder = " ".join(str(error).split())[:80], data_dir / "FashionMNIST" / "raw"
-        raise DemoError(
+        raise CommandError(
             f"Fashion-MNIST could not be downloaded or read ({cause}). "
             f"Put its four gunzipped files in {folder}, or set --data-dir."
         ) from error

@@ -28,11 +28,11 @@ _SKETCH_NUMBERS = 2**26  # in each of the four matrices that a sketch keeps: 256
 _DEPENDENCE = 2.5
 
 
-def widened_variance(variance: float, degrees_of_freedom: float) -> float:
+def widened_variance(variance: float, degrees_of_freedom: float, level: float = _LEVEL) -> float:
     """A sample variance, scaled up by Student's law where few samples stand behind it."""
     if variance == 0 or math.isinf(variance):
         return variance
-    return variance * float(stdtrit(degrees_of_freedom, _LEVEL) / ndtri(_LEVEL)) ** 2
+    return variance * float(stdtrit(degrees_of_freedom, level) / ndtri(level)) ** 2
 
 
 def widened_variances(variances: Tensor, degrees_of_freedom: Tensor) -> Tensor:

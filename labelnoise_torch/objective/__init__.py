@@ -52,15 +52,23 @@ from .model_state import (
     spans_ranks,
 )
 from .modes import ModeFinder, own_noise
-from .objective import Objective, loss_of_a_batch, objective_of, plain_spec_of, spec_of
+from .objective import (
+    Objective,
+    checkpoint_for,
+    loss_of_a_batch,
+    objective_of,
+    plain_spec_of,
+    spec_of,
+)
 from .point_loss import PointLoss, cost_of_first_batch
 from .ranks import PeerFailedError, Ranks
 from .rebatching import (
+    UncuttableError,
     batches_at_once,
+    in_pieces,
     is_same_loss,
     merged,
     merged_numbers,
-    reason_not_to_cut,
     within_memory,
 )
 from .snapshot import Snapshot

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from ..checkpoints import Checkpoint, Source, read_checkpoint
 from ..noise import Noise
 from ..support.failures import Attempt
 from ..support.validation import base_named, flag
@@ -117,20 +118,30 @@ class Objective:
         """
         return self._specs.plain.point()
 
-    def load(self, x: Tensor) -> None:
-        """Write a point into the model.
+    def load(self, source: Tensor | Source, *, key: str | None = None) -> None:
+        """Write a checkpoint or a point into the model. On an error, the model is left as it was.
 
         Args:
-            x: The new trainable parameters, flat.
+            source: A state dict, or the path of a file of ``torch.save``, Lightning or safetensors,
+                or of a folder of transformers, PEFT or ``torch.distributed.checkpoint``. Buffers
+                are loaded too, and no pickled code is run. Or the measured parameters, flat.
+            key: Which weights to take where a checkpoint has several, such as ``"ema"``.
 
         >>> model = nn.Linear(1, 1)
         >>> objective = Objective(model, (torch.ones(1), torch.ones(1)), criterion=nn.MSELoss())
         >>> objective.load(torch.tensor([2.0, 3.0]))
         >>> model.weight.item(), model.bias.item()
         (2.0, 3.0)
+        >>> saved = {"module.weight": torch.ones(1, 1), "module.bias": torch.zeros(1)}
+        >>> objective.load({"epoch": 3, "model": saved})
+        >>> objective.point()
+        tensor([1., 0.])
         """
+        if not isinstance(source, Tensor):
+            checkpoint_for(self, source, key).write()
+            return
         state = self._specs.plain.state
-        parts = state.split(state.point() if x is None else state.flat("x", x))
+        parts = state.split(state.flat("source", source))
         with torch.no_grad():
             for parameter, part in zip(state.parameters, parts, strict=True):
                 parameter.copy_(part)
@@ -239,6 +250,12 @@ def plain_spec_of(objective: Objective) -> ObjectiveSpec:
             "Make one with Objective(model, data, criterion=...)."
         )
     return objective._specs.plain.under(objective._noise)
+
+
+def checkpoint_for(objective: Objective, source: Source, key: str | None) -> Checkpoint:
+    """What ``load`` would write into the model."""
+    measured = plain_spec_of(objective).state.parameters
+    return read_checkpoint(source, objective._arguments["model"], measured, key)
 
 
 def objective_of(spec: ObjectiveSpec) -> Objective:

@@ -171,7 +171,7 @@ def merged(spec: ObjectiveSpec, x: Tensor) -> ObjectiveSpec:
     return spec.on(whole)
 
 
-class _UncuttableError(Exception):
+class UncuttableError(Exception):
     """Pieces would not give the loss of the whole batches. The message says why."""
 
 
@@ -207,25 +207,21 @@ _CUTTING = Check[_Cut]("may be cut", lasts=lambda _: False)
 def _checked_cut(spec: ObjectiveSpec, x: Tensor, size: int, wholes: _WholeValues) -> _Cut:
     """Pieces of ``size`` examples that give the same loss on every batch, near ``x``.
 
-    Raises ``_UncuttableError``, or runs out of memory if the pieces are still too large. ``wholes``
+    Raises ``UncuttableError``, or runs out of memory if the pieces are still too large. ``wholes``
     is filled, and serves the next size too. All ranks call this together.
     """
     if spec.state.statistics:
-        raise _UncuttableError("norm layers take their statistics over the whole batch")
+        raise UncuttableError("norm layers take their statistics over the whole batch")
     with on_guessed_batches() as attempt:
         return spec.checks.verdict(_CUTTING, partial(_find_cut, spec, x, size, wholes), size)
     cause = f"{type(attempt.error).__name__}: {attempt.error}"
-    raise _UncuttableError(f"the loss fails on a part of a batch ({cause})")
+    raise UncuttableError(f"the loss fails on a part of a batch ({cause})")
 
 
-def reason_not_to_cut(spec: ObjectiveSpec, x: Tensor, size: int) -> str | None:
-    """Why pieces of ``size`` examples do not give the same loss, or ``None`` if they do."""
-    try:
-        with spec.ranks.together():
-            _checked_cut(spec, x, size, {})
-    except _UncuttableError as error:
-        return str(error)
-    return None
+def in_pieces(spec: ObjectiveSpec, x: Tensor, size: int) -> ObjectiveSpec:
+    """The same loss on pieces of at most ``size`` examples. Raises ``UncuttableError``."""
+    with spec.ranks.together():
+        return _checked_cut(spec, x, size, {}).of(spec)
 
 
 def _find_cut(spec: ObjectiveSpec, x: Tensor, size: int, wholes: _WholeValues) -> _Cut:
@@ -243,9 +239,9 @@ def _find_cut(spec: ObjectiveSpec, x: Tensor, size: int, wholes: _WholeValues) -
         checks.keep(WEIGHTS, find_weights(loss))
         scale = None if checks.depends_on_batching else _scale_of_pieces(loss, weight_fn, wholes)
         if loss.draws():
-            raise _UncuttableError("the loss is averaged over draws of the labels of each batch")
+            raise UncuttableError("the loss is averaged over draws of the labels of each batch")
     if scale is None:
-        raise _UncuttableError(_DIFFERS)
+        raise UncuttableError(_DIFFERS)
     return _Cut(size, scale, checks)
 
 
@@ -357,7 +353,7 @@ def _whole_value(loss: PointLoss, batch: Any, index: int) -> Tensor | None:
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-    raise _UncuttableError(
+    raise UncuttableError(
         "even the forward pass of a whole batch does not fit, so they cannot be checked against it"
     )
 
@@ -407,7 +403,7 @@ def _until_it_fits(
                 result = work(fitting)
             checks.piece_size = size
             return result
-        except (RuntimeError, MemoryError, _UncuttableError, NotFiniteDerivativeError) as error:
+        except (RuntimeError, MemoryError, UncuttableError, NotFiniteDerivativeError) as error:
             if (cause := _curable_cause(error, checks)) is None:
                 raise  # which the other ranks learn of as they gather
             own = cause, str(error) or type(error).__name__  # the error would keep graphs alive
@@ -436,7 +432,7 @@ def _curable_cause(error: Exception, checks: CheckCache) -> str | None:
         return "another rank"
     if isinstance(error, NotFiniteDerivativeError):
         return None if checks.autograd_gives_nan else "nan"
-    if isinstance(error, _UncuttableError):
+    if isinstance(error, UncuttableError):
         return "uncuttable"
     if isinstance(error, WouldNotFitError):
         return "estimate"

@@ -16,6 +16,8 @@ _MONITORS = "HessianTraceMonitor LimitMonitor ManifoldDistanceMonitor SpectrumMo
 
 # A module that still has its name has to keep these classes too.
 STORED_CLASSES = {
+    "analysis.comparison": "Comparison",
+    "analysis.landscapes": "Landscape",
     "callbacks": "",
     "callbacks.distance": "ManifoldDistanceMonitor",
     "callbacks.limit": "LimitMonitor",
