@@ -4,6 +4,7 @@ import argparse
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import networks
@@ -44,17 +45,20 @@ def _text(count: int, context: int = 32) -> tuple[Tensor, Tensor]:
     return rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
 
 
-def load(name: str, args: argparse.Namespace) -> Case:
-    """Train on ten times ``--examples``. The weights and the reference are kept in ``--out``."""
-    network, epochs, share, is_piecewise_linear = MODELS[name]
+def _cache(name: str, args: argparse.Namespace) -> Path:
+    source = "generated" if args.generated else "real"
+    return args.out / f"{name}-{source}-{args.examples}-{args.seed}.pt"
+
+
+def trained(name: str, args: argparse.Namespace) -> tuple[nn.Module, list[tuple[Tensor, Tensor]]]:
+    """On ten times ``--examples``. The weights are kept in ``--out``."""
+    network, epochs, share, _ = MODELS[name]
     torch.manual_seed(args.seed)
     model, count = network().to(args.device), 10 * args.examples
     x, y = (t.to(args.device) for t in (_text(count) if name == "gpt2" else images(args, count)))
     size = int(share * args.examples)
     batches = [(a, b.flatten()) for a, b in zip(x.split(size), y.split(size), strict=True)][:10]
-    source = "generated" if args.generated else "real"
-    cache = args.out / f"{name}-{source}-{args.examples}-{args.seed}.pt"
-    if not cache.exists():
+    if not (cache := _cache(name, args)).exists():
         optimizer = torch.optim.Adam(model.parameters(), lr=1e-3 if name == "resnet18" else 3e-3)
         for _ in tqdm(range(1 if args.quick else epochs), f"training {name}", leave=False):
             for batch in torch.randperm(count).split(64):
@@ -62,9 +66,15 @@ def load(name: str, args: argparse.Namespace) -> Case:
                 F.cross_entropy(model(x[batch]), y[batch].flatten()).backward()
                 optimizer.step()
         torch.save({"weights": model.state_dict()}, cache)
-    saved = torch.load(cache, map_location=args.device)
-    model.load_state_dict(saved["weights"])
+    model.load_state_dict(torch.load(cache, map_location=args.device)["weights"])
     model.eval().zero_grad()
+    return model, batches
+
+
+def load(name: str, args: argparse.Namespace) -> Case:
+    """With the reference, which is kept beside the weights."""
+    (model, batches), is_piecewise_linear = trained(name, args), MODELS[name][3]
+    saved = torch.load(cache := _cache(name, args), map_location=args.device)
     if name == "mlp":
         saved["reference"] = backpack(model, batches[0])(0), 0.0
     elif "reference" not in saved:

@@ -108,7 +108,7 @@ MODELS = ON_ANY_DEVICE | ON_A_GPU
 _BATCHES = 10  # that training goes round
 
 
-def _trained(case: Large, args: argparse.Namespace) -> tuple[nn.Module, tuple[Tensor, Tensor]]:
+def trained(case: Large, args: argparse.Namespace) -> tuple[nn.Module, tuple[Tensor, Tensor]]:
     torch.manual_seed(args.seed)
     model, size = case.network().to(args.device), min(case.examples, args.examples)
     x, y = (each.to(args.device) for each in case.data(args, _BATCHES * size))
@@ -125,7 +125,7 @@ def _trained(case: Large, args: argparse.Namespace) -> tuple[nn.Module, tuple[Te
 
 def measure(name: str, args: argparse.Namespace) -> dict:
     case = MODELS[name]
-    model, (x, y) = _trained(case, args)
+    model, (x, y) = trained(case, args)
     parameters = [p for p in model.parameters() if p.requires_grad]
 
     def gradient() -> None:

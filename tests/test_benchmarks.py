@@ -22,6 +22,8 @@ COMMANDS = [
     "sample_complexity",
     "convergence",
     "penalty",
+    "strength",
+    "finished_runs",
     "real_data --starts full-batch",
     "real_data --escape --device cpu --starts adversarial --methods penalty --seeds 1 --tries 1",
 ]

@@ -86,7 +86,7 @@ def test_everything_reaches_real_event_files_and_every_logger(tmp_path):
     (stored,) = events.Tensors("custom_scalars__config__")
     page = Layout.FromString(stored.tensor_proto.string_val[0])
     charts = [chart for category in page.category for chart in category.chart]
-    assert len(charts) == 9 and charts[0].margin.series[0].lower == "curvature/trace_lower"
+    assert len(charts) == 10 and charts[0].margin.series[0].lower == "curvature/trace_lower"
     assert any("grows with the examples" in chart.title for chart in charts)
     assert last["curvature/examples"] == last["manifold/examples"] == 6
 

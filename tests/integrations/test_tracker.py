@@ -79,7 +79,7 @@ def test_a_summary_writer_gets_the_dashboard(tmp_path):
         events = EventAccumulator(str(tmp_path)).Reload()
     assert [event.step for event in events.Scalars(TRACE)] == [0, 6]
     assert next(iter((charts := charts_of(events)).values())) == [TRACE]
-    assert len(charts) == 6 and "Examples behind the trace" in charts
+    assert len(charts) == 7 and "Examples behind the trace" in charts
     assert events.Scalars("curvature/preconditioned_limit")[0].value == pytest.approx(
         38_000, rel=1e-4
     )

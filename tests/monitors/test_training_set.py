@@ -14,11 +14,13 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 import labelnoise_torch as ln
 
 from ..curvature.dense import language_model
+from ..curvature.layers import diagonal_blocks
 from ..reference import dense_hessian, mlp
 from ..spy import Spy
 from ..watching import TRACE, watched
 
 ERROR, EXAMPLES = "curvature/trace_stderr", "curvature/examples"
+RELATIVE = "curvature/relative_trace"
 
 
 def heavy(count, spread=0.5):
@@ -55,8 +57,8 @@ def points(model, data, loss_fn, count, **options):
     return {key: torch.tensor([each[key] for each in found]) for key in found[0]}
 
 
-def assert_honest(found, truth, largest_error):
-    values, errors = found[TRACE], found[ERROR]
+def assert_honest(found, truth, largest_error, key=TRACE):
+    values, errors = found[key], found[f"{key}_stderr"]
     assert ((values - truth).abs() <= 2 * errors).double().mean() >= 0.85
     assert abs(values.mean() - truth) < 3 * errors.mean() / len(values) ** 0.5
     assert errors.mean() < 1.7 * (values - truth).square().mean().sqrt()
@@ -87,6 +89,10 @@ def test_a_forward_pass_finds_the_hard_examples_where_it_is_cheap(clock):
     model, batches, layers = confident_classifier()
     scored, even = costing(2e-6, 2e-5), costing(1e-5, 0)
     assert_honest(scored, sum(layers), 0.03)
+    relative = ln.hessian_trace(
+        ln.Objective(model, batches, criterion=F.cross_entropy), scale="weights"
+    )
+    assert_honest(scored, relative.value, 0.05, RELATIVE)
     assert scored[EXAMPLES].max() < 8192 < even[EXAMPLES].min()
     for name, share in zip("01", layers, strict=True):
         assert scored[f"curvature_by_layer/{name}"].mean() == pytest.approx(share, rel=0.03)
@@ -123,9 +129,10 @@ def test_batch_norm_is_surveyed_by_whole_batches(clock):
     x = (torch.randn(40, 16, 1, 64) + y[..., None, None] / 3).double()
     briefly_trained(model, batches := list(zip(x, y, strict=True)), loss_fn)
     twin = copy.deepcopy(model)
-    truth = dense_hessian(twin, lambda: sum(loss_fn(twin.train(), b) for b in batches) / 40).trace()
+    hessian = dense_hessian(twin, lambda: sum(loss_fn(twin.train(), b) for b in batches) / 40)
     found = points(model, batches, loss_fn, 14)
-    assert_honest(found, truth.item(), 0.15)
+    assert_honest(found, hessian.trace().item(), 0.15)
+    assert_honest(found, diagonal_blocks(twin, hessian, "weights").sum().item(), 0.25, RELATIVE)
     assert (found[EXAMPLES] % 16 == 0).all() and found[EXAMPLES].min() < 640
 
 
@@ -144,8 +151,10 @@ def test_texts_weigh_by_their_tokens(clock):
     batches = [(tokens[n], labels[n, :, : 5 + n % 2]) for n in range(60)]
     briefly_trained(model, batches, loss_fn)
     whole = tokens.flatten(0, 1), labels.flatten(0, 1)
-    truth = dense_hessian(model, lambda: loss_fn(model, whole)).trace()
-    assert_honest(points(model, batches, loss_fn, 14), truth.item(), 0.15)
+    hessian = dense_hessian(model, lambda: loss_fn(model, whole))
+    found = points(model, batches, loss_fn, 14)
+    assert_honest(found, hessian.trace().item(), 0.15)
+    assert_honest(found, diagonal_blocks(model, hessian, "weights").sum().item(), 0.25, RELATIVE)
 
 
 def test_a_loss_that_sums_has_the_trace_of_a_mean_batch(clock):
