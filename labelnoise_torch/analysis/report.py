@@ -92,7 +92,7 @@ def write_figure(rows: Sequence[Row], folder: Path) -> None:
         ax = figure.add_subplot(down, across, place)
         lines = [_draw_run(ax, name, measure, own) for own in runs.values()]
         ax.set(xlabel="step" if any(_is_known(row["step"]) for row in rows) else "checkpoint")
-        ax.set(ylabel=measure.title + (", ± 2 standard errors" if "trace" in name else ""))
+        ax.set(ylabel=measure.title + ("\n± 2 standard errors" if "trace" in name else ""))
         ax.locator_params("x", integer=True, nbins=6)
         ax.grid(alpha=0.3)
     if 1 < len(runs) <= _MOST_IN_A_LEGEND:
