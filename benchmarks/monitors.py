@@ -30,6 +30,7 @@ from labelnoise_torch.demo.training import History
 from labelnoise_torch.manifold import DISTANCES
 
 TRACE, DISTANCE = "curvature/trace", "manifold/distance"
+RELATIVE = "curvature/relative_trace"
 TOKENS = 32  # in one text
 
 
@@ -245,6 +246,8 @@ def measure(args: argparse.Namespace, name: str, setup: Setup, flip: float) -> d
     for step, value in tqdm(series[TRACE].items(), f"{name}: true traces", leave=False):
         point = {"step": step, "value": value, "stderr": series[f"{TRACE}_stderr"][step]}
         point["examples"] = series["curvature/examples"][step]
+        if step in series[RELATIVE]:
+            point["relative error"] = series[f"{RELATIVE}_stderr"][step] / series[RELATIVE][step]
         if args.truth:
             options = {"rtol": 0.001, "probes": setup.truth_probes, "seed": step}
             point["truth"] = ln.hessian_trace(objective, weights.at[step], **options).value
@@ -275,6 +278,7 @@ def row_of(name: str, run: dict) -> list[Any]:
     traces, distances = run["traces"], run["distances"]
     known = [point for point in traces if "truth" in point]
     covered = sum(abs(p["value"] - p["truth"]) <= 2 * p["stderr"] for p in known)
+    relative = [abs(p["relative error"]) for p in traces if "relative error" in p]
     ratios = [p["value"] / p["truth"] for p in distances if "truth" in p]
     tried = len(distances) + run["unconverged"]
     return [
@@ -283,6 +287,7 @@ def row_of(name: str, run: dict) -> list[Any]:
         median([p["stderr"] / abs(p["value"]) for p in traces]),
         median([abs(p["value"] / p["truth"] - 1) for p in known]),
         f"{covered} of {len(known)}",
+        f"{len(relative)} at {median(relative)}",
         f"{len(distances)} of {tried} on {distances[0]['examples']:.0f}" if distances else tried,
         f"{min(ratios):.2f} to {max(ratios):.2f}" if ratios else "",
     ]
@@ -307,7 +312,7 @@ def main() -> None:
         for flip in args.flips or setup.flips:
             results[name + ", label noise" * bool(flip)] = measure(args, name, setup, flip)
     header = ["", "Steps", "Seconds", "All monitors", "Trace", "Points", "Logged error"]
-    header += ["Real error", "Covered", "Distances converged", "Distance / flow"]
+    header += ["Real error", "Covered", "Relative traces", "Distances converged", "Distance / flow"]
     common.print_table(header, [row_of(name, run) for name, run in results.items()])
 
     figure, axes = pyplot.subplots(

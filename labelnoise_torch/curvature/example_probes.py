@@ -43,6 +43,8 @@ from .gauss_newton import can_split, curved_parameters, is_network_alone, output
 from .quick_trace import accelerate
 from .trace_parts import BatchSplit
 
+ScaleNames = Sequence[str | None]
+
 
 @dataclass(frozen=True)
 class Probes:
@@ -67,23 +69,22 @@ class _Checked:
 class Prober:
     """Prepares the batches of one point for their probes."""
 
-    def __init__(
-        self, loss: PointLoss, scales: Sequence[str | None], generator: torch.Generator
-    ) -> None:
-        self._loss, self._scales, self._generator = loss, scales, generator
+    def __init__(self, loss: PointLoss, generator: torch.Generator) -> None:
+        self._loss, self._generator = loss, generator
         self._checked: dict[Hashable, _Checked] = {}  # the forms on which half passes were right
 
-    def prepare(self, batch: BatchLoss, needs_shares: bool) -> Probes:
+    def prepare(self, batch: BatchLoss, scales: ScaleNames, needs_shares: bool) -> Probes:
         may_halve = not needs_shares and bool(self._checked) and can_split(self._loss, batch)
         checked = self._checked.get(form_of(batch)) if may_halve else None
-        if checked and checked.goes_forwards and (found := self._forwards(batch, checked.outcome)):
+        goes_forwards = checked and checked.goes_forwards
+        if checked and goes_forwards and (found := self._forwards(batch, scales, checked.outcome)):
             return found
-        return self._by_parts(batch, halves=checked is not None)
+        return self._by_parts(batch, scales, halves=checked is not None)
 
-    def _by_parts(self, batch: BatchLoss, halves: bool) -> Probes:
-        split = BatchSplit(self._loss, batch, "hessian", True, self._scales, self._generator)
+    def _by_parts(self, batch: BatchLoss, scales: ScaleNames, halves: bool) -> Probes:
+        split = BatchSplit(self._loss, batch, "hessian", True, scales, self._generator)
         if split.product is not None:
-            return Probes(lambda: [*map(split.whole_sample, self._scales)], Layout(1), True)
+            return Probes(lambda: [*map(split.whole_sample, scales)], Layout(1), True)
         if accelerators.are_enabled():
             accelerate(split)
         remainder = self._remainder(split, halves) if split.curved else None
@@ -118,7 +119,9 @@ class Prober:
 
         return draw
 
-    def _forwards(self, batch: BatchLoss, outcome: Outcome | None) -> Probes | None:
+    def _forwards(
+        self, batch: BatchLoss, names: ScaleNames, outcome: Outcome | None
+    ) -> Probes | None:
         checks, like = self._loss.checks, batch.leaves[0]
         roots = for_sampling(batch.roots(), batch_size(batch.batch))
         if not is_network_alone(batch, roots) or any(root.concave for root in roots):
@@ -127,7 +130,7 @@ class Prober:
             separation = undivided(batch, checks)
         else:
             separation = separate_alike(batch, outcome, checks)
-        scales = [scale_named(name, batch.leaves) for name in self._scales]
+        scales = [scale_named(name, batch.leaves) for name in names]
         curved = curved_parameters(batch, roots)
         known = last_layer_norms(batch, roots, separation, scales)
         known_norms = {use: norms for _, use, norms in known}

@@ -8,6 +8,9 @@ the ``difficulty`` is spread. If that pays, many candidates then get a forward p
 in the order of ``difficulty / u``, with ``u`` uniform. With ``τ`` for the first such priority that
 was not reached, each has had the chance ``min(1, difficulty / τ)``, wherever the survey stops
 (Duffield, Lund and Thorup, Priority sampling for estimation of arbitrary subset sums, 2007).
+
+A second scale makes a batch up to half as dear again. So after the first few batches, only every
+other one gets it, and the chances of their examples are halved.
 """
 
 import math
@@ -35,6 +38,7 @@ _SAME_DIFFICULTY = 0.01  # in another batch
 _SHARES_TIME = 0.15  # the most for batches that are probed the slow way to get the layers' shares
 _FEWEST_COLUMNS = 64  # in all the data, where a batch has only one
 _WORTH_PROBING = 0.25  # of the variance: with less from the probes, more are no help
+_FIRST_IN_ALL_SCALES = 4  # batches
 _SEEDS = 2**30  # the index of a batch seeds NumPy
 
 
@@ -96,7 +100,7 @@ class _Timing:
 
 class TraceSurvey:
     """``advance`` probes another batch on each rank. The work is planned for so many ``seconds``,
-    and an example gets ``most_probes`` at most. Each probe gives a sample in all the ``scales``."""
+    and an example gets ``most_probes`` at most. It is steered by the first of the ``scales``."""
 
     def __init__(
         self,
@@ -111,7 +115,7 @@ class TraceSurvey:
         self._loss, self._population, self._most_probes = loss, population, most_probes
         self._seed, self._planned = mix(seed, loss.ranks.index), seconds
         self._end = time.perf_counter() + seconds
-        self._prober = Prober(loss, scales, generator_for(loss.x.device, self._seed, "probes"))
+        self._prober = Prober(loss, generator_for(loss.x.device, self._seed, "probes"))
         self._generator = generator_for(torch.device("cpu"), self._seed, "examples")
         self._may_score, self._at_once = True, population.at_once
         self._timing, self._seconds, self._seconds_for_shares = _Timing(), 0.0, 0.0
@@ -137,11 +141,13 @@ class TraceSurvey:
             tallies = [Tally() for _ in self._scales]
             self._batches.append(_Batch(units, self._index(self._taken), tallies))
             self._taken += len(units)
-            self._probe(self._batches[-1], self._probes_for(units))
+            number = len(self._batches)
+            has_all = number <= _FIRST_IN_ALL_SCALES or (number + self._seed) % 2 == 0
+            self._probe(self._batches[-1], self._probes_for(units), has_all)
         elif self._batches:  # every candidate has been probed, so each gets as many probes again
             batch = self._batches[self._revisited % len(self._batches)]
             self._revisited += 1
-            self._probe(batch, min(batch.probes, self._most_probes - batch.probes))
+            self._probe(batch, min(batch.probes, self._most_probes - batch.probes), True)
         return self.result(0)
 
     def shares(self, value: float) -> dict[str, float]:
@@ -172,13 +178,13 @@ class TraceSurvey:
     def _evaluated(self, units: Tensor, index: int) -> BatchLoss | None:
         return self._loss.if_weighted(self._population.batch_of(units), index)
 
-    def _probe(self, batch: _Batch, probes: int) -> None:
+    def _probe(self, batch: _Batch, probes: int, in_all_scales: bool) -> None:
         if probes < 1:
             return
-        start = time.perf_counter()
+        start, scales = time.perf_counter(), self._scales if in_all_scales else self._scales[:1]
         if (loss := self._evaluated(batch.units, batch.index)) is None:
             batch.weights = batch.weights.new_zeros(len(batch.units))
-            for tally in probes * batch.values:
+            for tally in probes * batch.values[: len(scales)]:
                 tally.add(torch.zeros_like(batch.weights))
             return
         if self._totals is not None and not self._has_same_difficulty(loss, batch.units):
@@ -188,11 +194,11 @@ class TraceSurvey:
             self._first_difficulty = difficulty(loss)
         evaluated = self._now()
         needs_shares = self._seconds_for_shares <= _SHARES_TIME * self._seconds
-        source = self._prober.prepare(loss, needs_shares)
+        source = self._prober.prepare(loss, scales, needs_shares)
         prepared = self._now()
         for _ in range(probes):
             samples = [loss.weight * each.cpu().double() for each in source.draw()]
-            for tally, sample in zip(batch.values, samples, strict=True):
+            for tally, sample in zip(batch.values, samples, strict=False):
                 if not sample.isfinite().all():
                     raise NotFiniteDerivativeError
                 tally.add(sample.sum(0))
@@ -290,18 +296,22 @@ class TraceSurvey:
     # The result
 
     def _columns(self, scale: int) -> Columns:
-        batches, tallies = self._batches, [batch.values[scale] for batch in self._batches]
+        """Those that have been probed in the scale that has this place."""
+        batches = [batch for batch in self._batches if batch.values[scale].count]
+        tallies, units = [b.values[scale] for b in batches], torch.cat([b.units for b in batches])
         weights = torch.cat([batch.weights for batch in batches])
         values = torch.cat([tally.mean for tally in tallies])
         variances = torch.cat([t.variance() + (0 if t.count > 1 else math.nan) for t in tallies])
         origins = torch.cat([self._batches_of(batch) for batch in batches])
         if self._totals is None:
-            chances = torch.full_like(weights, self._taken / len(self._order))
+            chances = torch.full_like(weights, len(units) / len(self._order))
             return Columns(weights, values, variances, weights, chances, origins)
-        guesses, first = self._guesses[self._order[: self._taken]], len(batches[0].units)
+        guesses, first = self._guesses[units], len(batches[0].units)
         threshold = self._priorities[self._taken - first :][:1].sum()  # 0 once all are taken
         chances = (guesses / threshold).clamp_max(1)
         chances[:first] = 1
+        sure = sum(len(batch.units) for batch in batches[:_FIRST_IN_ALL_SCALES])
+        chances[sure:] *= (len(units) - sure) / max(self._taken - sure, 1)
         return Columns(weights, values, variances, guesses, chances, origins)
 
     def _batches_of(self, batch: _Batch) -> Tensor:
@@ -320,7 +330,8 @@ class TraceSurvey:
             # No data set exhausts the draws of its labels.
             held = 0.0 if self._loss.checks.draws else population.share
             share = held * len(self._order) / population.size
-            of_batches = held * (self._taken / population.size if population.at_once == 1 else 1)
+            taken = sum(len(batch.units) for batch in batches if batch.values[scale].count)
+            of_batches = held * (taken / population.size if population.at_once == 1 else 1)
             of_batches = 1.0 if population.is_shuffled else of_batches
             own = estimate_of(self._columns(scale), share, of_batches, self._totals)
             own = replace(own, weight=own.weight * population.size / len(self._order))
