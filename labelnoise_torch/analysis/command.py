@@ -40,7 +40,7 @@ def run_measure(
         raise CommandError(_for_the_shell(str(error))) from error
     rows = series.measure()
     if not rows:
-        raise CommandError(series.passed_over[0])
+        raise CommandError(min(series.passed_over.values()))
     print(report.table(rows))
     print(f"\nTable:     {out / report.CSV}\nFigure:    {out / report.FIGURE}")
     print(f"Dashboard: tensorboard --logdir {shlex.quote(str(out))}")

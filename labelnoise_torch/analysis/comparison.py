@@ -39,7 +39,7 @@ from ..support.progress import progress
 from ..support.randomness import mix
 from ..support.rounding import rounding
 from ..support.validation import tolerance
-from .examples import Examples, examples_of
+from .fingerprints import Examples, examples_of
 
 _BUDGET = 500  # probes, in each of the two measurements
 # Where a batch has only one trace, it is cut so that there are this many in all.
@@ -90,7 +90,8 @@ class Comparison:
             verdict = "Neither A nor B is clearly flatter"
         elif min(means) < 0:  # as at a saddle
             verdict = f"{lower} has a lower trace than {higher}"
-        size = max(self.stderr, 1e-4 * max(map(abs, means)))
+        largest = max(map(abs, means))
+        size = min(max(self.stderr, 1e-4 * largest), largest / 10)
         digits = max(1 - math.floor(math.log10(size)), 0) if 0 < size < math.inf else 0
         a, b, gap, error = (f"{n:z.{digits}f}" for n in (*means, self.difference, self.stderr))
         return (
@@ -157,6 +158,13 @@ def compare(
     parts["seeds"] = _error_of_seeds(sides)
     means = [statistics.fmean(side) for side in sides]
     difference, stderr = means[0] - means[1], math.hypot(*parts.values())
+    if not difference and a is not b and _share_a_model([first[0], second[0]]):
+        warnings.warn(
+            "a and b share one model, so both have the weights that were loaded last. Give each a "
+            "model of its own.",
+            stacklevel=2,
+        )
+    count = int(ranks.total(sum(examples[0].sizes)))  # which is too low for batches of arrays
     slack = max(rounding(torch.zeros((), dtype=s.state.dtype, device="cpu")) for s in specs)
     return Comparison(
         difference,
@@ -164,7 +172,7 @@ def compare(
         stderr,
         parts,
         *sides,
-        int(ranks.total(sum(examples[0].sizes))) if has_examples else 0,
+        max(count, models[0].columns) if has_examples else 0,
         abs(difference) > 2 * stderr + slack * max(map(abs, means)),
         scale,
     )
@@ -175,13 +183,17 @@ def _side(name: str, side: Objective | Sequence[Objective]) -> list[ObjectiveSpe
     if not objectives:
         raise ValueError(f"{name} is empty. Pass an Objective, or a list with one for each seed.")
     specs = [spec_of(objective) for objective in objectives]  # type: ignore[arg-type]
-    if len({id(spec.state.parameters[0]) for spec in specs}) < len(specs):
+    if _share_a_model(specs):
         warnings.warn(
             f"Objectives in {name} share one model, so they have the same weights, and the error "
             "from the seeds is too small. Give each seed a model of its own.",
             stacklevel=3,
         )
     return specs
+
+
+def _share_a_model(specs: Sequence[ObjectiveSpec]) -> bool:
+    return len({id(spec.state.parameters[0]) for spec in specs}) < len(specs)
 
 
 def _same_examples(specs: Sequence[ObjectiveSpec]) -> list[Examples]:
@@ -196,6 +208,13 @@ def _same_examples(specs: Sequence[ObjectiveSpec]) -> list[Examples]:
                 "differ. Make one list(loader), and give that to all. If the models need other "
                 "inputs, prepare those in loss_fn."
             )
+    if ranks.total(any(each.sizes != found[0].sizes for each in found)) and any(
+        spec.is_sum() for spec in specs
+    ):
+        raise ValueError(
+            "The loss is a sum over each batch, so its trace grows with the batch size, and the "
+            "objectives have different ones. Give all the same batches."
+        )
     return found
 
 
@@ -205,6 +224,7 @@ class _Model:
 
     runs: tuple[Measured, Measured]
     sizes: tuple[list[int], list[int]]
+    columns: int  # at first, on all ranks
 
     @classmethod
     def measured(
@@ -232,7 +252,7 @@ class _Model:
             examples.sizes if each.batches is whole else examples_of(spec.on(each.batches)).sizes
             for each in runs
         ]
-        return cls(runs, (sizes[0], sizes[1]))
+        return cls(runs, (sizes[0], sizes[1]), int(columns))
 
     @property
     def value(self) -> float:

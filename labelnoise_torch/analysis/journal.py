@@ -6,16 +6,14 @@ the objective and the settings under which it was taken, and for the checkpoint 
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from ..objective import ObjectiveSpec, within_memory
-from ..support.failures import Attempt
-from ..support.randomness import generator_for, mix, normal
-from .examples import examples_of
+from ..objective import ObjectiveSpec
+from ..support.randomness import mix
+from .fingerprints import examples_of, loss_at_fixed_weights
 
 NAME, _FORMAT = "measures.jsonl", 1
 _SAME_LOSS = 1e-5  # on another machine, or with other threads
@@ -25,6 +23,7 @@ _SAME_LOSS = 1e-5  # on another machine, or with other threads
 class Entry:
     path: str  # resolved
     stamp: int  # of its files
+    base: int | None  # a checksum of the frozen base, unless the checkpoint holds that too
     name: str  # the path as the user gave it
     run: str
     step: int | None
@@ -39,7 +38,7 @@ Entries = dict[str, dict[str, Entry]]  # by path and measure
 def enter(entries: Entries, entry: Entry) -> None:
     """It replaces those of an earlier file at its path."""
     own = entries.get(entry.path, {})
-    kept = {measure: other for measure, other in own.items() if other.stamp == entry.stamp}
+    kept = {m: old for m, old in own.items() if (old.stamp, old.base) == (entry.stamp, entry.base)}
     entries[entry.path] = kept | {entry.measure: entry}
 
 
@@ -48,7 +47,7 @@ class Conditions:
     """All but the checkpoint on which a measure depends."""
 
     settings: int  # a hash of the examples, the measured weights, the modes and the arguments
-    loss: float  # at a fixed point, which stands for the code and for a frozen base
+    loss: float  # at fixed weights, which stands for the code
     seed: int
 
     @classmethod
@@ -56,35 +55,13 @@ class Conditions:
         state, ranks = spec.state, spec.ranks
         layout = state.names, state.sizes, len(state.statistics), str(state.dtype)
         settings = mix(ranks.gather(tuple(examples_of(spec))), layout, spec.noise, arguments)
-        return cls(settings, ranks.total(_loss_at_a_fixed_point(spec)), seed)
+        return cls(settings, ranks.total(loss_at_fixed_weights(spec)), seed)
 
     def are_those_of(self, other: "Conditions") -> bool:
         """But for the seed."""
         is_same_loss = math.isclose(self.loss, other.loss, rel_tol=_SAME_LOSS)
         are_undefined = math.isnan(self.loss) and math.isnan(other.loss)
         return self.settings == other.settings and (is_same_loss or are_undefined)
-
-
-def _loss_at_a_fixed_point(spec: ObjectiveSpec) -> float:
-    """On the first batch. It does not depend on the checkpoint that the model happens to hold."""
-    statistics = {
-        id(buffer): torch.ones_like(buffer)
-        for module in spec.state.modules
-        for name, buffer in module.named_buffers(recurse=False)
-        if name.startswith("running_")
-    }
-    spec, x = replace(spec, state=spec.state.with_values(statistics)), spec.point()
-    with spec.alone_at(x) as loss:
-        cpu = torch.device("cpu")
-        point = loss.spread() * normal(x.shape, x[:0].cpu(), generator_for(cpu, "fixed")).to(x)
-
-    def measure(fitting: ObjectiveSpec) -> float:
-        with fitting.at(point) as loss:
-            return 0.0 if (first := loss.first()) is None else first.mean_value().item()
-
-    with Attempt(FloatingPointError):  # the parameters may have a range of their own
-        return within_memory(spec, measure, point, order=0)
-    return math.nan
 
 
 class Journal:
@@ -94,11 +71,14 @@ class Journal:
     ``has_others`` says whether the file has entries for other conditions.
     """
 
-    def __init__(self, folder: Path, conditions: Conditions, keeps_seed: bool) -> None:
+    def __init__(
+        self, folder: Path, conditions: Conditions, base: Callable[[], int], keeps_seed: bool
+    ) -> None:
         self._path = folder / NAME
         text = self._path.read_text("utf-8", "replace")
         lines = list(filter(None, map(self._parsed, text.splitlines())))
         own = [(then, entry) for then, entry in lines if conditions.are_those_of(then)]
+        own = [(then, entry) for then, entry in own if entry.base is None or entry.base == base()]
         if own and not keeps_seed:
             conditions = replace(conditions, seed=own[-1][0].seed)
         self.conditions, self.entries = conditions, Entries()

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
 
 from ..checkpoints import (
@@ -14,6 +15,7 @@ from ..checkpoints import (
     NoWeightsError,
     find_checkpoints,
     natural_order,
+    some_of,
     stamp_of,
 )
 from ..manifold import AssumptionError
@@ -22,6 +24,7 @@ from ..support.progress import progress
 from ..support.randomness import mix
 from ..support.validation import one_of, tolerance
 from . import journal, report
+from .fingerprints import base_of
 from .journal import Conditions, Entries, Entry, Journal, enter
 from .measures import MEASURES
 from .report import Row
@@ -70,7 +73,7 @@ def measure_checkpoints(
     """
     series = Series(objective, paths, measures, seed, rtol, key, out)
     if not (rows := series.measure()):
-        raise ValueError(series.passed_over[0])
+        raise ValueError(min(series.passed_over.values()))
     for row in rows:
         if row["error"]:
             warnings.warn(row["error"], stacklevel=2)
@@ -104,9 +107,10 @@ class Series:
         if not self._found:
             raise ValueError(self._none_found())
         self._entries: Entries = {}
+        self._base_checksum = cache(partial(base_of, plain))
         self._journal: Journal | None = None
         self._folder = None if out is None else Path(out).expanduser()
-        self.passed_over: list[str] = []  # why, for each sound file that holds something else
+        self.passed_over: dict[str, str] = {}  # each sound file that holds something else, and why
         if self._folder is not None:
             self._open(self._folder, keeps_seed=seed is not None)
 
@@ -128,7 +132,7 @@ class Series:
                     )
                 folder.mkdir(parents=True, exist_ok=True)
                 (folder / journal.NAME).touch()
-                self._journal = own = Journal(folder, conditions, keeps_seed)
+                self._journal = own = Journal(folder, conditions, self._base_checksum, keeps_seed)
                 self._seed, self._entries = own.conditions.seed, own.entries
                 if own.has_others:
                     _log.warning(
@@ -153,6 +157,9 @@ class Series:
             if self._journal and self._folder and (everything := self._all_rows(rows)):
                 for write in (report.write_csv, report.write_events, report.write_figure):
                     write(everything, self._folder)
+        if rows and self.passed_over and self._ranks.index == 0:
+            names = report.printable(some_of(list(self.passed_over)))
+            _log.warning(f"Passed over, with none of the model's weights: {names}.")
         return _in_order(rows.values())
 
     def _row(self, found: Found, path: str) -> Row | None:
@@ -172,11 +179,14 @@ class Series:
                     checkpoint = checkpoint_for(self._objective, found.path, self._key)
                 except (CheckpointError, FileNotFoundError) as error:
                     if isinstance(error, NoWeightsError) and not found.is_named:
-                        self.passed_over.append(str(error))
+                        self.passed_over[str(found.path)] = str(error)
                         return None
                     errors, missing = [str(error)], []
                 else:
                     stored = checkpoint.step
+                    base = (
+                        None if checkpoint.is_whole or not self._journal else self._base_checksum()
+                    )
                     stack.enter_context(checkpoint.written())
             step = found.step if stored is None else stored
             for name in missing:
@@ -186,7 +196,7 @@ class Series:
                     errors.append(f"The checkpoint {found.path} has no {name}. {error}")
                     continue
                 values[name] = dict(zip(MEASURES[name].columns, taken, strict=True))
-                where = path, stamp, str(found.path), str(found.run)
+                where = path, stamp, base, str(found.path), str(found.run)
                 self._keep(Entry(*where, step, stored is not None, name, values[name]))
         row: Row = {"checkpoint": str(found.path), "run": str(found.run), "step": step}
         for name in self._measures:

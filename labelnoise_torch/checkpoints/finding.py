@@ -1,25 +1,24 @@
-"""Find the checkpoints in some folders, and read their steps from their names."""
+"""Find the checkpoints in some folders, and the run and the step of each."""
 
 import os
 import re
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from .formats import weights_in
-from .hugging_face import ADAPTER_CONFIG, CONFIG
+from .steps import labelled_step, steps_in
 
 _SUFFIXES = (".ckpt", ".pt", ".pth", ".safetensors", ".pt.tar", ".pth.tar")
 _SUFFIXES_IN_A_FOLDER = (".safetensors", ".bin", ".distcp", ".json")
-# With one of these beside the weights, the other files of a folder are that checkpoint's own.
-_MARKS = (CONFIG, ADAPTER_CONFIG, "trainer_state.json", ".metadata")
+# What trainers save in a checkpoint's folder, beside the file that stands for its weights.
+_COMPANIONS = re.compile(
+    r"(optimizer|scheduler|scaler|rng_state|training_args|labelnoise_monitors|pytorch_model).*"
+    r"|meta\.pt|.*-\d+-of-\d+\..*"
+)
 _TRAINERS_FOLDER = re.compile(r"checkpoint-\d+")
-_LABELLED_STEP = re.compile(r"(?:step|iter(?:ation)?)s?[=_ -]?(\d+)", re.IGNORECASE)
-# A whole number, with the word before it. A decimal is a loss or a learning rate.
-_NUMBER = re.compile(r"([a-z]*)[=_ -]?(?<![\d.])(\d+)(?![\d.]*\d|e-\d)", re.IGNORECASE)
-_NUMBERED_FOLDER = re.compile(r"\d+|.*(step|iter|epoch|checkpoint|ckpt)\D*\d+.*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -46,64 +45,51 @@ def find_checkpoints(paths: Iterable[str | os.PathLike[str]]) -> list[Found]:
     candidates = [each for path in named for each in _within(path, set())]
     for path in sorted(candidates, key=Path.is_symlink):
         found.setdefault(path.resolve(), path)
-    names, by_run = {}, defaultdict(list)
+    by_folder, by_run = defaultdict(list), defaultdict[Path, dict[Path, str]](dict)
     for path in found.values():
-        # In "step_9/model.pt" it is the folder that names the checkpoint.
-        is_inside = _NUMBERED_FOLDER.fullmatch(path.parent.name) and not re.search(r"\d", path.stem)
-        names[path] = path.parent if is_inside else path
-        by_run[names[path].parent].append(path)
+        by_folder[path.parent].append(path)
+    for folder, own in by_folder.items():
+        is_one_step = _is_one_step(folder.name, [path.name for path in own])
+        for path in own:
+            naming = folder if is_one_step else path
+            by_run[naming.parent][path] = naming.name
     return [
         Found(path, run, step, path in named)
-        for run, own in by_run.items()
-        for path, step in zip(own, _steps([names[path].name for path in own]), strict=True)
+        for run, names in by_run.items()
+        for path, step in zip(names, steps_in([*names.values()]), strict=True)
     ]
 
 
-def _within(path: Path, seen: set[Path]) -> Iterator[Path]:
-    if not path.is_dir():
-        yield path
-        return
-    if path.resolve() in seen:  # a link back up
-        return
-    seen.add(path.resolve())
-    weights = weights_in(path)
-    children = [
-        each for each in path.iterdir() if not each.name.startswith(".") and each != weights
-    ]
-    children.sort(key=lambda each: (each.is_symlink(), natural_order(each)))
-    files = [each for each in children if each.is_file() and _may_be_checkpoint(each)]
-    # A Trainer that was stopped while saving leaves its folder without the weights.
-    is_unfinished = _TRAINERS_FOLDER.fullmatch(path.name) and (
-        not files or any((path / mark).exists() for mark in _MARKS)
+def _is_one_step(folder: str, names: list[str]) -> bool:
+    """As in "step_9/model.pt" and "9/model.pt", and not in "epochs_90/model_10.pt"."""
+    steps = set(steps_in(names)) - {None}
+    if any(labelled_step(name) is not None for name in names):
+        return False
+    return (
+        len(steps) <= 1 if labelled_step(folder) is not None else folder.isdecimal() and not steps
     )
-    if weights or is_unfinished:
-        yield path
-    is_whole = weights and (weights.suffix == ".json" or any((path / m).exists() for m in _MARKS))
-    if not (is_whole or is_unfinished):
-        yield from files
-    for folder in filter(Path.is_dir, children):
-        if not (is_whole and folder.name.startswith("optimizer")):
-            yield from _within(folder, seen)
+
+
+def _within(path: Path, seen: set[Path]) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if path.resolve() in seen:  # a link back up
+        return []
+    seen.add(path.resolve())
+    weights, is_trainers = weights_in(path), _TRAINERS_FOLDER.fullmatch(path.name)
+    found = [path] if weights else []
+    for child in sorted(path.iterdir(), key=lambda each: (each.is_symlink(), natural_order(each))):
+        is_companion = (weights or is_trainers) and _COMPANIONS.fullmatch(child.name)
+        if not (is_companion or child == weights or child.name.startswith(".")):
+            found += _within(child, seen) if child.is_dir() or _may_be_checkpoint(child) else []
+    # A Trainer that was stopped while saving leaves its folder without the weights.
+    return found or ([path] if is_trainers else [])
 
 
 def _may_be_checkpoint(path: Path) -> bool:
     """Raw data is called ``.bin`` too, but is no zip file."""
-    is_binary = path.suffix.lower() in (".bin", ".tar")
-    return path.name.lower().endswith(_SUFFIXES) or (is_binary and zipfile.is_zipfile(path))
-
-
-def _steps(names: Sequence[str]) -> list[int | None]:
-    """The number that is labelled as the step, or else the first that not all names share."""
-    stems = [re.sub(r"(\.[a-z]+)+$", "", name, flags=re.IGNORECASE) for name in names]
-    numbers = [_NUMBER.findall(stem) for stem in stems]
-    numbered = [set(own) for own in numbers if own]
-    shared = set.intersection(*numbered) if len(numbered) > 1 else set()
-    steps = []
-    for stem, own in zip(stems, numbers, strict=True):
-        telling = [number for number in own if number not in shared]
-        found = _LABELLED_STEP.findall(stem) or [number for _, number in telling]
-        steps.append(int(found[0 if len(numbered) > 1 else -1]) if found else None)
-    return steps
+    is_binary = path.suffix.lower() in (".bin", ".tar") and zipfile.is_zipfile(path)
+    return path.is_file() and (is_binary or path.name.lower().endswith(_SUFFIXES))
 
 
 def stamp_of(path: Path) -> list[tuple[str, int, int]]:

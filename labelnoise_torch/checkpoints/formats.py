@@ -1,17 +1,17 @@
 """From a path to the nested dictionary that was saved there, by each format's own loader."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import nn
 
 from ..support.memory import raise_if_out_of_memory
 from .errors import CheckpointError
 from .hugging_face import ADAPTER_CONFIG, check_adapter, read_pretrained
 from .pickles import read_distributed, read_torch_file
+from .steps import stored_step
 
 # What holds the weights in a folder of transformers, PEFT or Accelerate. The first counts.
 _WEIGHTS_IN_A_FOLDER = (
@@ -20,7 +20,6 @@ _WEIGHTS_IN_A_FOLDER = (
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
     *("pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"),
 )
-_STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iteration", "iter_num", "iter")
 
 
 def weights_in(folder: Path) -> Path | None:
@@ -55,6 +54,10 @@ def _read_file(path: Path) -> Any:
 
 def _read_folder(folder: Path, model: nn.Module) -> Any:
     if (path := weights_in(folder)) is None:
+        # An adapter that has a name is saved one level down.
+        adapters = [each.parent for each in folder.glob(f"*/{ADAPTER_CONFIG}")]
+        if len(adapters) == 1 and (folder / "trainer_state.json").exists():
+            return _read_folder(adapters[0], model)
         raise CheckpointError(
             "is a folder without a model's weights. Pass one checkpoint, or give a folder of them "
             "to measure_checkpoints."
@@ -77,12 +80,3 @@ def _step_in(folder: Path) -> int | None:
     if (path := folder / "trainer_state.json").exists():
         return stored_step(json.loads(path.read_bytes()))
     return stored_step(read_torch_file(path)) if (path := folder / "meta.pt").exists() else None
-
-
-def stored_step(saved: Any) -> int | None:
-    for key in _STEP_KEYS if isinstance(saved, Mapping) else ():
-        value = saved.get(key)
-        value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
-        if type(value) is int:
-            return value
-    return None

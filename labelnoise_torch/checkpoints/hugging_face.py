@@ -23,10 +23,11 @@ from .errors import CheckpointError, some_of
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 # Settings that change no output with dropout off, or that show in the names of the weights.
 _HARMLESS = re.compile(
-    r"^_|drop|token_id|cache|version|dtype|architectures|name_or_path|label|problem_type|summary|"
+    r"^_|drop|cache|version|dtype|architectures|name_or_path|label|summary|"
     r"initializer|^output_|return_dict|checkpointing|task_|loss_type|auto_map|revision|"
     r"inference_mode|modules|^layers_|runtime_config"
 )
+_SET_BY_TRAINING = re.compile("token_id|problem_type")  # where it had been None
 # Other ways to start an adapter, such as PiSSA, change the weights of the base too.
 _PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
 
@@ -77,16 +78,25 @@ def check_adapter(folder: Path, model: nn.Module) -> None:
         )
 
 
+def pretrained_in(model: nn.Module) -> Any:
+    """Its outermost model of transformers, unless that has an adapter."""
+    owners = (module for module in model.modules() if base_named(module, "PreTrainedModel"))
+    return None if _adapted(model) else next(owners, None)
+
+
 def read_pretrained(folder: Path, model: nn.Module) -> Mapping[str, Tensor] | None:
     """The weights under the names that they have in memory, if the model is one of transformers."""
-    owner: Any = next((m for m in model.modules() if base_named(m, "PreTrainedModel")), None)
-    if owner is None or _adapted(model) or not (folder / CONFIG).exists():
+    if (owner := pretrained_in(model)) is None or not (folder / CONFIG).exists():
         return None
     with _quiet(), borrowed_global_state(torch.device("cpu")):
         saved = type(owner.config).get_config_dict(folder)[0]
         kind = saved.get("model_type", owner.config.model_type)
         if kind == owner.config.model_type:
             saved = type(owner.config).from_dict(saved).to_dict()
+        if (
+            owner.can_generate()
+        ):  # a Trainer takes these from the tokenizer. Other models pool by them
+            saved |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
         _require_same(saved, owner.config.to_dict(), "from_pretrained(path)")
         loaded, report = type(owner).from_pretrained(
             folder,
@@ -94,6 +104,12 @@ def read_pretrained(folder: Path, model: nn.Module) -> Mapping[str, Tensor] | No
             dtype=owner.dtype,
             local_files_only=True,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they are in the report
+        )
+    for name, *shapes in sorted(report["mismatched_keys"]):
+        raise CheckpointError(
+            f"has {name} in the shape {tuple(shapes[0])}, and the model in {tuple(shapes[1])}. "
+            "Build the model that was saved."
         )
     if missing := sorted(report["missing_keys"]):
         raise CheckpointError(f"lacks {some_of(missing)}. Build the model that was saved.")
@@ -112,14 +128,16 @@ def read_pretrained(folder: Path, model: nn.Module) -> Mapping[str, Tensor] | No
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Or each checkpoint would print a progress bar of its own."""
+    """Or each checkpoint would print a progress bar of its own, and a report that we make too."""
     from transformers.utils import logging
 
-    had_bars = logging.is_progress_bar_enabled()
+    had_bars, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
     logging.disable_progress_bar()
+    logging.set_verbosity_error()
     try:
         yield
     finally:
+        logging.set_verbosity(verbosity)
         if had_bars:
             logging.enable_progress_bar()
 
@@ -127,7 +145,8 @@ def _quiet() -> Iterator[None]:
 def _require_same(saved: Mapping[str, Any], own: Mapping[str, Any], way_to_build: str) -> None:
     saved, own = (json.loads(json.dumps(each, default=_as_json)) for each in (saved, own))
     for name in sorted(saved.keys() & own.keys()):
-        if _HARMLESS.search(name):
+        is_unset = None in (saved[name], own[name]) and _SET_BY_TRAINING.search(name)
+        if is_unset or _HARMLESS.search(name):
             continue
         if isinstance(saved[name], dict) and "model_type" in saved[name] and own[name]:
             _require_same(saved[name], own[name], way_to_build)  # a part with settings of its own

@@ -11,8 +11,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from .errors import CheckpointError
-from .formats import read, stored_step
+from .formats import read
 from .matching import matched
+from .steps import stored_step
 
 Source = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -25,6 +26,13 @@ class Checkpoint:
     model: nn.Module
     values: dict[str, Any]
     step: int | None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has all that the model saves, and so leaves no frozen base to the model."""
+        own = self.model.state_dict(keep_vars=True)
+        written = {id(own[key]) for key in self.values}
+        return all(id(each) in written for each in own.values())
 
     def write(self) -> None:
         """All of it, or on an error nothing."""

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..support.nested import leaves
 from .errors import CheckpointError, NoWeightsError, some_of
-from .hugging_face import adapter_names
+from .hugging_face import adapter_names, pretrained_in
 from .pickles import Unread
 
 Name = tuple[str, ...]  # split at its dots
@@ -32,8 +32,10 @@ _WRAPPERS = frozenset(
         "_checkpoint_wrapped_module",
     ]
 )
+_OF_WEIGHT_NORM = {"original0": "_g", "original1": "_v"}  # as its older form named them
 _EXTRA_STATE = "_extra_state"
 _BUILD_IT = "Build the model that was saved."
+_RENAMED = " transformers renames some weights as it saves, so pass its whole folder."
 
 
 class _Entry(NamedTuple):
@@ -42,7 +44,7 @@ class _Entry(NamedTuple):
     value: Any
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Target:
     """One tensor of the model, or a module's extra state. A tied one has several ``names``, and one
     of an adapter has a further one under which PEFT saves it."""
@@ -51,6 +53,7 @@ class _Target:
     names: list[Name]
     value: Any
     is_trained: bool
+    is_in_adapter: bool = False
 
     @property
     def is_parameter(self) -> bool:
@@ -88,6 +91,15 @@ def matched(saved: Any, model: nn.Module, measured: Sequence[Tensor], key: str |
     targets, entries = _targets(model, measured), list(_flattened(saved, ()))
     trained = [target for target in targets if target.is_trained]
     candidates = _candidates(entries, targets, trained)
+    objects = (leaf for leaf in leaves(saved, whole=(Tensor, Unread)) if isinstance(leaf, Unread))
+    if (
+        not candidates
+        and (pickled := next((each for each in objects if each.is_model), None)) is not None
+    ):
+        raise CheckpointError(
+            f"holds a pickled {type(pickled).__name__}, whose code is never run. If you trust it, "
+            "read it with torch.load(path, weights_only=False), and save its state_dict()."
+        )
     if not candidates:
         names = some_of([".".join(entry.name) for entry in entries]) or "no tensors"
         raise NoWeightsError(
@@ -97,7 +109,7 @@ def matched(saved: Any, model: nn.Module, measured: Sequence[Tensor], key: str |
     chosen = _chosen(candidates, trained, key)
     rivals = (each for each in candidates if each is not chosen and not each.misshapen)
     others = {id(entry) for rival in rivals for own in rival.found.values() for entry in own}
-    _refuse_misfits(chosen, targets)
+    _refuse_misfits(chosen, targets, hint=_RENAMED if pretrained_in(model) else "")
     _refuse_surplus(chosen, model, targets, [e for e in entries if id(e) not in others])
     return {target.key: _checked(target, own) for target, own in chosen.found.items()}
 
@@ -127,15 +139,18 @@ def _targets(model: nn.Module, measured: Sequence[Tensor]) -> list[_Target]:
         )
         identity = id(value) if isinstance(value, Tensor) else key
         target = targets.setdefault(identity, _Target(key, [], value, is_trained))
-        target.names.append(_plain(_split(key)))
+        target.names.append(name := _plain(_split(key)))
+        if name[-3:-2] == ("parametrizations",) and name[-1] in _OF_WEIGHT_NORM:
+            target.names.append((*name[:-3], name[-2] + _OF_WEIGHT_NORM[name[-1]]))
     if not wanted <= targets.keys():
         raise CheckpointError(
             "cannot hold the measured weights that lie outside the model, as in its criterion. "
             "Make that a submodule of the model, or leave it out of parameters=."
         )
-    for name, value in adapter_names(model).items():
-        if id(value) in targets and _plain(_split(name)) not in targets[id(value)].names:
-            targets[id(value)].names.append(_plain(_split(name)))
+    for key, value in adapter_names(model).items():
+        if id(value) in targets and (name := _plain(_split(key))) not in targets[id(value)].names:
+            targets[id(value)].names.append(name)
+            targets[id(value)].is_in_adapter = True
     return list(targets.values())
 
 
@@ -202,7 +217,7 @@ def _chosen(candidates: list[_Candidate], trained: list[_Target], key: str | Non
     return max(distinct or candidates, key=lambda each: len(each.found) - len(each.misshapen) / 2)
 
 
-def _refuse_misfits(chosen: _Candidate, targets: list[_Target]) -> None:
+def _refuse_misfits(chosen: _Candidate, targets: list[_Target], hint: str) -> None:
     """A file may leave out the whole frozen base, as an adapter does. But a layer that it has must
     come with its buffers, or its weights would meet another model's statistics."""
     for target in chosen.misshapen:
@@ -215,7 +230,7 @@ def _refuse_misfits(chosen: _Candidate, targets: list[_Target]) -> None:
     inside = [target for target in targets if target.names[0][:depth] == chosen.own_prefix]
     frozen = [target for target in inside if target.is_parameter and not target.is_trained]
     has_base = not frozen or any(target in chosen.found for target in frozen)
-    if any(t.is_trained and t.names[0] not in chosen.entries and _is_renamed(t) for t in inside):
+    if any(t.is_in_adapter and t.names[-1] in chosen.entries for t in inside):
         has_base = False  # PEFT may add the embeddings to an adapter
     layers = {name[:-1] for target in chosen.found for name in target.names}
     missing = [
@@ -230,17 +245,12 @@ def _refuse_misfits(chosen: _Candidate, targets: list[_Target]) -> None:
         and target.names[0][-1] != "num_batches_tracked"
     ]
     if weights := [target.key for target in missing if target.is_parameter]:
-        raise CheckpointError(f"lacks {some_of(weights)}. {_BUILD_IT}")
+        raise CheckpointError(f"lacks {some_of(weights)}. {_BUILD_IT}{hint}")
     if missing:
         raise CheckpointError(
             f"lacks the buffers {some_of([target.key for target in missing])}, so its weights "
             "would meet those of another model. Save model.state_dict(), which has them."
         )
-
-
-def _is_renamed(target: _Target) -> bool:
-    """Whether it has a name without that of its adapter."""
-    return len(target.names[-1]) < len(target.names[0])
 
 
 def _refuse_surplus(

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from .errors import CheckpointError, NoWeightsError
+from .errors import CheckpointError
+from .steps import STEP_KEYS
 
 # The records that make up the index of a distributed checkpoint.
 _INDEX_CLASSES = {
@@ -32,11 +32,13 @@ class Unread(list):
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
+    is_model = False
+
     def __init__(self, *arguments: Any) -> None:
         pass
 
     def __setstate__(self, state: Any) -> None:
-        pass
+        self.is_model = isinstance(state, dict) and "_modules" in state
 
 
 def _stand_in(name: str) -> type:
@@ -50,25 +52,18 @@ def _stand_in(name: str) -> type:
 
 def read_torch_file(path: Path) -> Any:
     stand_ins: list[Any] = []
-    if is_zip := zipfile.is_zipfile(path):  # as all are but those of torch 1.5 and before
-        _verify_checksums(path)
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        stand_ins = [(_stand_in(name), name) for name in names]
     try:
+        if is_zip := zipfile.is_zipfile(path):  # as all are but those of torch 1.5 and before
+            _verify_checksums(path)
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+            stand_ins = [(_stand_in(name), name) for name in names]
         with torch.serialization.safe_globals(stand_ins):
-            found = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
     except pickle.UnpicklingError as error:
         raise CheckpointError(
-            "is damaged, or could be read only by running its pickled code. If you trust it, read "
-            "it with torch.load(path, weights_only=False), and pass or save its state dict."
+            "is damaged, or beyond torch's safe loader, as with pickle_protocol=4. If you trust "
+            "it, read it with torch.load(path, weights_only=False), and save its state dict again."
         ) from error
-    if isinstance(found, Unread):
-        raise NoWeightsError(
-            f"holds a pickled {type(found).__name__}, whose code is never run. If it is a model "
-            "that you trust, read it with torch.load(path, weights_only=False), and save its "
-            "state_dict()."
-        )
-    return found
 
 
 def _verify_checksums(path: Path) -> None:
@@ -88,7 +83,7 @@ class _IndexUnpickler(pickle.Unpickler):
 
 
 def read_distributed(folder: Path) -> dict[str, Any]:
-    """Its tensors, but for those of an optimizer, whole and nested as they were saved."""
+    """Its step and its tensors, but for an optimizer's: whole, and nested as they were saved."""
     import torch.distributed.checkpoint as dcp
 
     with (folder / ".metadata").open("rb") as file:  # which torch itself would read unchecked
@@ -98,21 +93,26 @@ def read_distributed(folder: Path) -> dict[str, Any]:
         def read_metadata(self, *arguments: Any, **options: Any) -> Any:
             return index
 
-    paths = index.planner_data or {}
-    tensors: dict[str, Tensor] = {
+    class Planner(dcp.DefaultLoadPlanner):
+        def load_bytes(self, item: Any, value: Any) -> None:
+            steps[item.dest_index.fqn] = torch.load(value, weights_only=True)
+
+    paths, steps = index.planner_data or {}, dict[str, Any]()
+    tensors: dict[str, Any] = {
         name: torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
         for name, entry in index.state_dict_metadata.items()
         if isinstance(entry, dcp.TensorStorageMetadata)
         and not any("optim" in str(key) for key in paths.get(name, ())[:-1])
     }
+    wanted = dict.fromkeys(index.state_dict_metadata.keys() & STEP_KEYS, 0) | tensors
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*single process")
-            dcp.load(tensors, storage_reader=Reader(folder), no_dist=True)
+            dcp.load(wanted, storage_reader=Reader(folder), planner=Planner(), no_dist=True)
     except dcp.CheckpointException as error:
         raise next(iter(error.failures.values()))[0] from None
     nested: dict[str, Any] = {}
-    for name, tensor in tensors.items():
+    for name, tensor in (tensors | steps).items():
         *outer, last = paths.get(name, (name,))
         inner = nested
         for key in outer:

@@ -83,12 +83,14 @@ class ByExample:
     def _by_columns(self, fitting: ObjectiveSpec, x: Tensor) -> Tensor | None:
         """Of shape ``(2, examples)``, or ``None`` if the examples cannot be told apart."""
         with fitting.at(x) as loss:
-            self._refuse_changes(loss)
+            loss.first()  # which shows whether the labels have to be sampled
             estimator = _ExampleEstimator(loss, self.matrix, True, self.scale, self.seed)
             is_rescaled = fitting.loss_of is not self.objective.loss_of
             if is_rescaled or not loss.holds_everywhere(estimator.tells_apart) or loss.draws():
+                self._refuse_changes(loss)
                 return None
             converged = estimate(estimator, self.rtol, _BUDGET)
+            self._refuse_changes(loss)
             if loss.ranks.total(not estimator.has_told_apart):
                 return None
             columns, found = estimator.by_example(), [torch.zeros(2, 0, device="cpu").double()]
@@ -141,9 +143,8 @@ class ByExample:
 
 
 def marks_of(loss: PointLoss) -> tuple[float, float]:
-    """Two numbers that change if the weights, the buffers or the first batch do."""
-    first = loss.first()
-    return loss.x.norm().item(), 0.0 if first is None else first.value.item()
+    """Two numbers that change if the weights, the buffers or the data do."""
+    return loss.x.norm().item(), loss.checksum()
 
 
 class _EnumeratedRemainder(Remainder):
@@ -209,7 +210,12 @@ class _ExampleEstimator(TraceEstimator):
         once, twice = (self.loss.on_examples(batch, chosen.repeat(count)) for count in (1, 2))
         if once is None or twice is None:
             return True
-        self.is_sum = _curvature(twice) > 1.5 * _curvature(once)
+        self.is_sum = math.isclose(_curvature(twice), 2 * _curvature(once), rel_tol=SAME_DERIVATIVE)
+        if not (
+            self.is_sum
+            or math.isclose(_curvature(twice), _curvature(once), rel_tol=SAME_DERIVATIVE)
+        ):
+            return False  # it adds a sum to a mean
         pairs = zip(once.outputs, batch.outputs, strict=False)
         return all(_is_same(alone, layout.arrange(whole)[int(chosen)]) for alone, whole in pairs)
 

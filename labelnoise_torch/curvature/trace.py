@@ -162,11 +162,11 @@ def traces_within(
 
 def _traces(objective: ObjectiveSpec, x: Tensor, method: str, request: Request) -> list[Measured]:
     with objective.at(x) as loss:  # the model is held at x, and is put back afterwards
-        marks = marks_of(loss)
         # Under some label noise, the loss is a mean over draws of the labels, which add an error.
+        loss.first()  # this evaluation shows whether there are any
         rtol = request.rtol * (_SHARE if loss.draws() else 1)
         found = _by_method(loss, method, replace(request, rtol=rtol))
-        has_draws, words = loss.draws() > 0, caveats(loss)
+        has_draws, words, marks = loss.draws() > 0, caveats(loss), marks_of(loss)
         loss.release()
     if request.matrix == "gauss_newton":
         words.insert(0, "of the Gauss-Newton matrix")

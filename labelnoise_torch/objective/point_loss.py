@@ -68,6 +68,7 @@ class PointLoss:
         self.is_single = known_length(self.data) == 1
         self._first: BatchLoss | None = None
         self._weights_seen: list[float] | None = None
+        self._checksum: Tensor | None = None
 
     @property
     def is_noisy(self) -> bool:
@@ -196,7 +197,7 @@ class PointLoss:
             if (only := self.first()) is not None:
                 use(_usable(only, must_be_finite))
             return
-        weights = []
+        weights, checksum = [], self.x.new_zeros(())
         with progress("batches", known_length(self.data)) as bar:
             for index, batch in self.batches():
                 kept = self._first
@@ -205,11 +206,20 @@ class PointLoss:
                 weights.append(loss.weight)
                 if loss.weight:
                     use(_usable(loss, must_be_finite))
+                    checksum = checksum + loss.value.detach()
                 del loss
                 bar.update()
         if self._weights_seen not in (None, weights):
             raise ValueError("data gave other batches on a second pass. Pass list(data).")
-        self._weights_seen = weights
+        self._weights_seen, self._checksum = weights, checksum
+
+    def checksum(self) -> float:
+        """The sum of the losses of this rank's batches. After any pass it needs no other."""
+        if self.is_single:
+            return 0.0 if (only := self.first()) is None else only.value.item()
+        if self._checksum is None:
+            self.visit(lambda _: None)
+        return float(self._checksum or 0)
 
     def reusing(self, build: Callable[[BatchLoss], T]) -> Callable[[BatchLoss], T]:
         """``build``, which keeps its result between passes where there is a single batch."""

@@ -25,7 +25,7 @@ from .checks import CheckCache
 from .model_state import ModelState
 from .point_loss import PointLoss
 from .ranks import Ranks
-from .weights import find_weights
+from .weights import equal_weights, find_weights
 
 
 def _no_checks() -> Mapping[LabelNoise | None, CheckCache]:
@@ -110,6 +110,11 @@ class ObjectiveSpec:
         """``∇L(x)``, likewise."""
         with self.at(x) as loss:
             return loss.gradient()
+
+    def is_sum(self) -> bool:
+        """Whether the loss has proved to add up its examples. That needs several batches."""
+        with self.at(self.point()):
+            return self.checks.known(WEIGHTS) is equal_weights
 
     def widest(self, x: Tensor) -> Tensor:
         """``x`` in float64, if the model and its device allow it on every rank."""

@@ -133,6 +133,31 @@ def test_other_examples_are_refused(other):
         ln.compare(on(sample(20), trained(0, 0)), on(tuple(other), trained(1, 0)))
 
 
+def test_other_examples_in_arrays_are_refused():
+    def loss_fn(model, batch):
+        return F.cross_entropy(model(torch.tensor(batch[0])), torch.tensor(batch[1]))
+
+    a, b, c = (
+        on(tuple(each.numpy() for each in sample(20, seed)), trained(k, 0), loss_fn=loss_fn)
+        for k, seed in enumerate((0, 0, 1))
+    )
+    assert ln.compare(a, b).examples == 20
+    with pytest.raises(ValueError, match="same examples"):
+        ln.compare(a, c)
+
+
+def test_sums_over_batches_of_different_sizes_are_refused():
+    summing = nn.CrossEntropyLoss(reduction="sum")
+    sides = [on(batched(sample(32), size), trained(0, 0), criterion=summing) for size in (8, 32)]
+    with pytest.raises(ValueError, match="grows with the batch size"):
+        ln.compare(*sides)
+
+
+def test_two_objectives_on_one_model_warn():
+    with pytest.warns(UserWarning, match="a and b share one model"):
+        ln.compare(*on(sample(8), *[trained(0, 0)] * 2))
+
+
 def test_what_is_no_objective_is_refused():
     objective = on(sample(4), trained(0, 0))
     with pytest.raises(ValueError, match="b is empty"):

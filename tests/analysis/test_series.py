@@ -65,6 +65,13 @@ def test_each_row_is_the_measurement_of_its_checkpoint():
         {"step_9/model.pt": 9, "step_10/model.pt": 10},
         {"seed9/final.pt": None, "seed10/final.pt": None},
         {"b/9.pt": 9, "a/10.pt": 10, "b/10.pt": 10},
+        {"epoch_1/resnet18.pt": 1, "epoch_2/resnet18.pt": 2},
+        {"step_100/rank0.pt": 100, "200/model.pt": 200},
+        {"seed0_ep10.pt": 10, "seed1_ep10.pt": 10, "seed0_ep20.pt": 20},
+        {"model_500.pt": 500, "model_1k.pt": 1000},
+        {"1/model_100.pt": 100, "1/best.pt": None},
+        {"epochs_90/net_10.pt": 10, "epochs_90/net_20.pt": 20},
+        {"a_1_4.pt": None, "a_2_3.pt": None, "b/resnet18.pt": None},
         {"ckpt9.pth.tar": 9, "ckpt10.bin": 10},
     ],
     ids=lambda steps: min(steps),
@@ -157,6 +164,30 @@ def test_rows_of_another_objective_are_not_reused_nor_lost(other, caplog):
     rows = ln.measure_checkpoints(other(), "1.pt", seed=0, out="out")
     assert rows == ln.measure_checkpoints(other(), "1.pt", seed=0) and "anew" in caplog.text
     assert measured("1.pt") == [] and float(table()[0]["trace"]) == first["trace"]
+
+
+def with_a_base(seed=0, variance=1.0):
+    model = network(seed)
+    model[:3].requires_grad_(False)[1].running_var *= variance
+    return objective_of(model)
+
+
+def test_a_frozen_base_counts_only_where_the_checkpoint_lacks_it(caplog):
+    save("whole.pt")
+    torch.save(network(1)[3].state_dict(prefix="3."), "head.pt")
+    for objective in (with_a_base(), with_a_base(variance=9), with_a_base(seed=5)):
+        rows = ln.measure_checkpoints(objective, ["head.pt", "whole.pt"], seed=0, out="out")
+        assert rows == ln.measure_checkpoints(objective, ["head.pt", "whole.pt"], seed=0)
+    assert Path("out/measures.jsonl").read_text().count('"name": "whole.pt"') == 1
+
+
+def test_a_pickled_model_in_a_folder_is_named_and_so_is_what_is_passed_over(caplog):
+    save("run/1.pt")
+    torch.save({"model": network()}, "run/2.pt")
+    torch.save(blobs(), "run/data.pt")
+    with pytest.warns(UserWarning, match=r"2.pt holds a pickled Sequential"):
+        assert len(ln.measure_checkpoints(objective_of(network()), "run")) == 2
+    assert "Passed over, with none of the model's weights: run/data.pt" in caplog.text
 
 
 def on_whole_numbers():

@@ -108,6 +108,13 @@ def test_safetensors_keeps_one_name_of_a_tied_weight(tmp_path):
     assert same_state(model, tied(1))
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+def test_the_older_names_of_weight_norm():
+    live, model = nn.utils.weight_norm(nn.Linear(4, 3)), nn.Linear(4, 3)
+    objective_of(nn.utils.parametrizations.weight_norm(model)).load(live.state_dict())
+    torch.testing.assert_close(model.weight, live.weight)
+
+
 class Configured(Classifier):
     def __init__(self, folder=None):
         super().__init__("bare", middle=lambda: nn.BatchNorm1d(12))
@@ -153,7 +160,7 @@ def test_a_distributed_checkpoint_and_measurements_on_two_ranks(tmp_path):
     expected, trace = ln.compare(a, b, rtol=0), ln.hessian_trace(b, rtol=0)
     for rank, found in enumerate(ranks):
         (row,), again = found["rows"]
-        assert again == [row] and row["step"] == 3
+        assert again == [row] and row["step"] == 700
         assert row["trace"] == pytest.approx(trace.value, abs=3 * row["trace_stderr"] + 1e-4)
         assert found["comparison"] == pytest.approx(
             (expected.difference, expected.stderr, 24), 1e-4

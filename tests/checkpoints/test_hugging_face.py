@@ -69,6 +69,40 @@ def test_a_folder_of_another_model(other, words, tmp_path):
         objective_of(gpt2()).load(tmp_path / "model.safetensors")
 
 
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        ({"num_labels": 3}, r"score.weight in the shape \(3, 4\)"),
+        ({"pad_token_id": 2}, "pad_token"),
+    ],
+)
+def test_a_folder_of_another_classifier(other, words, tmp_path):
+    def classifier(**options):
+        return transformers.GPT2ForSequenceClassification(
+            gpt2(**{"pad_token_id": 0} | options).config
+        )
+
+    classifier(**other).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=words):
+        objective_of(classifier()).load(tmp_path)
+
+
+def test_a_run_with_a_named_adapter_and_files_beside_a_final_model(tmp_path):
+    def build():
+        return peft.get_peft_model(gpt2(), ADAPTERS["DoRA"](), adapter_name="named")
+
+    trained(live := build()).save_pretrained(folder := tmp_path / "run/checkpoint-2")
+    (folder / "trainer_state.json").write_text('{"global_step": 2}')
+    (objective := objective_of(model := build())).load(folder)
+    (row,) = ln.measure_checkpoints(objective, tmp_path / "run", measures="loss")
+    assert same_state(model, live) and (row["step"], row["error"]) == (2, None)
+
+    gpt2(1).save_pretrained(tmp_path / "other", max_shard_size=100)
+    torch.save(gpt2(2).state_dict(), tmp_path / "other/epoch_1.pt")
+    rows = ln.measure_checkpoints(objective_of(gpt2()), tmp_path / "other", measures="loss")
+    assert [row["loss"] for row in rows] == [objective_of(gpt2(seed)).loss() for seed in (2, 1)]
+
+
 def test_the_adapter_of_a_trainer(tmp_path):
     (runner := language_trainer(tmp_path, save_strategy="steps", save_steps=4)).train()
     objective, folder = objective_of(adapted_model()), tmp_path / "checkpoint-4"

@@ -23,7 +23,7 @@ if __name__ == "__main__":
     optimizer = torch.optim.Adam(model.parameters())
     weights, moments = get_state_dict(model, optimizer)
     dcp.save(
-        {"model": weights, "optimizer": moments, "step": 3}, checkpoint_id=folder / "run/step_3"
+        {"model": weights, "optimizer": moments, "step": 700}, checkpoint_id=folder / "run/step_3"
     )
 
     share = tuple(each[dist.get_rank() :: 2] for each in blobs())

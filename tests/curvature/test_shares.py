@@ -129,6 +129,23 @@ def test_a_large_model_that_has_changed_is_refused(changed):
         _ = found.by_example
 
 
+def test_data_that_has_changed_is_refused():
+    batches = [examples(), examples()]
+    found = ln.hessian_trace(ln.Objective(mlp(4, 5, 3), batches, criterion=F.cross_entropy))
+    batches[1][0].mul_(2)
+    with pytest.raises(ValueError, match="changed since"):
+        _ = found.by_example
+
+
+def test_a_sum_beside_a_mean_is_refused():
+    def loss(model, batch):
+        return LOSSES["a sum"](model, batch) + cross_entropy(model, batch)
+
+    found = ln.hessian_trace(ln.Objective(mlp(4, 5, 3), examples(), loss_fn=loss))
+    with pytest.raises(ValueError, match="different counts"):
+        _ = found.by_example
+
+
 def test_a_pickle_has_what_was_read_and_no_model():
     found = ln.hessian_trace(ln.Objective(mlp(4, 5, 3), examples(), loss_fn=LOSSES["a sum"]))
     with pytest.raises(ValueError, match="without its model"):

@@ -1,0 +1,61 @@
+"""The step of a checkpoint: the one that is stored in it, or else the one in its name."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iteration", "iter_num", "iter")
+# A whole number, with the word before it. A decimal is a loss or a learning rate.
+_NUMBER = re.compile(r"([a-z]*)([=_ -]?)(?<![\d.])(?<!\de-)(\d+)(k(?![a-z]))?(?![\d.]*\d|e-\d)")
+# The words that mark a step, the surest first, and those that mark something else.
+_LABELS = (r".*(step|iter|iteration)s?|it", r".*epochs?|ep", r".*(checkpoint|ckpt)")
+_OTHER_LABELS = re.compile(r"seed|rank|fold|run|trial|v|version|lr|bs|.*acc|.*loss|top|fp|bf")
+
+
+class _Number(NamedTuple):
+    word: str
+    is_apart: bool  # unlike the 18 of resnet18
+    value: int
+
+
+def stored_step(saved: Any) -> int | None:
+    for key in STEP_KEYS if isinstance(saved, Mapping) else ():
+        value = saved.get(key)
+        value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+        if type(value) is int:
+            return value
+    return None
+
+
+def _numbers_in(name: str) -> list[_Number]:
+    stem = re.sub(r"(\.[a-z]+)+$", "", name.lower())
+    return [
+        _Number(word, bool(gap) or word in ("", "model"), int(digits) * (1000 if thousands else 1))
+        for word, gap, digits, thousands in _NUMBER.findall(stem)
+        if not _OTHER_LABELS.fullmatch(word)
+    ]
+
+
+def labelled_step(name: str) -> int | None:
+    """As in ``epoch=3-step=700`` or ``checkpoint-700``."""
+    numbers = _numbers_in(name)
+    labelled = (n.value for label in _LABELS for n in numbers if re.fullmatch(label, n.word))
+    return next(labelled, None)
+
+
+def steps_in(names: Sequence[str]) -> list[int | None]:
+    """For the checkpoints of one run. Without a label, it is the one number that they do not all
+    share. Where that is not clear, there is none."""
+    numbers = [_numbers_in(name) for name in names]
+    numbered = [set(own) for own in numbers if own]
+    shared = set.intersection(*numbered) if numbered else set()
+    steps = []
+    for name, own in zip(names, numbers, strict=True):
+        telling = [number for number in own if number not in shared]
+        if all(len(each) == len(shared) for each in numbered):  # no number differs
+            telling = [number for number in own if number.is_apart]
+        step = labelled_step(name)
+        steps.append(telling[0].value if step is None and len(telling) == 1 else step)
+    return steps
