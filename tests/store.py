@@ -1,8 +1,8 @@
 """Pickles every public object that can be pickled, as a user of the installed release would.
 
 ``python -m tests.store FILE`` wrote ``objects_v2.pt`` at commit ec65106, ``objects_v2b.pt`` at
-117f76c, whose classes held other fields, ``objects_v3.pt`` with version 0.3.0, and
-``objects_v4.pt`` with 0.4.0.
+117f76c, whose classes held other fields, ``objects_v3.pt`` with version 0.3.0,
+``objects_v4.pt`` with 0.4.0, and ``objects_v5.pt`` with 0.5.0.
 """
 
 import pickle
@@ -50,6 +50,13 @@ def sized_monitor():
     return monitor
 
 
+def analyses():
+    a, b = (ln.Objective(Classifier().net[:n], blobs(), criterion=F.cross_entropy) for n in (1, 4))
+    trace = ln.hessian_trace(a, scale="weights", rtol=0)
+    assert len(trace.by_example)  # which is stored once it has been read
+    return trace, ln.compare(a, b, seed=0), ln.landscape(a, directions="top", points=3, seed=0)
+
+
 def stored_objects():
     run = penalised_run()
     following = pickle.loads(pickle.dumps(run))
@@ -65,6 +72,7 @@ def stored_objects():
         "loss": ln.CustomLoss(squared_hinge, labels="classes"),
         "results": released.results(),
         "diagonal": ln.hessian_diagonal(ln.problems.Circle().objective(), seed=0),
+        "analyses": analyses(),
         "errors": [ln.AssumptionError("a saddle"), ln.PeerFailedError("another rank")],
     }
 

@@ -31,6 +31,9 @@ def test_curvature(name, monkeypatch):
     estimate = ln.hessian_trace(objective, rtol=0.02, probes=len(v) - 1, seed=0)
     truth = ln.hessian_trace(reference, method="exact").value
     assert abs(estimate.value - truth) <= 4.5 * estimate.stderr + 1e-4 * abs(truth)
+    relative = ln.hessian_trace(objective, rtol=0.02, probes=len(v) - 1, seed=0, scale="weights")
+    truth = ln.hessian_trace(reference, method="exact", scale="weights").value
+    assert abs(relative.value - truth) <= 4.5 * relative.stderr + 1e-4 * abs(truth)
     assert ZOO[name][2] != FAST or POOLED not in estimate.route
     assert torch.equal(state, torch.cuda.get_rng_state())
 

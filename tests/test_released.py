@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from matplotlib.figure import Figure
 
 import labelnoise_torch as ln
 from labelnoise_torch.__main__ import _parser
@@ -32,11 +33,13 @@ DIGESTS = {
     "interface_v1.json": "11ca531d0639d1d6",
     "limit_adam_v2.pt": "b55bd0a1068731be",
     "limit_v1.pt": "fa0ade437e1d5d07",
+    "measures_v1.jsonl": "0ec3509ba4f48f63",
     "objects_v1.pt": "b134320e7c5f160a",
     "objects_v2.pt": "2cdd733e29449ab4",
     "objects_v2b.pt": "3d2b88e914a3e7d4",
     "objects_v3.pt": "7d8224fb3b9948de",
     "objects_v4.pt": "8f9adc6ef6806859",
+    "objects_v5.pt": "8c43a72a3c37df6c",
     "other_states_v1.pt": "395d909488f96561",
     "penalty_v2.pt": "b87de80e29dad72d",
     "tracker_v1.pt": "b0f0b179fea227bd",
@@ -150,7 +153,7 @@ def test_pickled_monitors_work(stored):
     assert {f"a/{key}" for key in INTERFACE["keys"]} <= set(runner.callback_metrics)
 
 
-@pytest.fixture(params=["objects_v2.pt", "objects_v2b.pt", "objects_v3.pt", "objects_v4.pt"])
+@pytest.fixture(params=[f"objects_v{version}.pt" for version in ("2", "2b", "3", "4", "5")])
 def later(request):
     return torch.load(FIXTURES / request.param, weights_only=False)
 
@@ -201,6 +204,18 @@ def test_a_pickled_loss_and_pickled_results_work(later):
         assert type(later["results"][name]) is type(result) and str(later["results"][name])
     assert later["diagonal"].value.sum() == pytest.approx(later["results"]["trace"].value)
     assert [*map(type, later["errors"])] == [ln.AssumptionError, ln.PeerFailedError]
+
+
+def test_a_pickled_trace_can_be_plotted_with_or_without_its_errors(later):
+    assert len(later["results"]["trace"].plot(Figure().subplots()).patches) == 1
+
+
+def test_pickled_analyses_are_those_of_today():
+    stored = torch.load(FIXTURES / "objects_v5.pt", weights_only=False)["analyses"]
+    (trace, comparison, plane), today = stored, store.analyses()
+    torch.testing.assert_close(trace.by_example, today[0].by_example)
+    assert comparison.difference == pytest.approx(today[1].difference, abs=0.1) and str(comparison)
+    assert plane.plot(Figure().subplots()).get_xlabel() == "distance along eigenvector 1"
 
 
 @pytest.mark.parametrize("module", STORED_CLASSES)

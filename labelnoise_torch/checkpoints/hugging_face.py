@@ -106,7 +106,8 @@ def read_pretrained(folder: Path, model: nn.Module) -> Mapping[str, Tensor] | No
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they are in the report
         )
-    for name, *shapes in sorted(report["mismatched_keys"]):
+    if report["mismatched_keys"]:
+        name, *shapes = min(report["mismatched_keys"])
         raise CheckpointError(
             f"has {name} in the shape {tuple(shapes[0])}, and the model in {tuple(shapes[1])}. "
             "Build the model that was saved."

@@ -90,28 +90,28 @@ def matched(saved: Any, model: nn.Module, measured: Sequence[Tensor], key: str |
     """The values for the model's ``load_state_dict``. Raises unless they fit."""
     targets, entries = _targets(model, measured), list(_flattened(saved, ()))
     trained = [target for target in targets if target.is_trained]
-    candidates = _candidates(entries, targets, trained)
-    objects = (leaf for leaf in leaves(saved, whole=(Tensor, Unread)) if isinstance(leaf, Unread))
-    if (
-        not candidates
-        and (pickled := next((each for each in objects if each.is_model), None)) is not None
-    ):
-        raise CheckpointError(
-            f"holds a pickled {type(pickled).__name__}, whose code is never run. If you trust it, "
-            "read it with torch.load(path, weights_only=False), and save its state_dict()."
-        )
-    if not candidates:
-        names = some_of([".".join(entry.name) for entry in entries]) or "no tensors"
-        raise NoWeightsError(
-            f"holds none of the model's weights, such as {trained[0].key}. It has {names}. Save "
-            "model.state_dict(), or build the model that was saved."
-        )
+    if not (candidates := _candidates(entries, targets, trained)):
+        raise _error_without_weights(saved, entries, trained[0].key)
     chosen = _chosen(candidates, trained, key)
     rivals = (each for each in candidates if each is not chosen and not each.misshapen)
     others = {id(entry) for rival in rivals for own in rival.found.values() for entry in own}
     _refuse_misfits(chosen, targets, hint=_RENAMED if pretrained_in(model) else "")
     _refuse_surplus(chosen, model, targets, [e for e in entries if id(e) not in others])
     return {target.key: _checked(target, own) for target, own in chosen.found.items()}
+
+
+def _error_without_weights(saved: Any, entries: list[_Entry], example: str) -> CheckpointError:
+    for leaf in leaves(saved, whole=(Tensor, Unread)):
+        if isinstance(leaf, Unread) and leaf.is_model:
+            return CheckpointError(
+                f"holds a pickled {type(leaf).__name__}, whose code is never run. If you trust it, "
+                "read it with torch.load(path, weights_only=False), and save its state_dict()."
+            )
+    names = some_of([".".join(entry.name) for entry in entries]) or "no tensors"
+    return NoWeightsError(
+        f"holds none of the model's weights, such as {example}. It has {names}. Save "
+        "model.state_dict(), or build the model that was saved."
+    )
 
 
 def _plain(name: Name) -> Name:
@@ -220,7 +220,7 @@ def _chosen(candidates: list[_Candidate], trained: list[_Target], key: str | Non
 def _refuse_misfits(chosen: _Candidate, targets: list[_Target], hint: str) -> None:
     """A file may leave out the whole frozen base, as an adapter does. But a layer that it has must
     come with its buffers, or its weights would meet another model's statistics."""
-    for target in chosen.misshapen:
+    if target := next(iter(chosen.misshapen), None):
         shape = tuple(chosen.found[target][0].value.shape)
         raise CheckpointError(
             f"has {target.key} in the shape {shape}, and the model in {tuple(target.value.shape)}. "

@@ -38,24 +38,25 @@ def _numbers_in(name: str) -> list[_Number]:
     ]
 
 
+def _labelled(numbers: Sequence[_Number]) -> int | None:
+    found = (each.value for label in _LABELS for each in numbers if re.fullmatch(label, each.word))
+    return next(found, None)
+
+
 def labelled_step(name: str) -> int | None:
     """As in ``epoch=3-step=700`` or ``checkpoint-700``."""
-    numbers = _numbers_in(name)
-    labelled = (n.value for label in _LABELS for n in numbers if re.fullmatch(label, n.word))
-    return next(labelled, None)
+    return _labelled(_numbers_in(name))
 
 
 def steps_in(names: Sequence[str]) -> list[int | None]:
-    """For the checkpoints of one run. Without a label, it is the one number that they do not all
-    share. Where that is not clear, there is none."""
+    """For the checkpoints of one run. It is among the numbers that they do not all share: the one
+    with a label, or else the only one. Where that is not clear, there is none."""
     numbers = [_numbers_in(name) for name in names]
     numbered = [set(own) for own in numbers if own]
     shared = set.intersection(*numbered) if numbered else set()
-    steps = []
-    for name, own in zip(names, numbers, strict=True):
-        telling = [number for number in own if number not in shared]
-        if all(len(each) == len(shared) for each in numbered):  # no number differs
-            telling = [number for number in own if number.is_apart]
-        step = labelled_step(name)
-        steps.append(telling[0].value if step is None and len(telling) == 1 else step)
+    some_differ, steps = any(each != shared for each in numbered), []
+    for own in numbers:
+        telling = [number for number in own if number not in shared] if some_differ else own
+        step, plausible = _labelled(telling), [n for n in telling if some_differ or n.is_apart]
+        steps.append(plausible[0].value if step is None and len(plausible) == 1 else step)
     return steps

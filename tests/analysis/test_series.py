@@ -68,6 +68,7 @@ def test_each_row_is_the_measurement_of_its_checkpoint():
         {"epoch_1/resnet18.pt": 1, "epoch_2/resnet18.pt": 2},
         {"step_100/rank0.pt": 100, "200/model.pt": 200},
         {"seed0_ep10.pt": 10, "seed1_ep10.pt": 10, "seed0_ep20.pt": 20},
+        {"ckpt_1_9.pt": 9, "ckpt_1_10.pt": 10},
         {"model_500.pt": 500, "model_1k.pt": 1000},
         {"1/model_100.pt": 100, "1/best.pt": None},
         {"epochs_90/net_10.pt": 10, "epochs_90/net_20.pt": 20},
