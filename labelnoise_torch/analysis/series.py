@@ -5,7 +5,6 @@ import math
 import os
 import warnings
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
 
@@ -93,10 +92,8 @@ class Series:
         key: str | None,
         out: str | os.PathLike[str] | None,
     ) -> None:
-        plain, names = (
-            plain_spec_of(objective),
-            [measures] if isinstance(measures, str) else measures,
-        )
+        plain = plain_spec_of(objective)
+        names = [measures] if isinstance(measures, str) else measures
         self._measures = list(dict.fromkeys(one_of("measures", name, MEASURES) for name in names))
         if not self._measures:
             raise ValueError(f"measures is empty. Pass some of {list(MEASURES)}.")
@@ -165,48 +162,47 @@ class Series:
     def _row(self, found: Found, path: str) -> Row | None:
         """``None`` for a file that is passed over."""
         try:
-            stamp = mix(stamp_of(found.path))
-        except FileNotFoundError:  # a run that is still going has deleted it
-            stamp = 0
+            errors = self._take_missing(found, path)
+        except (CheckpointError, FileNotFoundError) as error:  # a run may just have deleted it
+            if isinstance(error, NoWeightsError) and not found.is_named:
+                self.passed_over[str(found.path)] = str(error)
+                return None
+            errors = [str(error)]
         known = self._entries.get(path, {})
-        if any(entry.stamp != stamp for entry in known.values()):
-            known = self._entries[path] = {}
-        stored = next((entry.step for entry in known.values() if entry.is_stored), None)
-        values, errors = {name: entry.values for name, entry in known.items()}, []
-        with ExitStack() as stack:
-            if missing := [name for name in self._measures if name not in known]:
-                try:
-                    checkpoint = checkpoint_for(self._objective, found.path, self._key)
-                except (CheckpointError, FileNotFoundError) as error:
-                    if isinstance(error, NoWeightsError) and not found.is_named:
-                        self.passed_over[str(found.path)] = str(error)
-                        return None
-                    errors, missing = [str(error)], []
-                else:
-                    stored = checkpoint.step
-                    base = (
-                        None if checkpoint.is_whole or not self._journal else self._base_checksum()
-                    )
-                    stack.enter_context(checkpoint.written())
-            step = found.step if stored is None else stored
+        step = next((entry.step for entry in known.values() if entry.is_stored), found.step)
+        row: Row = {"checkpoint": str(found.path), "run": str(found.run), "step": step}
+        for name in self._measures:
+            unknown = dict.fromkeys(MEASURES[name].columns, math.nan)
+            row |= known[name].values if name in known else unknown
+        return row | {"error": " ".join(errors) or None}
+
+    def _take_missing(self, found: Found, path: str) -> list[str]:
+        """Enter the measures that this file lacks. Returns why some could not be taken."""
+        stamp, errors = mix(stamp_of(found.path)), list[str]()
+        if any(entry.stamp != stamp for entry in self._entries.get(path, {}).values()):
+            del self._entries[path]
+        missing = [name for name in self._measures if name not in self._entries.get(path, {})]
+        if not missing:
+            return errors
+        checkpoint = checkpoint_for(self._objective, found.path, self._key)
+        base = self._base_checksum() if self._journal and not checkpoint.is_whole else None
+        is_stored = checkpoint.step is not None
+        step = checkpoint.step if is_stored else found.step
+        entry_of = partial(
+            Entry, path, stamp, base, str(found.path), str(found.run), step, is_stored
+        )
+        with checkpoint.written():
             for name in missing:
                 try:
                     taken = MEASURES[name].take(self._objective, self._rtol, self._seed)
                 except (FloatingPointError, AssumptionError) as error:
                     errors.append(f"The checkpoint {found.path} has no {name}. {error}")
                     continue
-                values[name] = dict(zip(MEASURES[name].columns, taken, strict=True))
-                where = path, stamp, base, str(found.path), str(found.run)
-                self._keep(Entry(*where, step, stored is not None, name, values[name]))
-        row: Row = {"checkpoint": str(found.path), "run": str(found.run), "step": step}
-        for name in self._measures:
-            row |= values.get(name) or dict.fromkeys(MEASURES[name].columns, math.nan)
-        return row | {"error": " ".join(errors) or None}
-
-    def _keep(self, entry: Entry) -> None:
-        enter(self._entries, entry)
-        if self._journal:
-            self._journal.write(entry)
+                entry = entry_of(name, dict(zip(MEASURES[name].columns, taken, strict=True)))
+                enter(self._entries, entry)
+                if self._journal:
+                    self._journal.write(entry)
+        return errors
 
     def _all_rows(self, rows: dict[str, Row]) -> list[Row]:
         """These, with all that earlier calls have measured. A run may have deleted those since."""

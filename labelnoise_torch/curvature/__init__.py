@@ -8,5 +8,6 @@ from .root_diagonal import UnavailableError, root_diagonal
 from .spectrum import SpectralDensity, spectral_density, top_eigenpairs, top_eigenvalues
 from .survey import Population, Surveyed, TraceSurvey
 from .tally import TRUSTED_COUNT
-from .trace import Measured, Request, checked_scale, hessian_trace, traces_within
+from .trace import checked_scale, hessian_trace
+from .trace_methods import Measured, Request, traces_within
 from .trace_parts import NORMS, PARTS

@@ -7,7 +7,6 @@ has the relative error ``rtol``. Examples that it cannot tell apart are measured
 
 import math
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -30,9 +29,9 @@ from ..objective import (
 from ..per_example import Layout
 from ..support.progress import progress
 from ..support.rounding import SAME_DERIVATIVE
-from .estimate import Estimate
 from .estimator import estimate
 from .quick_trace import accelerate
+from .trace_methods import Request, traces_within
 from .trace_parts import BatchSplit, Norms, Remainder, TraceEstimator, TracePart, Whole
 
 # Up to so many directions are always enumerated, and more once as many probes would be needed.
@@ -46,16 +45,13 @@ _LARGEST_COPY = 2**19
 @dataclass(frozen=True)
 class ByExample:
     """What a trace has measured, kept for a later call. ``x`` is ``None`` for the model's own
-    weights. ``marks`` are the ``marks_of`` the loss then, and ``alone`` measures one example."""
+    weights. The ``checksums`` are those of the loss then."""
 
     objective: ObjectiveSpec
     x: Tensor | None
-    marks: tuple[float, float]
-    matrix: str
-    scale: str | None
-    rtol: float
-    seed: int
-    alone: Callable[[ObjectiveSpec, Tensor], Estimate]
+    checksums: tuple[float, float]
+    method: str
+    request: Request
 
     def detached(self) -> "ByExample":
         """With a copy of the model's tensors, if they are few."""
@@ -82,14 +78,17 @@ class ByExample:
 
     def _by_columns(self, fitting: ObjectiveSpec, x: Tensor) -> Tensor | None:
         """Of shape ``(2, examples)``, or ``None`` if the examples cannot be told apart."""
+        request = self.request
         with fitting.at(x) as loss:
             loss.first()  # which shows whether the labels have to be sampled
-            estimator = _ExampleEstimator(loss, self.matrix, True, self.scale, self.seed)
+            estimator = _ExampleEstimator(
+                loss, request.matrix, True, request.scales[0], request.seed
+            )
             is_rescaled = fitting.loss_of is not self.objective.loss_of
             if is_rescaled or not loss.holds_everywhere(estimator.tells_apart) or loss.draws():
                 self._refuse_changes(loss)
                 return None
-            converged = estimate(estimator, self.rtol, _BUDGET)
+            converged = estimate(estimator, request.rtol, _BUDGET)
             self._refuse_changes(loss)
             if loss.ranks.total(not estimator.has_told_apart):
                 return None
@@ -101,16 +100,16 @@ class ByExample:
                 weights, values, variances = columns[index]
                 divisors = weights.sum() if estimator.is_sum else weights
                 found.append(torch.stack([values, variances.sqrt()]) / divisors)
-        if not converged and self.rtol:
+        if not converged and request.rtol:
             warnings.warn(
-                f"by_example has not reached rtol={self.rtol:g} in {_BUDGET:,} probes. "
+                f"by_example has not reached rtol={request.rtol:g} in {_BUDGET:,} probes. "
                 "by_example_stderr has the error of each.",
                 stacklevel=1,
             )
         return torch.cat(found, 1)
 
     def _refuse_changes(self, loss: PointLoss) -> None:
-        pairs = zip(marks_of(loss), self.marks, strict=True)
+        pairs = zip(loss.checksums(), self.checksums, strict=True)
         if loss.ranks.total(not all(math.isclose(*pair, rel_tol=1e-6) for pair in pairs)):
             raise ValueError(
                 "The model or the data has changed since this trace was measured. Read by_example "
@@ -132,19 +131,16 @@ class ByExample:
         with objective.ranks.together(), progress("examples", len(examples)) as bar:
             for example in examples:
                 try:
-                    own = self.alone(singles.on([example], Ranks()), x)
-                    found.append((own.value, own.stderr))
+                    (own,) = traces_within(
+                        singles.on([example], Ranks()), x, self.method, self.request
+                    )
+                    found.append((own.estimate.value, own.estimate.stderr))
                 except ValueError as error:
                     if str(error) != EMPTY:
                         raise
                     found.append((math.nan, math.nan))
                 bar.update()
         return torch.tensor(found, dtype=torch.float64, device="cpu").view(-1, 2).T
-
-
-def marks_of(loss: PointLoss) -> tuple[float, float]:
-    """Two numbers that change if the weights, the buffers or the data do."""
-    return loss.x.norm().item(), loss.checksum()
 
 
 class _EnumeratedRemainder(Remainder):

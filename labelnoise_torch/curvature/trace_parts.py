@@ -137,9 +137,8 @@ class BatchSplit:
     def remainder_sites(self) -> ProbeSites:
         batch, separation = self.batch, self.separation_for_remainder
         outputs, cotangents = remainder_terms(batch, self.roots, subtracts_concave=False)
-        return ProbeSites(
-            batch.leaves, outputs, cotangents, self.curved, separation, self.scales[0]
-        )
+        scale = self.scales[0]
+        return ProbeSites(batch.leaves, outputs, cotangents, self.curved, separation, scale)
 
     def whole_sample(self, scale: str | None) -> Tensor:
         """``v ∘ Hv`` of a batch that is not split: ``(parameters, 1)``."""

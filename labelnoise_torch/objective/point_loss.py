@@ -213,13 +213,14 @@ class PointLoss:
             raise ValueError("data gave other batches on a second pass. Pass list(data).")
         self._weights_seen, self._checksum = weights, checksum
 
-    def checksum(self) -> float:
-        """The sum of the losses of this rank's batches. After any pass it needs no other."""
+    def checksums(self) -> tuple[float, float]:
+        """Two numbers that change with the weights, the buffers or this rank's data: the norm of
+        the point, and the sum of the batches' losses. After any pass they need no other."""
         if self.is_single:
-            return 0.0 if (only := self.first()) is None else only.value.item()
-        if self._checksum is None:
+            self._checksum = None if (only := self.first()) is None else only.value.detach()
+        elif self._checksum is None:
             self.visit(lambda _: None)
-        return float(self._checksum or 0)
+        return self.x.norm().item(), float(self._checksum or 0)
 
     def reusing(self, build: Callable[[BatchLoss], T]) -> Callable[[BatchLoss], T]:
         """``build``, which keeps its result between passes where there is a single batch."""
