@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from .. import accelerators
 from ..objective import (
@@ -30,9 +29,9 @@ from ..per_example import Layout
 from ..support.progress import progress
 from ..support.rounding import SAME_DERIVATIVE
 from .estimator import estimate
-from .quick_trace import accelerate
+from .quick_trace import QuickTraceEstimator
 from .trace_methods import Request, traces_within
-from .trace_parts import BatchSplit, Norms, Remainder, TraceEstimator, TracePart, Whole
+from .trace_parts import BatchSplit, Norms, Remainder, TraceEstimator
 
 # Up to so many directions are always enumerated, and more once as many probes would be needed.
 _FEW_DIRECTIONS = 64
@@ -81,16 +80,15 @@ class ByExample:
         request = self.request
         with fitting.at(x) as loss:
             loss.first()  # which shows whether the labels have to be sampled
-            estimator = _ExampleEstimator(
-                loss, request.matrix, True, request.scales[0], request.seed
+            kind = _QuickExampleEstimator if accelerators.are_enabled() else _ExampleEstimator
+            estimator, is_rescaled = (
+                kind(loss, request),
+                fitting.loss_of is not self.objective.loss_of,
             )
-            is_rescaled = fitting.loss_of is not self.objective.loss_of
-            if is_rescaled or not loss.holds_everywhere(estimator.tells_apart) or loss.draws():
-                self._refuse_changes(loss)
-                return None
-            converged = estimate(estimator, request.rtol, _BUDGET)
+            is_tried = not (is_rescaled or loss.draws())
+            converged = is_tried and estimate(estimator, request.rtol, _BUDGET)
             self._refuse_changes(loss)
-            if loss.ranks.total(not estimator.has_told_apart):
+            if not (is_tried and estimator.tells_apart()):
                 return None
             columns, found = estimator.by_example(), [torch.zeros(2, 0, device="cpu").double()]
             for index, batch in loss.batches():
@@ -143,63 +141,47 @@ class ByExample:
         return torch.tensor(found, dtype=torch.float64, device="cpu").view(-1, 2).T
 
 
-class _EnumeratedRemainder(Remainder):
-    """Exact wherever a probe has no more signs than there would be probes."""
-
-    def draw(self, split: BatchSplit, bar: tqdm) -> None:
-        if not split.curved or (tally := self.tally(split.batch)).is_exact:
-            return
-        sites = self.sites_of(split)
-        if not sites.is_linear or sites.width() > max(self.count, _FEW_DIRECTIONS):
-            super().draw(split, bar)
-            return
-        tally.discard_samples()
-        tally.is_exact = True
-        for result in sites.enumerated():
-            tally.add_exact(result)
-            bar.update()
-
-
 class _ExampleEstimator(TraceEstimator):
+    """It stops after its pilot unless it ``tells_apart`` the examples."""
+
     title = "trace by example"
-    has_told_apart = True
     is_sum = False  # so an example's loss is its part of the batch's, and is not divided
 
-    def _make_parts(self) -> list[TracePart]:
-        norms, self._remainder = [Norms("norms"), Norms("concave")], _EnumeratedRemainder()
-        for part in norms:
-            part.pilot = _FEW_DIRECTIONS
-        return [*norms, self._remainder, Whole()]
+    def __init__(self, loss: PointLoss, request: Request) -> None:
+        super().__init__(loss, request.matrix, True, request.scales[0], request.seed)
+        self._is_in_order, self._examples = True, dict[int, int]()
+        for part in self.parts:
+            if isinstance(part, Norms):
+                part.pilot = _FEW_DIRECTIONS
+            elif isinstance(part, Remainder) and part.name == "remainder":
+                part.enumerates = _FEW_DIRECTIONS
 
     def set_up(self, batch: BatchLoss) -> BatchSplit:
         split = super().set_up(batch)
-        if accelerators.are_enabled():
-            accelerate(split)
-        self.has_told_apart &= self._has_columns(split)
+        layout = split.norms["norms"].layout if split.norms else Layout(1)
+        if layout.examples > 1 and max(self._examples.values(), default=1) == 1:
+            self._is_in_order = self._try_one_example(batch, layout)
+        is_pooled = layout.examples == 1
+        self._examples[batch.index] = batch_size(batch.batch) if is_pooled else layout.examples
         return split
 
     def size_of(self, value: Tensor) -> Tensor:
         squares = sum(each.values.square().sum().item() for each in self.by_example().values())
         return value.new_tensor(math.sqrt(self.loss.ranks.total(squares)) / self.weight)
 
-    def _has_columns(self, split: BatchSplit) -> bool:
-        if not split.norms:
-            return False
-        columns = split.norms["norms"].layout.examples
-        if columns == 1:
-            return batch_size(split.batch.batch) == 1
-        return not split.curved or self._remainder.sites_of(split).columns == columns
+    def is_within(self, rtol: float) -> bool:
+        return not self.tells_apart() or super().is_within(rtol)
 
-    def tells_apart(self, batch: BatchLoss) -> bool:
-        """Whether there is a column for each example, in their order. It also finds ``is_sum``, by
-        whether the curvature of an example doubles in a batch that has it twice."""
-        split = self.set_up(batch)
-        self.held = split if self.loss.is_single else None
-        if not self.has_told_apart:
-            return False
-        layout, size = split.norms["norms"].layout, batch_size(batch.batch)
+    def tells_apart(self) -> bool:
+        """Whether there is a column for each example, in their order, on all ranks."""
+        columns = {index: len(each.values) for index, each in self.by_example().items()}
+        return not self.loss.ranks.total(columns != self._examples or not self._is_in_order)
+
+    def _try_one_example(self, batch: BatchLoss, layout: Layout) -> bool:
+        """Whether it has its outputs alone too. It also finds ``is_sum``, by whether its curvature
+        doubles in a batch that has it twice."""
         self.is_sum = all(call.reduction == "sum" for call in batch.convex_calls)
-        if layout != Layout(size):  # such as time-major sequences, which cannot be cut
+        if layout != Layout(batch_size(batch.batch)):  # such as time-major sequences
             return True
         rows = sum(layout.arrange(root.weights).flatten(1).sum(1) for root in batch.roots())
         chosen = torch.as_tensor(rows, device="cpu").argmax()[None]
@@ -214,6 +196,10 @@ class _ExampleEstimator(TraceEstimator):
             return False  # it adds a sum to a mean
         pairs = zip(once.outputs, batch.outputs, strict=False)
         return all(_is_same(alone, layout.arrange(whole)[int(chosen)]) for alone, whole in pairs)
+
+
+class _QuickExampleEstimator(_ExampleEstimator, QuickTraceEstimator):
+    """With the accelerators."""
 
 
 def _is_same(found: Tensor, expected: Tensor) -> bool:

@@ -130,6 +130,9 @@ class _QuickRemainder(Remainder):
         sites.proportions, sums = self.sharing.get(batch.index, (None, None))
         sites.adds_norms = sums is not None and self.adds_norms
         super().draw(split, bar)
+        if self.tallies[batch.index].is_exact:
+            self.sharing.pop(batch.index, None)
+            return
         if is_pilot:
             self.profiles[batch.index] = profile(batch, split.separation, sites.variances)
         if is_pilot and sums is not None:
@@ -153,7 +156,7 @@ class _QuickRemainder(Remainder):
 
     def take_over_norms(self) -> None:
         """From here on its samples stand for the sum of both parts."""
-        self.adds_norms = True
+        self.adds_norms, self.enumerates = True, 0
         for index, (_, sums) in self.sharing.items():
             self.tallies[index], sums.borrowed = sums, self._norms.tallies[index].row_variances()
             self._norms.tallies[index].discard_samples()

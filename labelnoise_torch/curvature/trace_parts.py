@@ -290,20 +290,28 @@ class Norms(TracePart):
 
 
 class Remainder(TracePart):
-    """``tr R``, from the mean of ``vᵀRv``."""
+    """``tr R``, from the mean of ``vᵀRv``. A pass for each sign of ``v`` makes it exact. If it
+    ``enumerates`` any, it does so for that many signs, or for as many as it would draw probes."""
+
+    enumerates = 0
 
     def __init__(self, name: str = "remainder") -> None:
         super().__init__(name, cost=2.0, pilot=WATCHED_PROBES)
 
-    def sites_of(self, split: BatchSplit) -> ProbeSites:
+    def draw(self, split: BatchSplit, bar: tqdm) -> None:
+        if not split.curved or (tally := self.tally(split.batch)).is_exact:
+            return
         if self.name not in split.sites:
             split.sites[self.name] = split.remainder_sites()
-        return split.sites[self.name]
-
-    def draw(self, split: BatchSplit, bar: tqdm) -> None:
-        if not split.curved:
+        sites = split.sites[self.name]
+        may_enumerate = self.enumerates and sites.is_linear
+        if may_enumerate and sites.width() <= max(self.count, self.enumerates):
+            tally.discard_samples()
+            tally.is_exact = True
+            for result in sites.enumerated():
+                tally.add_exact(result)
+                bar.update()
             return
-        sites, tally = self.sites_of(split), self.tally(split.batch)
         self.probe(split, [tally], lambda number: [sites.sample(split.signs, number)], bar)
         if tally.expected is None:
             tally.expected = sites.variances.view(sites.columns, -1).sum(1).cpu().double()

@@ -82,16 +82,16 @@ class TracePenalty:
     ``G`` is the Gauss-Newton matrix, which equals the Hessian once the data is fitted.
 
     Args:
-        strength: The weight of the trace. SGD at rate ``η`` under label noise of size ``c`` acts
-            like a strength of ``η c / 4``.
+        strength: The weight of the trace. The default is a first value for a mean cross-entropy.
+            SGD at rate ``η`` under label noise of size ``c`` acts like a strength of ``η c / 4``.
         every: Penalise only one step in so many, at that many times the strength. Which one it is
             varies, so that batches in a fixed order are all penalised.
 
-    >>> TracePenalty(0.002, every=4)
-    TracePenalty(strength=0.002, every=4)
+    >>> TracePenalty(every=4)
+    TracePenalty(strength=0.0005, every=4)
     """
 
-    strength: float
+    strength: float = 0.0005
     every: int = 1
 
     def __post_init__(self) -> None:

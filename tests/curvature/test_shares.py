@@ -12,11 +12,13 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import labelnoise_torch as ln
+from labelnoise_torch.curvature import by_example
 
 from ..reference import dense_hessian, flat, mlp, trainable
 from ..spy import Spy
 from ..training import blobs
 from .layers import diagonal_blocks, shares_of, with_hessian
+from .test_coverage import CASES
 from .zoo import Custom, build, cross_entropy
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -44,6 +46,19 @@ def test_each_example_has_the_trace_of_its_own_loss(name, scale):
     slack = 4 * found.by_example_stderr + 1e-6
     assert ((found.by_example - expected).abs() <= slack).all()
     assert name == "tied" or not found.by_example_stderr.any()
+
+
+@pytest.mark.parametrize("name", ["deflated", "stratified", "sequences"])
+def test_where_the_remainder_is_sampled(name, monkeypatch):
+    """A dense Hessian for each example is affordable only where it would be enumerated."""
+    monkeypatch.setattr(by_example, "_FEW_DIRECTIONS", 11)
+    model, batches, loss = CASES[name][0]()
+    found = ln.hessian_trace(ln.Objective(model, batches, loss_fn=loss), rtol=0.03, seed=0)
+    chosen = found.by_example_stderr.topk(4).indices
+    data = [torch.cat(each)[chosen] for each in zip(*batches, strict=True)]
+    misses = found.by_example[chosen] - one_by_one(model, data, loss)
+    assert (misses.abs() <= 4 * found.by_example_stderr[chosen] + 1e-6).all()
+    assert found.by_example_stderr.norm() <= 0.03 * found.by_example.norm()
 
 
 def with_decay(model, batch):
