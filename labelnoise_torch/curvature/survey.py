@@ -141,9 +141,7 @@ class TraceSurvey:
             tallies = [Tally() for _ in self._scales]
             self._batches.append(_Batch(units, self._index(self._taken), tallies))
             self._taken += len(units)
-            number = len(self._batches)
-            has_all = number <= _FIRST_IN_ALL_SCALES or (number + self._seed) % 2 == 0
-            self._probe(self._batches[-1], self._probes_for(units), has_all)
+            self._probe(self._batches[-1], self._probes_for(units), self._is_in_all_scales())
         elif self._batches:  # every candidate has been probed, so each gets as many probes again
             batch = self._batches[self._revisited % len(self._batches)]
             self._revisited += 1
@@ -225,6 +223,14 @@ class TraceSurvey:
     def _affordable(self, seconds_each: float) -> float:
         """How many more units there is time for."""
         return max(self._end - time.perf_counter(), 0.0) / max(seconds_each, 1e-9)
+
+    def _is_in_all_scales(self) -> bool:
+        """For the batch that was drawn last. Time beyond the plan is granted to save the first
+        scale, and an even sample may stop anywhere."""
+        number = len(self._batches)
+        if self._totals is None and number > 2 and self._seconds > self._planned:
+            return False
+        return number <= _FIRST_IN_ALL_SCALES or (number + self._seed) % 2 == 0
 
     def _probes_for(self, units: Tensor) -> int:
         """The count that gives the least variance in the time that there is."""
