@@ -246,7 +246,7 @@ def measure(args: argparse.Namespace, name: str, setup: Setup, flip: float) -> d
     for step, value in tqdm(series[TRACE].items(), f"{name}: true traces", leave=False):
         point = {"step": step, "value": value, "stderr": series[f"{TRACE}_stderr"][step]}
         point["examples"] = series["curvature/examples"][step]
-        if step in series[RELATIVE]:
+        if series[RELATIVE].get(step):  # it is 0 for a new adapter
             point["relative error"] = series[f"{RELATIVE}_stderr"][step] / series[RELATIVE][step]
         if args.truth:
             options = {"rtol": 0.001, "probes": setup.truth_probes, "seed": step}
