@@ -125,7 +125,7 @@ class Estimate:
         ax.set_yticks(range(len(bars)), list(bars), parse_math=False)
         ax.set_ylim(len(bars) - 0.4, -0.6)
         ax.set(xlabel="share, ± 2 standard errors", ylabel="layer")
-        ax.set_title(f"The {TRACE_NAMES[self.scale]} is {self}")
+        ax.set_title(f"The {TRACE_NAMES[self.scale]}:\n{self}")
         return ax
 
 
