@@ -38,7 +38,8 @@ _SAME_DIFFICULTY = 0.01  # in another batch
 _SHARES_TIME = 0.15  # the most for batches that are probed the slow way to get the layers' shares
 _FEWEST_COLUMNS = 64  # in all the data, where a batch has only one
 _WORTH_PROBING = 0.25  # of the variance: with less from the probes, more are no help
-_FIRST_IN_ALL_SCALES = 4  # batches
+# The first batches all get a second scale, and it is not given up before the second count.
+_FIRST_IN_ALL_SCALES, _ENOUGH_FOR_AN_ERROR = 4, 16
 _SEEDS = 2**30  # the index of a batch seeds NumPy
 
 
@@ -228,7 +229,7 @@ class TraceSurvey:
         """For the batch that was drawn last. Time beyond the plan is granted to save the first
         scale, and an even sample may stop anywhere."""
         number = len(self._batches)
-        if self._totals is None and number > 2 and self._seconds > self._planned:
+        if self._totals is None and number > _ENOUGH_FOR_AN_ERROR and self._seconds > self._planned:
             return False
         return number <= _FIRST_IN_ALL_SCALES or (number + self._seed) % 2 == 0
 
