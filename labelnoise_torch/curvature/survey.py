@@ -38,8 +38,7 @@ _SAME_DIFFICULTY = 0.01  # in another batch
 _SHARES_TIME = 0.15  # the most for batches that are probed the slow way to get the layers' shares
 _FEWEST_COLUMNS = 64  # in all the data, where a batch has only one
 _WORTH_PROBING = 0.25  # of the variance: with less from the probes, more are no help
-# The first batches all get a second scale, and it is not given up before the second count.
-_FIRST_IN_ALL_SCALES, _ENOUGH_FOR_AN_ERROR = 4, 16
+_FIRST_IN_ALL_SCALES = 4  # batches
 _SEEDS = 2**30  # the index of a batch seeds NumPy
 
 
@@ -227,11 +226,9 @@ class TraceSurvey:
 
     def _is_in_all_scales(self) -> bool:
         """For the batch that was drawn last. Time beyond the plan is granted to save the first
-        scale, and an even sample may stop anywhere."""
-        number = len(self._batches)
-        if self._totals is None and number > _ENOUGH_FOR_AN_ERROR and self._seconds > self._planned:
-            return False
-        return number <= _FIRST_IN_ALL_SCALES or (number + self._seed) % 2 == 0
+        scale, so an even sample, which may be thinned anywhere, then has the second less often."""
+        number, is_late = len(self._batches), self._totals is None and self._seconds > self._planned
+        return number <= _FIRST_IN_ALL_SCALES or (number + self._seed) % (4 if is_late else 2) == 0
 
     def _probes_for(self, units: Tensor) -> int:
         """The count that gives the least variance in the time that there is."""
