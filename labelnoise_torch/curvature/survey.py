@@ -10,7 +10,7 @@ was not reached, each has had the chance ``min(1, difficulty / τ)``, wherever t
 (Duffield, Lund and Thorup, Priority sampling for estimation of arbitrary subset sums, 2007).
 
 A second scale makes a batch up to half as dear again. So after the first few batches, only every
-other one gets it, and the chances of their examples are halved.
+other one gets it, or every fourth beyond the planned time. Their chances are lowered to match.
 """
 
 import math
