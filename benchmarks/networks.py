@@ -38,17 +38,17 @@ def resnet18_with_group_norm(channels: int = 3) -> nn.Module:
 
 
 class VisionTransformer(nn.Module):
-    def __init__(self, width: int = 24) -> None:
+    def __init__(self, width: int = 24, side: int = 28, depth: int = 2) -> None:
         super().__init__()
         self.patches = nn.Conv2d(1, width, 7, stride=7)
         self.token = nn.Parameter(torch.zeros(1, 1, width))
-        self.positions = nn.Parameter(0.02 * torch.randn(1, 17, width))
+        self.positions = nn.Parameter(0.02 * torch.randn(1, (side // 7) ** 2 + 1, width))
         self.blocks = nn.Sequential(
             *(
                 nn.TransformerEncoderLayer(
                     width, 4, 2 * width, 0.0, "gelu", batch_first=True, norm_first=True
                 )
-                for _ in range(2)
+                for _ in range(depth)
             )
         )
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 10))

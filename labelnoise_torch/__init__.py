@@ -25,7 +25,7 @@ Then ask for ``help`` on any of these:
     to judge      measure_checkpoints, compare and landscape, for runs that have finished
     to watch      HessianTraceMonitor, ManifoldDistanceMonitor, SpectrumMonitor, LimitMonitor:
                   Lightning callbacks, which attach gives to Hugging Face and Tracker to any loop
-    to predict    LimitingDiffusion
+    to predict    forecast, for SGD on any network; LimitingDiffusion, for small rates on smooth ones
 
 The names in ``__all__`` are the public interface. Every submodule but ``problems`` is private.
 """
@@ -53,6 +53,7 @@ if TYPE_CHECKING:
         top_eigenvalues,
     )
     from .diffusion import Drift, LimitingDiffusion, Trajectory
+    from .forecasting import Forecast, forecast
     from .integrations.hugging_face import attach
     from .integrations.lightning import (
         HessianTraceMonitor,
@@ -79,6 +80,7 @@ __all__ = [
     "Drift",
     "Eigenpairs",
     "Estimate",
+    "Forecast",
     "HessianTraceMonitor",
     "IsotropicNoise",
     "LabelNoise",
@@ -97,6 +99,7 @@ __all__ = [
     "Trajectory",
     "attach",
     "compare",
+    "forecast",
     "hessian_diagonal",
     "hessian_trace",
     "landscape",
@@ -112,6 +115,7 @@ _NAMES_IN = {
     "curvature": "Diagonal Estimate SpectralDensity hessian_diagonal hessian_trace "
     "spectral_density top_eigenvalues",
     "diffusion": "Drift LimitingDiffusion Trajectory",
+    "forecasting": "Forecast forecast",
     "integrations.hugging_face": "attach",
     "integrations.lightning": "HessianTraceMonitor LimitMonitor ManifoldDistanceMonitor "
     "SpectrumMonitor",

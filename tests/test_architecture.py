@@ -21,6 +21,7 @@ LAYERS = [
     "integrations",
     "analysis",
     "monitors",
+    "forecasting",
     "diffusion",
     "manifold",
     "curvature",

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from ..manifold import SOLVE_RTOL, Frame, Geometry, on_manifold_slack
 from ..noise import (
@@ -30,7 +29,7 @@ from ..objective import Objective, ObjectiveSpec, own_noise, plain_spec_of, spec
 from ..support.devices import differentiable_kernels
 from ..support.failures import users_code
 from ..support.memory import require
-from ..support.progress import progress
+from ..support.progress import Task, announced
 from ..support.randomness import generator_for
 from ..support.rounding import epsilon
 from ..support.validation import MOST_PATHS, positive, tolerance, work_limit
@@ -165,15 +164,20 @@ class LimitingDiffusion:
             max_steps: The most steps of the gradient flow to ``Φ(x)``. Running out raises
                 ``AssumptionError``.
         """
-        objective = spec_of(self._objective)
-        x, seed = objective.checked_point(x), objective.shared_seed(seed)
         slow_times, paths = _checked_times(times), work_limit("paths", paths, MOST_PATHS)
         rtol = None if rtol is None else tolerance("rtol", rtol)
-        if observe is None:
-            what = f"{paths} path(s) at {len(slow_times)} times"
-            require(2 * paths * len(slow_times) * len(x), x, what, "Pass observe= to record less.")
-        options = paths, rtol, seed, observe, work_limit("max_steps", max_steps)
-        trajectory, _ = simulate(objective, self._training(objective, x), slow_times, x, *options)
+        with announced("simulate") as task:
+            objective = spec_of(self._objective)
+            x, seed = objective.checked_point(x), objective.shared_seed(seed)
+            if observe is None:
+                what, fix = (
+                    f"{paths} path(s) at {len(slow_times)} times",
+                    "Pass observe= to record less.",
+                )
+                require(2 * paths * len(slow_times) * len(x), x, what, fix)
+            options = paths, rtol, seed, task, observe, work_limit("max_steps", max_steps)
+            training = self._training(objective, x)
+            trajectory, _ = simulate(objective, training, slow_times, x, *options)
         if reasons := [reason for reason in trajectory.exit_reason if reason]:
             warnings.warn(
                 f"{len(reasons)} of {paths} path(s) exited, the first at slow time "
@@ -244,6 +248,7 @@ def simulate(
     paths: int,
     rtol: float | None,
     seed: int,
+    bar: Task,
     observe: Callable[[Tensor], Any] | None = None,
     max_steps: int = FLOW_STEPS,
 ) -> tuple[Trajectory, FlowStepper]:
@@ -253,6 +258,7 @@ def simulate(
     ``LimitingDiffusion.simulate``, checked.
     """
     flow_rtol = min(rtol or FLOW_RTOL, _ROUGHEST_FLOW)
+    bar.stage("checking the model")
     geometry, dynamics = _prepare(objective, training, x, _SOLVE_SHARE * flow_rtol, seed)
 
     def record(points: Tensor) -> Tensor:
@@ -260,8 +266,10 @@ def simulate(
         return points if observe is None else torch.stack([_observed(observe, p) for p in points])
 
     # Backward passes in float32 run outside the model's own context, and must not drop to TF32.
-    with differentiable_kernels(x.device, False), progress("slow time", float(times[-1])) as bar:
+    with differentiable_kernels(x.device, False):
+        bar.stage("finding the manifold")
         frame = geometry.frame_at_limit(flow_rtol, max_steps, max(on_manifold_slack(x), flow_rtol))
+        bar.stage("following the limit", times[-1])
         frame = _first_frame(dynamics, frame, training)
         kind = AdamStepper if isinstance(dynamics, AdamDynamics) else FlowStepper
         flow: FlowStepper = kind(dynamics, frame, times[-1], flow_rtol, bar)  # type: ignore[arg-type]
@@ -298,7 +306,7 @@ def simulate(
 
 
 def _diffusions(
-    flow: FlowStepper, paths: int, rtol: float, seed: int, bar: tqdm
+    flow: FlowStepper, paths: int, rtol: float, seed: int, bar: Task
 ) -> Iterator[DiffusionStepper]:
     """Groups of paths, each as large as memory allows, that start where the flow stands."""
     frame, size = flow.frame, flow.frame.paths_at_once

@@ -74,7 +74,7 @@ def stepping_optimizer(optimizer: Any) -> torch.optim.Optimizer:
         return optimizer
     if run.penalty is not None and run.penalty.strength:
         raise AssumptionError(
-            "The limit predicts the effect of noise alone, and this optimizer has a TracePenalty. "
+            "Only the effect of noise can be predicted, and this optimizer has a TracePenalty. "
             "Pass optimizer.inner to leave it out."
         )
     return run.inner
@@ -93,12 +93,12 @@ def read_groups(optimizer: torch.optim.Optimizer) -> list[Group]:
 def _read_group(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Group:
     for option in ("amsgrad", "maximize"):
         if group.get(option):
-            raise AssumptionError(f"The limit does not cover {option}=True. Turn it off.")
+            raise AssumptionError(f"No prediction covers {option}=True. Turn it off.")
     is_adam = isinstance(optimizer, torch.optim.Adam)
     momentum = momentum_of(group)
     memory = float(group["betas"][1] if is_adam else group.get("alpha", 1))
     if momentum >= 1 or (memory >= 1 and not is_sgd(optimizer)):
-        raise AssumptionError("The limit needs momentum and alpha to be below 1.")
+        raise AssumptionError("A prediction needs momentum and alpha to be below 1.")
     rate = float(group["lr"] if is_adam else momentum_rate(group))
     return Group(
         rate,

@@ -13,7 +13,7 @@ The rest is for the penalty and for measurements.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
@@ -272,6 +272,19 @@ class LossCall(ABC):
         ratio = self.noise_ratio()
         assert ratio is not None, "a family without a ratio overrides this method"
         return ratio.sqrt()[..., None, None]
+
+    def noise_probe(self, draw: Callable[[Sequence[int]], Tensor]) -> Tensor:
+        """Like the outputs, with the covariance that the labels give to ``gradient(self.scale)``
+        at the ideal. ``draw`` gives signs of a shape."""
+        root, ratio = self.root(self.scale, self.ideal()), self.noise_ratio()
+        if ratio is None:
+            blocks = self.noise_blocks() * self.scale.sqrt()[..., None, None]
+            sources = draw((*blocks.shape[:-2], blocks.shape[-1], 1))
+            return root.apply((blocks @ sources).reshape(root.shape))
+        size = (ratio * self.scale).sqrt()
+        return root.apply(
+            draw(root.shape) * (size if size.dim() == len(root.shape) else size[..., None])
+        )
 
     def noise_skews(self) -> Tensor | None:
         """Likewise ``V``, where the cubes of the columns of ``S V`` add up to the third moment of

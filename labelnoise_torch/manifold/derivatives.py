@@ -190,8 +190,8 @@ class Derivatives:
             raise AssumptionError(
                 self.irregularity
                 or f"The limit needs a smooth loss, and this one has kinks: its gradient jumps"
-                f"{cause}. ReLU networks are outside the theory. Use tanh, GELU or softplus, and "
-                "average pooling. The trace and the distance still make sense."
+                f"{cause}. To predict SGD on a ReLU network, use labelnoise_torch.forecast. The "
+                "trace and the distance still make sense."
             )
         checks.keep(_SMOOTH, not kinked)
 

@@ -77,7 +77,7 @@ def gradient_flow(
     steps, scale = adaptive_steps(stepper, duration), 1 + start.norm().item()
     least_move, is_endless = _POINT_ROUNDINGS * epsilon(start) * scale, math.isinf(duration)
     description, last_move, quiet_steps = "", math.inf, 0
-    with progress("gradient flow", unit=" steps") as bar:
+    with progress("gradient flow", 1.0) as bar:
         for count in range(max_steps):
             y, time = stepper.point, stepper.time
             with objective.at(root * y) as loss:
@@ -89,7 +89,7 @@ def gradient_flow(
                     return FlowEnd(root * y, True, count, description)
                 if not count:
                     stiffness = max(product(gradient / slope).norm().item(), slope / scale)
-                    stepper.step = _FIRST_STEP / stiffness
+                    stepper.step, first_slope = _FIRST_STEP / stiffness, slope
                 if is_endless and slope <= least_move * stiffness:
                     return FlowEnd(root * y, True, count, description)
                 tolerance = rtol * max((y - start).norm().item(), slope / stiffness) + least_move
@@ -100,7 +100,7 @@ def gradient_flow(
                     f"Gradient flow diverges: {description}, and growing. "
                     "Check that the loss is bounded below, and start nearer to a minimiser."
                 )
-            bar.update()
+            bar.update(max(time / duration, _fallen(first_slope, slope, rtol), bar.n) - bar.n)
             after_step()
             # Quiet: a step as long as all before it has changed nothing, and the moves shrink.
             move = (stepper.point - y).norm().item()
@@ -111,6 +111,12 @@ def gradient_flow(
             if has_settled or (is_close_enough and is_close_enough(x, is_stiff)):
                 return FlowEnd(x, True, count + 1, description)
     return FlowEnd(root * stepper.point, stepper.time >= duration, max_steps, description)
+
+
+def _fallen(first: float, now: float, share: float) -> float:
+    """How far a value has come on its way down to this ``share`` of the first, from 0 to 1. Each
+    digit takes about as long as the last."""
+    return min(math.log(now / first) / math.log(share), 1.0) if now and share < 1 else 1.0
 
 
 def _rescaled(product: Product, root: Tensor | float) -> Product:
@@ -206,13 +212,14 @@ def implicit_flow(
     # rounding moves it.
     first, last = math.log(allowed / (misfit * math.sqrt(top))), -math.log(epsilon(frame.x) * top)
     stepper, count = _ImplicitStepper(frame, first, allowed), 0
-    with progress("gradient flow", unit=" steps") as bar:
+    first_misfit, goal = misfit, tolerance / error
+    with progress("end of the gradient flow", 1.0) as bar:
         for _ in islice(adaptive_steps(stepper), max_steps):
-            bar.update()
             frame, count = stepper.frame, count + 1
             if stepper.time > last:
                 return frame, False
             left = frame.residual(frame.x).norm().item()
+            bar.update(max(_fallen(first_misfit, left, goal), bar.n) - bar.n)
             if left < _RETRY_RESIDUAL * misfit:
                 misfit = left
                 error, length = gauss_newton_error(frame, tolerance)

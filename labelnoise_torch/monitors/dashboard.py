@@ -40,6 +40,9 @@ _CHARTS = {
         "Excess loss": ("Multiline", ["manifold/excess_loss"]),
         "Slow time": ("Multiline", ["noise/slow_time"]),
     },
+    "Forecast": {
+        "Forecast and measured trace": ("Multiline", ["forecast/trace", "curvature/trace"]),
+    },
     "Limit": {
         "Predicted and measured trace": ("Multiline", ["limit/trace", "curvature/trace"]),
         "Predicted and measured root diagonal": (

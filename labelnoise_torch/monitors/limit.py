@@ -1,16 +1,19 @@
-"""The monitor that simulates the limiting diffusion beside real training.
+"""The monitor that predicts a run beside real training.
 
-The prediction is a tensor of ``(paths, D)`` points. Between two measurements the monitor records
-the run as *stretches*: steps with one noise and nearly constant settings. At a measurement, each
-stretch advances the points by its slow time ``t = Σ η²``, with the batch size ``t / Σ (η² / B)``.
-With ``Φ(x)`` for the minimiser that the real weights descend to, it then logs
+The prediction is a tensor of ``(paths, D)`` points. At a measurement, the limiting diffusion takes
+them through the stretches of the run since the last one. With ``Φ(x)`` for the minimiser that the
+real weights descend to, it then logs
 
     limit/trace = mean over paths of tr H(point)
     limit/gap   = root mean square over paths of ‖point − Φ(x)‖
+
+Once an assumption of the limit fails, a forecast takes the point on instead, and it logs
+
+    forecast/trace = tr H(point)
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -30,105 +33,26 @@ from ..diffusion import (
     read_moments,
     simulate,
 )
+from ..forecasting import RTOL, Course, Pace, Position, follow, require_followable
 from ..manifold import AssumptionError, Geometry, Linearisation
 from ..noise import CovarianceNoise, LabelNoise, Noise, active
 from ..objective import ObjectiveSpec, batch_size, named_weights, objective_of, own_noise
-from ..optim import NoisyRun, describe, is_adaptive, is_storable, rebuild
+from ..optim import NoisyRun, is_adaptive
 from ..stored.monitors import upgraded_limit_state
+from ..support.progress import Task, announced
 from ..support.randomness import mix
 from ..support.validation import MOST_PATHS, non_negative, tolerance, work_limit
 from .monitor import MeasureContext, Monitor
 from .replay import gathered
 from .run import Run
+from .stretches import Stretch
 
-_ADAPTIVE_KEYS = ("limit/root_diagonal", "limit/stderr")
+_ADAPTIVE_KEYS, _FORECAST_KEY = ("limit/root_diagonal", "limit/stderr"), "forecast/trace"
+FORECAST_INSTEAD = "The limit does not apply, so forecast/trace is logged in its place."
 # The predicted values are measured more finely than the run's own, which they are drawn beside.
 _TRACE_RTOL, _ROOT_PROBES = 0.003, 16
 # Warnings of the simulation that begin with the same letters differ only in their figures.
 _LETTERS_OF_A_KIND = 20
-# Within a stretch, the share by which a setting may differ from that of its first step. Decays and
-# Adam's rates are averaged, so only their spread is lost. The ratios between rates are not.
-_DECAY_RTOL, _RATE_RTOL, _RATIO_RTOL = 0.1, 0.1, 0.01
-
-
-@dataclass
-class _Stretch:
-    """Steps with one noise, and much the same optimizer for each unit of slow time."""
-
-    noise: Noise | None
-    decays: list[float]  # λ / η at the first step, for each parameter group
-    groups: list[Group]  # at the first step. Empty for SGD with one rate, where only ``t`` counts
-    time: float = 0.0  # Σ η²
-    time_per_example: float = 0.0  # Σ η² / B
-    mean_decays: list[float] | None = None
-    steps: int = 0
-    missing_noise: dict[str, Any] | None = None  # describes one that a checkpoint could not hold
-
-    @classmethod
-    def starting(cls, noise: Noise | None, groups: list[Group]) -> "_Stretch":
-        has_one_rate = all(math.isclose(ratio, 1) for ratio in _rate_ratios(groups))
-        is_plain_sgd = has_one_rate and not groups[0].forgetting
-        return cls(noise, _decay_ratios(groups), [] if is_plain_sgd else groups)
-
-    def admits(self, noise: Noise | None, groups: list[Group]) -> bool:
-        """Whether a step with these settings can be added."""
-        other = _Stretch.starting(noise, groups)
-        if noise != self.noise or not _are_near(self.decays, other.decays, _DECAY_RTOL):
-            return False
-        if not self.groups or not other.groups:
-            return self.groups == other.groups
-        for first, new in zip(self.groups, groups, strict=True):
-            if (first.forgetting, first.eps) != (new.forgetting, new.eps):
-                return False
-            # The limit of SGD does not depend on the rate itself, but that of Adam does.
-            if first.forgetting and not _are_near([first.rate], [new.rate], _RATE_RTOL):
-                return False
-        return _are_near(_rate_ratios(self.groups), _rate_ratios(groups), _RATIO_RTOL)
-
-    def add(self, steps: int, examples: int, groups: list[Group]) -> None:
-        time, decays = steps * max(group.rate for group in groups) ** 2, _decay_ratios(groups)
-        self.time += time
-        self.steps += steps
-        self.time_per_example += time / examples
-        pairs = zip(self.mean_decays or decays, decays, strict=True)
-        self.mean_decays = [mean + (new - mean) * time / self.time for mean, new in pairs]
-
-    def mean_groups(self) -> list[Group]:
-        """The constant settings that have the same effect."""
-        decays = self.mean_decays or self.decays
-        if not self.groups:
-            return [Group(rate=1.0, decay=decay) for decay in decays]
-        rate = math.sqrt(self.time / self.steps)
-        triples = zip(self.groups, _rate_ratios(self.groups), decays, strict=True)
-        return [replace(g, rate=ratio * rate, decay=decay * rate) for g, ratio, decay in triples]
-
-    def stored(self) -> dict[str, Any]:
-        fields = dict(vars(self))
-        fields["noise"] = fields.pop("missing_noise") or describe(self.noise)
-        return {**fields, "groups": [asdict(group) for group in self.groups]}
-
-    @classmethod
-    def restored(cls, fields: dict[str, Any]) -> "_Stretch":
-        fields = {**fields, "groups": [Group(**group) for group in fields["groups"]]}
-        noise = fields.pop("noise")
-        if is_storable(noise):
-            return cls(rebuild(noise), **fields)
-        return cls(None, **fields, missing_noise=noise)
-
-
-def _rate_ratios(groups: list[Group]) -> list[float]:
-    largest = max(group.rate for group in groups)
-    return [group.rate / largest for group in groups]
-
-
-def _decay_ratios(groups: list[Group]) -> list[float]:
-    largest = max(group.rate for group in groups)
-    return [group.decay / largest for group in groups]
-
-
-def _are_near(first: list[float], second: list[float], rtol: float) -> bool:
-    pairs = zip(first, second, strict=False)
-    return len(first) == len(second) and all(abs(a - b) <= rtol * a for a, b in pairs)
 
 
 @dataclass(frozen=True)
@@ -136,21 +60,37 @@ class _Prediction:
     points: Tensor  # (paths, D)
     moments: Tensor | None = None  # Adam's v, (D,)
     stderr: float = 0.0  # of the points, from sampling Adam's drift
+    backlog: Tensor | None = None  # with the ``pace``, the state of a forecast that has taken over
+    pace: Pace | None = None
 
     def to(self, device: torch.device | str) -> "_Prediction":
-        moments = None if self.moments is None else self.moments.to(device)
-        return _Prediction(self.points.to(device), moments, self.stderr)
+        tensors = {name: each for name, each in vars(self).items() if isinstance(each, Tensor)}
+        moved: dict[str, Any] = {name: each.to(device) for name, each in tensors.items()}
+        return replace(self, **moved)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The part of the run that a measurement has to predict."""
+
+    objective: ObjectiveSpec  # with the data of all ranks
+    noisy: NoisyRun
+    noise: Noise | None  # at its end
+    modes: frozenset[nn.Module]  # the modules that it has had in train mode
+    stretches: list[Stretch]
+    step: int  # at its end
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class LimitMonitor(Monitor):
     """Logs the predicted ``limit/trace``, and ``limit/gap``: how far the run is from that path.
 
-    For Adam and RMSprop it also logs the predicted ``limit/root_diagonal``. Where their drift is
-    sampled, ``limit/stderr`` is the error of the predicted point.
+    Where the limit does not apply, as with ReLU, batch norm or dropout, it says so once, and for SGD
+    logs ``forecast/trace`` instead. For Adam and RMSprop it also logs the predicted
+    ``limit/root_diagonal``. Where their drift is sampled, ``limit/stderr`` is the point's error.
 
     The prediction follows the run's learning rates, momentum, weight decay, batch size and noise.
-    It needs a smooth model, a ``NoisyOptimizer`` around SGD, Adam, AdamW or RMSprop, and all the
+    It needs a ``NoisyOptimizer`` around SGD, Adam, AdamW or RMSprop, and all the
     training data: here ``data`` is the whole of it on every process, and ``examples`` is 4,096 by
     default.
 
@@ -169,7 +109,7 @@ class LimitMonitor(Monitor):
     Args:
         start_step: The prediction starts from the weights at this step, or where noise is first on
             after it.
-        rtol: The accuracy of the simulation.
+        rtol: The accuracy of the limit's simulation.
         paths: How many paths to simulate, for a noise that moves at random along the manifold. The
             trace is their mean, and the gap their root mean square.
     """
@@ -178,10 +118,10 @@ class LimitMonitor(Monitor):
     rtol: float = 1e-3
     paths: int = 4
 
-    keys = ("limit/trace", "limit/gap", *_ADAPTIVE_KEYS)
+    keys = ("limit/trace", "limit/gap", *_ADAPTIVE_KEYS, _FORECAST_KEY)
     follows_steps = True
     needs_all_data, usual_sample_size = True, 4096
-    state_format = 2
+    state_format = 3
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -192,18 +132,18 @@ class LimitMonitor(Monitor):
     def reset_state(self) -> None:
         super().reset_state()
         self._prediction: _Prediction | None = None  # until it has started
-        self._stretches: list[_Stretch] = []  # that are yet to be simulated
-        self._closed: _Stretch | None = None  # a point is due at its end, so it takes no more steps
+        self._stretches: list[Stretch] = []  # that are yet to be simulated
+        self._closed: Stretch | None = None  # a point is due at its end, so it takes no more steps
         self._trained_modules: set[nn.Module] = set()  # in train mode since the last point
         self._step_settings: tuple[Noise | None, list[Group], int] | None = None
 
     def charted_keys(self, run: Run) -> set[str]:
-        keys = super().charted_keys(run)
-        return keys if is_adaptive(run.only_optimizer()) else keys - set(_ADAPTIVE_KEYS)
+        unused = [_FORECAST_KEY] if is_adaptive(run.only_optimizer()) else _ADAPTIVE_KEYS
+        return super().charted_keys(run).difference(unused)
 
     def _lacks_data(self) -> str:
         return (
-            "LimitMonitor needs all the training data, which defines the manifold, and could not "
+            "LimitMonitor needs all the training data, which decides where the run goes, and could not "
             f"take it from the loader. Raise examples= (now {self.sample_size}), or "
             "pass data=."
         )
@@ -241,10 +181,10 @@ class LimitMonitor(Monitor):
         if steps > 0:  # a gradient scaler may have skipped the step
             last = self._stretches[-1] if self._stretches else None
             if last is None or last is self._closed or not last.admits(noise, groups):
-                self._stretches.append(_Stretch.starting(noise, groups))
+                self._stretches.append(Stretch.starting(noise, groups))
             self._stretches[-1].add(steps, examples, groups)
 
-    def note(self, run: Run) -> tuple[bool, _Stretch | None]:
+    def note(self, run: Run) -> tuple[bool, Stretch | None]:
         """Whether the prediction has started, and the last stretch that belongs to this point."""
         self._closed = self._stretches[-1] if self._stretches else None
         return self._prediction is not None, self._closed
@@ -257,38 +197,53 @@ class LimitMonitor(Monitor):
             return {}
         due = next((n + 1 for n, each in enumerate(self._stretches) if each is last), 0)
         stretches, self._stretches = self._stretches[:due], self._stretches[due:]
-        trained_modules, self._trained_modules = self._trained_modules, set()
+        trained, self._trained_modules = frozenset(self._trained_modules), set()
         try:
             pool, noisy = context.pool, run.noisy_runs()[0]
             objective = pool.whole().objective.gathered()
-            _require_predictable(objective, noisy, noise, trained_modules)
+            _require_same_parameters(objective, noisy, noise)
             if not pool.has_all_data or pool.ranks.total(pool.repeats_examples):
                 raise ValueError(f"{self._lacks_data()} Or train for a whole epoch.")
-            self._prediction, metrics = run.ranks.on_first(
-                lambda: self._predict(objective, noisy, groups, stretches, context.step)
-            )
+            modes = trained or objective.state.in_train_mode  # as after a resume
+            due_part = _Part(objective, noisy, noise, modes, stretches, context.step)
+            self._prediction, metrics = run.ranks.on_first(lambda: self._predict(due_part, groups))
         except Exception as error:
             self._prediction, self._stretches = None, []
             error.add_note("The prediction starts again from the present weights.")
             raise
         return metrics
 
-    def _predict(
-        self,
-        objective: ObjectiveSpec,
-        noisy: NoisyRun,
-        groups: list[Group],
-        stretches: list[_Stretch],
-        step: int,
-    ) -> tuple[_Prediction, dict[str, float]]:
-        """The prediction after these stretches, and its metrics. Rank 0 does this alone."""
+    def _predict(self, part: _Part, groups: list[Group]) -> tuple[_Prediction, dict[str, float]]:
+        """The prediction after this part of the run, and its metrics. Rank 0 does this alone."""
         assert self._prediction is not None
+        x = part.objective.point()
+        start = replace(self._prediction, points=self._prediction.points.to(x)).to(x.device)
+        with announced(self.name, is_logged=False) as task:
+            if start.pace is not None:
+                return _forecast(part, start, task)
+            try:
+                return self._limit(part, start, groups, task)
+            except AssumptionError as error:
+                reason = str(error)
+            try:
+                found = _forecast(part, start, task)
+            except AssumptionError as error:
+                raise AssumptionError(f"{reason} Nor can the run be forecast. {error}") from None
+        self.warn_once("forecast", f"{FORECAST_INSTEAD} {reason}")
+        return found
+
+    def _limit(
+        self, part: _Part, prediction: _Prediction, groups: list[Group], task: Task
+    ) -> tuple[_Prediction, dict[str, float]]:
+        objective, noisy, stretches = part.objective, part.noisy, part.stretches
         x = objective.point()
-        prediction = replace(self._prediction, points=self._prediction.points.to(x)).to(x.device)
+        if reason := own_noise(objective, x, part.modes):
+            raise AssumptionError(reason)
+        Geometry(objective, x).derivatives.require_smooth()
         for index, stretch in enumerate(stretches):
-            training = _training_in(stretch, objective, noisy, prediction, self._warn_by_kind)
-            seed = mix(step, index)
-            prediction = self._simulated(objective, training, prediction, stretch.time, seed)
+            training = _training_in(stretch, part, prediction, self._warn_by_kind)
+            seed = mix(part.step, index)
+            prediction = self._simulated(objective, training, prediction, stretch.time, seed, task)
             groups = stretch.mean_groups()
         by_parameter = [groups[n] for n in places_in(noisy.inner, objective.state.parameters)]
 
@@ -315,6 +270,7 @@ class LimitMonitor(Monitor):
         start: _Prediction,
         time: float,
         seed: int,
+        task: Task,
     ) -> _Prediction:
         """After so much slow time. Noise along the manifold splits one point into ``paths``."""
         if training.noise is None and not any(g.forgetting or g.decay for g in training.groups):
@@ -323,7 +279,9 @@ class LimitMonitor(Monitor):
         paths = 1 if is_flow or len(start.points) > 1 else self.paths
         objective, rtol, ends = objective.under(training.noise), self.rtol if is_flow else None, []
         for n, x in enumerate(start.points):
-            trajectory, flow = simulate(objective, training, [time], x, paths, rtol, mix(seed, n))
+            trajectory, flow = simulate(
+                objective, training, [time], x, paths, rtol, mix(seed, n), task
+            )
             if reason := next(filter(None, trajectory.exit_reason), None):
                 raise AssumptionError(f"The prediction has ended: {reason}.")
             ends.append(trajectory.points[:, 0])
@@ -342,15 +300,18 @@ class LimitMonitor(Monitor):
             "stretches": [stretch.stored() for stretch in self._stretches],
             "moments": prediction and prediction.moments,
             "stderr": prediction.stderr if prediction else 0.0,
+            "backlog": prediction and prediction.backlog,
+            "pace": prediction and prediction.pace and asdict(prediction.pace),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = upgraded_limit_state(state)
         super().load_state_dict(state)
-        self._stretches = [_Stretch.restored(fields) for fields in state["stretches"]]
+        self._stretches = [Stretch.restored(fields) for fields in state["stretches"]]
         self._prediction = None
         if state["points"] is not None:
-            self._prediction = _Prediction(state["points"], state["moments"], state["stderr"])
+            parts = state["points"], state["moments"], state["stderr"], state["backlog"]
+            self._prediction = _Prediction(*parts, state["pace"] and Pace(**state["pace"]))
 
 
 def _optimizer_settings(run: Run, noise: Noise | None) -> list[Group]:
@@ -385,14 +346,23 @@ def _starting_prediction(run: Run, noisy: NoisyRun) -> _Prediction:
     return _Prediction(point[None], moments)
 
 
-def _require_predictable(
-    objective: ObjectiveSpec, noisy: NoisyRun, noise: Noise | None, trained: Iterable[nn.Module]
-) -> None:
-    """Raise for a model or an optimizer that no amount of data would make predictable."""
-    if reason := own_noise(objective, objective.point(), frozenset(trained)):
-        raise AssumptionError(f"This run is outside the theory. {reason}")
-    _require_same_parameters(objective, noisy, noise)
-    Geometry(objective, objective.point()).derivatives.require_smooth()
+def _forecast(part: _Part, start: _Prediction, task: Task) -> tuple[_Prediction, dict[str, float]]:
+    """The forecast after this part of the run, and its metrics."""
+    objective, sgd, x = part.objective, part.noisy.inner, start.points[0].clone()
+    parameters = objective.state.parameters
+    for noise in (active(part.noise), *(stretch.noise for stretch in part.stretches)):
+        require_followable(sgd, noise, parameters)
+    backlog = torch.zeros_like(x) if start.backlog is None else start.backlog.to(x, copy=True)
+    position = Position(x, backlog, start.pace or Pace())
+    for stretch in part.stretches:
+        if sum(phase.steps for phase in stretch.phases) != stretch.steps or not stretch.steps:
+            raise AssumptionError("The checkpoint is from a release that did not keep the rates.")
+        size, places = _batch_size_in(stretch, objective, x), _places_in(stretch, part)
+        course = Course(stretch.phases, size, places, part.modes)
+        follow(objective.under(stretch.noise), course, position, RTOL, 0, task)
+    trace = hessian_trace(objective_of(objective), x, seed=0).value
+    prediction = _Prediction(x[None], backlog=backlog, pace=position.pace)
+    return prediction.to("cpu"), {_FORECAST_KEY: trace}
 
 
 def _require_same_parameters(objective: ObjectiveSpec, run: NoisyRun, noise: Noise | None) -> None:
@@ -405,27 +375,32 @@ def _require_same_parameters(objective: ObjectiveSpec, run: NoisyRun, noise: Noi
         )
 
 
-def _training_in(
-    stretch: _Stretch,
-    objective: ObjectiveSpec,
-    noisy: NoisyRun,
-    prediction: _Prediction,
-    warn: Callable[[str], None],
-) -> Training:
-    """The stretch as ``simulate`` takes it."""
-    _require_same_parameters(objective, noisy, stretch.noise)
-    x, groups = prediction.points[0], stretch.mean_groups()
+def _batch_size_in(stretch: Stretch, objective: ObjectiveSpec, x: Tensor) -> float:
+    """The stretch has counted rows, but the examples of a language model are its tokens."""
     with objective.at(x) as loss:
-        # The stretch has counted rows, but the examples of a language model are its tokens.
         rows_per_example = loss.mean(
             lambda batch: x.new_tensor(batch_size(batch.batch) / examples_in(loss, batch)),
             x.new_zeros(()),
         )
-    size = round(stretch.time / stretch.time_per_example / rows_per_example.item(), 4)
-    places = places_in(noisy.inner, objective.state.parameters)
-    if max(places) >= len(groups):
+    return round(stretch.time / stretch.time_per_example / rows_per_example.item(), 4)
+
+
+def _places_in(stretch: Stretch, part: _Part) -> list[int]:
+    """The stretch's group of each parameter."""
+    places = places_in(part.noisy.inner, part.objective.state.parameters)
+    if max(places) >= len(stretch.decays):
         raise AssumptionError("The optimizer has gained parameters.")
-    by_parameter = [groups[place] for place in places]
+    return places
+
+
+def _training_in(
+    stretch: Stretch, part: _Part, prediction: _Prediction, warn: Callable[[str], None]
+) -> Training:
+    """The stretch as ``simulate`` takes it."""
+    _require_same_parameters(part.objective, part.noisy, stretch.noise)
+    size = _batch_size_in(stretch, part.objective, prediction.points[0])
+    groups = stretch.mean_groups()
+    by_parameter = [groups[place] for place in _places_in(stretch, part)]
     return Training(stretch.noise, size, by_parameter, prediction.moments, warn=warn)
 
 

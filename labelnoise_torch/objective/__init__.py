@@ -12,7 +12,7 @@ without changing it: ``recorder.py``, ``model_state.py``, ``isolation.py`` and `
 """
 
 from .averaging import GROUPS
-from .batch_loss import AveragedLoss, BatchLoss, Cost, estimating_memory
+from .batch_loss import REENTRANT, AveragedLoss, BatchLoss, Cost, estimating_memory
 from .batches import (
     EMPTY,
     BatchIndex,

@@ -57,6 +57,7 @@ class ModelState:
         self._values = dict(earlier or {})  # to use in place of the present ones
         self.training: Modes = frozenset()  # the modules that are measured in train mode
         self.statistics: Modes = frozenset()  # the norm layers among those
+        self.has_dropout = False  # for a measurement it is off, in any mode
         if earlier is None:
             _refuse_sharded(model)
         refuse_unmeasurable(model, self.parameters)
@@ -69,6 +70,10 @@ class ModelState:
     def in_modes(self, training: Modes, norms: Collection[nn.Module] = ()) -> "ModelState":
         """The same state, to be measured with these modules in train mode."""
         return self._replaced(training=training, statistics=training.intersection(norms))
+
+    def as_in_training(self, training: Modes) -> "ModelState":
+        """The same state, with these modules in train mode and all their dropout on."""
+        return self._replaced(training=training, has_dropout=True)
 
     def with_values(self, values: Mapping[int, Tensor]) -> "ModelState":
         """The same state, with these values for the tensors that have such an ``id``."""
@@ -187,6 +192,7 @@ class HeldModel(Isolation):
     def __init__(self, state: ModelState, leaves: Sequence[Tensor], is_functional: bool) -> None:
         super().__init__(state._reach, state._values)
         self._state, self._is_functional, self.dtype = state, is_functional, leaves[0].dtype
+        self.has_dropout = state.has_dropout
         self._leaves = dict(zip(map(id, state.parameters), leaves, strict=True))
         self._fixed = {
             key: p for key, p in state._all_parameters().items() if key not in self._leaves
@@ -232,6 +238,19 @@ class HeldModel(Isolation):
             self._unshared = [(p, p.data, p.data.clone()) for p in self._leaves.values()]
             for leaf, _, own in self._unshared:
                 leaf.data = own
+
+    def written_buffers(self) -> list[tuple[nn.Module, str]]:
+        """The floating-point buffers that the last run of the user's code has changed."""
+        slots = [(m, name) for m in self._state.modules for name in m._buffers]
+        after = [None if (b := m._buffers[name]) is None else b.clone() for m, name in slots]
+        self.rewind()
+        return [
+            (module, name)
+            for (module, name), new in zip(slots, after, strict=True)
+            if (old := module._buffers.get(name)) is not None
+            and old.is_floating_point()
+            and not (new is not None and torch.equal(old, new))
+        ]
 
     def rewind(self) -> None:
         super().rewind()

@@ -277,7 +277,8 @@ def own_noise(spec: ObjectiveSpec, x: Tensor, training: Modes | None = None) -> 
         return None
     return (
         f"In train mode the model has {' and '.join(sorted(found))}, which brings a noise that the "
-        "limit leaves out. Train without it. If training runs in eval mode, call model.eval()."
+        "limit leaves out. For SGD, labelnoise_torch.forecast has it. If training runs in eval "
+        "mode, call model.eval()."
     )
 
 

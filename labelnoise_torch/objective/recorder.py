@@ -165,7 +165,7 @@ class Recorder(LossInterceptor):
         if function in _CASTS:
             return args[0].to(self._dtype)
         rewrite = self._rewrites.get(function)
-        if would_drop(function, args, kwargs):
+        if would_drop(function, args, kwargs) and not self._evaluation.model.has_dropout:
             self.own_noises.add(DROPOUT)
             if self._may_remove_dropout():
                 rewrite = partial(without_dropout, function)

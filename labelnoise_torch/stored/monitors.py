@@ -23,13 +23,16 @@ _CODE_NOISE = "CovarianceNoise"  # it holds a function, so a state has only its 
 
 
 def upgraded_limit_state(state: dict[str, Any]) -> dict[str, Any]:
-    """A state of ``LimitMonitor`` in format 2. Format 1 knew only SGD with one rate."""
+    """A state of ``LimitMonitor`` in format 3. Format 1 knew only SGD with one rate, and format
+    2 no forecast."""
     if state.get("version") == 1:
         state = {**state, "version": 2, "moments": None, "stderr": 0.0}
+    if state.get("version") == 2:
+        state = {**state, "version": 3, "backlog": None, "pace": None}
     if "stretches" not in state:
         return state  # it is damaged, which the monitor reports
-    # In both formats, a stretch of such SGD may lack these.
-    stretches = [{"groups": [], "steps": 0, **stretch} for stretch in state["stretches"]]
+    # Before format 3 a stretch had no phases, and one of such SGD may lack the others too.
+    stretches = [{"groups": [], "steps": 0, "phases": [], **each} for each in state["stretches"]]
     return {**state, "stretches": stretches}
 
 

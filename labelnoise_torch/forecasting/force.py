@@ -1,0 +1,219 @@
+"""The mean gradient that a jittering run meets, from two passes over one batch.
+
+With ``S`` for the learning rates and ``Σ`` for the covariance of the noise in a step's gradient,
+
+    force = ∇ (L + ¼ tr(S Σ))
+
+which for ``Σ = c G`` is the trace penalty at the strength ``η c / 4``. As there, a random probe
+``p`` of the outputs' shape is held fixed, and ``u = Jᵀ p`` has the covariance ``Σ``. Then
+
+    ∇ ¼ uᵀ S u = ½ (∂u/∂x) S u ≈ (u(x + ε S u) − u(x)) / 2ε
+
+The difference is not small: ``ε S u`` is about as large as the jitter of the real run. So it flips
+some of the gates of a ReLU, and counts the jumps in ``u`` that autograd would miss. That is the
+term for the kinks. It holds for any kink, however it is written, and needs no second derivative.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..diffusion import examples_in
+from ..losses import LossCall
+from ..objective import BatchLoss, PointLoss
+from ..support.randomness import generator_for, signs
+from ..support.rounding import epsilon
+
+Rates = Sequence[tuple[slice, float]]  # parts of a flat point, each with its share of the top rate
+_CYCLE = 256  # strides whose probes are orthogonal
+_INDICES = 2**16  # of batches, which seed their dropout. A loss call keeps a note on each
+_FRESH_SHARE = 0.1  # of each vector of the power method, so that a new top direction is found
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What one probe has shown. ``s`` is the rates over the largest, and ``G`` is the batch's."""
+
+    energy: float  # uᵀ s u, whose mean is tr(s Σ)
+    curvature: float  # (s u)ᵀ G (s u)
+    heat: float  # forceᵀ s force, which is mostly the forecast's own noise
+    echo: float  # the squared change of the loss's slope in the outputs, over the probe's square
+
+    @property
+    def eigenvalue(self) -> float:
+        """No more than the top one of ``√s G √s``."""
+        return self.curvature / self.energy if self.energy else 0.0
+
+
+@dataclass(frozen=True)
+class Probing:
+    """The noise that a probe stands for, and how far it moves the weights."""
+
+    batch_size: float
+    labels: float  # the factor for the variance of the labels
+    examples: float  # and for that from one example's gradient to another's
+    rate: float  # the largest
+    reach: float  # ε times that rate
+
+
+class Forces:
+    """Runs batches near a point ``x``. The model is held at ``loss.x``, which is written to, and
+    all its gradients are added up in ``total``."""
+
+    def __init__(self, loss: PointLoss, seed: int, is_reentrant: bool) -> None:
+        self._loss, self._seed = loss, seed
+        self.total = torch.zeros_like(loss.x)
+        for leaf, part in zip(loss.leaves, loss.state.split(self.total), strict=True):
+            leaf.grad = part
+        # Reentrant checkpointing hides its parameters, and refuses to be told which are wanted.
+        self._wanted = None if is_reentrant else loss.leaves
+        self._top: list[Tensor] = []  # the power method's vector, in the shape of the outputs
+
+    def find(self, x: Tensor, batch: Any, number: int, rates: Rates, probing: Probing) -> Sample:
+        """Leaves the force in ``total``. ``number`` counts the probes."""
+        here, reach = self._evaluate(x, batch, number), probing.reach
+        outputs, slopes = _outputs(here), _slopes(here)
+        probes, size = self._probes(here, slopes, number, probing)
+        energy = self._pull_back(here, probes, rates)
+        del here
+        there = self._evaluate_moved(batch, number, rates, reach)
+        shifts = [new - old for new, old in zip(_slopes(there), slopes, strict=True)]
+        curvature = _dot(shifts, _changes(there, outputs)) / reach**2
+        echo = _dot(shifts, shifts) * size**2 / (_dot(probes, probes) or math.inf)
+        # The loss gets its slope at x. The slope there would bring the jitter's own noise.
+        gain = probing.rate / (2 * reach)
+        self.total.mul_(-gain)
+        pulls = [gain * probe - shift for probe, shift in zip(probes, shifts, strict=True)]
+        self._backward([there.value, *there.outputs], [torch.ones_like(there.value), *pulls])
+        return Sample(energy, curvature, self._square(rates), echo / reach**2)
+
+    def roughness(self, x: Tensor, batch: Any, number: int, rates: Rates, probing: Probing) -> float:
+        """``‖u(x + ε S u) − u(x)‖² / ‖u‖²``. The forecast rests on this being small: the jitter
+        must not change the network's gradients beyond recognition."""
+        here = self._evaluate(x, batch, number)
+        probes, _ = self._probes(here, _slopes(here), number, probing)
+        energy = self._pull_back(here, probes, rates)
+        del here
+        there = self._evaluate_moved(batch, number, rates, probing.reach)
+        self.total.neg_()
+        self._backward(there.outputs, probes)
+        return self._square(rates) / energy if energy else 0.0
+
+    def top_eigenvalue(self, x: Tensor, batch: Any, rates: Rates, iterations: int) -> float:
+        """Of ``√s G √s`` on this batch, by the power method. It goes on from its last call."""
+        value, length = 0.0, epsilon(x, 0.5) * (1 + x.norm().item())
+        generator = generator_for(x.device, self._seed, "top", length)
+        for _ in range(iterations):
+            here = self._evaluate(x, batch, 0)
+            outputs, slopes = _outputs(here), _slopes(here)
+            vector = _unit([signs(each.shape, each, generator) for each in outputs])
+            if self._top:
+                vector = [a + _FRESH_SHARE * b for a, b in zip(self._top, vector, strict=True)]
+            square = self._pull_back(here, vector, rates)
+            del here
+            if not square > 0:
+                break
+            there = self._evaluate_moved(batch, 0, rates, length / math.sqrt(square))
+            shifts = [new - old for new, old in zip(_slopes(there), slopes, strict=True)]
+            value, self._top = _dot(shifts, _changes(there, outputs)) / length**2, _unit(shifts)
+            del there
+        return value
+
+    def _evaluate(self, x: Tensor, batch: Any, number: int) -> BatchLoss:
+        self._loss.x.copy_(x)
+        return self._evaluate_moved(batch, number, (), 0.0)
+
+    def _evaluate_moved(self, batch: Any, number: int, rates: Rates, reach: float) -> BatchLoss:
+        """After a move along ``s · total``. One ``number`` always gets the same dropout."""
+        for part, rate in rates:
+            self._loss.x[part].add_(self.total[part], alpha=reach * rate)
+        return self._loss.evaluate(batch, _index(self._seed, number))
+
+    def _pull_back(self, batch: BatchLoss, probes: list[Tensor], rates: Rates) -> float:
+        """Sets ``total`` to ``u = Jᵀ probes``, and returns ``uᵀ s u``."""
+        self.total.zero_()
+        self._backward(batch.outputs, probes)
+        return self._square(rates)
+
+    def _backward(self, roots: list[Tensor], cotangents: list[Tensor]) -> None:
+        torch.autograd.backward(roots, cotangents, inputs=self._wanted)
+
+    def _square(self, rates: Rates) -> float:
+        return sum(rate * self.total[part].dot(self.total[part]).item() for part, rate in rates)
+
+    def _probes(
+        self, batch: BatchLoss, slopes: list[Tensor], number: int, probing: Probing
+    ) -> tuple[list[Tensor], float]:
+        """Their covariance is that of a real step's slopes, over its labels and its examples. Also
+        returns how much larger that noise is than this batch's own."""
+        size = math.sqrt(examples_in(self._loss, batch) / probing.batch_size)
+        cycle, turn = divmod(number, _CYCLE)
+        generator = generator_for(self.total.device, self._seed, cycle)
+        draw, probes = _orthogonal_signs(turn, self.total, generator), []
+        for call, slope in zip(batch.convex_calls, slopes, strict=True):
+            by_example = draw((len(slope),) + (1,) * (slope.dim() - 1))
+            probes.append(slope * by_example.mul_(size * math.sqrt(probing.examples)))
+            if call.noise is not None:
+                probes[-1].add_(call.noise_probe(draw), alpha=size * math.sqrt(probing.labels))
+        return probes, size
+
+
+def _index(seed: int, number: int) -> int:
+    return (seed + number) % _INDICES
+
+
+def _orthogonal_signs(
+    turn: int, like: Tensor, generator: torch.Generator
+) -> Callable[[Sequence[int]], Tensor]:
+    """Draws random signs times row ``turn`` of a Hadamard matrix, going on along that row.
+
+    With the same random signs for a whole cycle, the product of any two entries that are less than
+    a cycle apart adds up to zero. On a small problem, that takes away most of the probes' error.
+    """
+    row, start = _hadamard(like.device)[turn], 0
+
+    def draw(shape: Sequence[int]) -> Tensor:
+        nonlocal start
+        size = math.prod(shape)
+        pattern = row.repeat((start + size) // _CYCLE + 1)[start : start + size]
+        start = (start + size) % _CYCLE
+        return signs(shape, like, generator).mul_(pattern.view(tuple(shape)))
+
+    return draw
+
+
+@cache
+def _hadamard(device: torch.device) -> Tensor:
+    matrix = block = torch.tensor([[1, 1], [1, -1]], dtype=torch.int8, device="cpu")
+    while len(matrix) < _CYCLE:
+        matrix = torch.kron(block, matrix)
+    return matrix.to(device)
+
+
+def _outputs(batch: BatchLoss) -> list[Tensor]:
+    return [each.detach().clone() for each in batch.outputs]
+
+
+def _slopes(batch: BatchLoss) -> list[Tensor]:
+    """The gradient of the loss in each of its outputs."""
+    return [call.gradient(call.scale) for call in batch.convex_calls]
+
+
+def _changes(batch: BatchLoss, before: list[Tensor]) -> list[Tensor]:
+    """Of the outputs. A masked logit is −∞ both times."""
+    pairs = zip(batch.outputs, before, strict=True)
+    return [(new.detach() - old).nan_to_num_(0.0) for new, old in pairs]
+
+
+def _dot(first: list[Tensor], second: list[Tensor]) -> float:
+    return sum((a * b).sum().item() for a, b in zip(first, second, strict=True))
+
+
+def _unit(tensors: list[Tensor]) -> list[Tensor]:
+    length = math.sqrt(_dot(tensors, tensors)) or 1.0
+    return [each / length for each in tensors]
