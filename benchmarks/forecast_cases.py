@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import networks
 import torch
@@ -14,13 +15,14 @@ from common import images
 from torch import Tensor, nn
 from torch.optim import SGD
 from torch.optim.lr_scheduler import CosineAnnealingLR
+from torchvision.models.resnet import BasicBlock
 from tqdm import tqdm
 
 import labelnoise_torch as ln
 from labelnoise_torch.demo import flattening
 from labelnoise_torch.demo import images as demo_images
 
-BATCH_SIZE, NOISE = 16, ln.LabelNoise(std=0.5, flip=0.18)
+BATCH_SIZE = 16
 _SMOOTHING = 0.2  # makes the clean cross-entropy the mean of the noisy one
 _FITTING_STEPS = 3000
 
@@ -30,6 +32,16 @@ def _small_cnn(norm: Callable[[int], nn.Module] = nn.Identity) -> nn.Module:
         return [nn.Conv2d(inputs, outputs, 3, padding=1), norm(outputs), nn.ReLU(), nn.MaxPool2d(2)]
 
     return nn.Sequential(*block(1, 8), *block(8, 16), nn.Flatten(), nn.Linear(16 * 9, 10))
+
+
+def _narrow_resnet() -> nn.Module:
+    """ResNet-18 at an eighth of its width."""
+    layers = [nn.Conv2d(1, 8, 3, 1, 1, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)]
+    for inputs, outputs in pairwise([8, 8, 8, 16, 16, 32, 32, 64, 64]):
+        shortcut = nn.Sequential(nn.Conv2d(inputs, outputs, 1, 2), nn.BatchNorm2d(outputs))
+        halving = (2, shortcut) if outputs > inputs else ()
+        layers.append(BasicBlock(inputs, outputs, *halving))
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64, 10))
 
 
 def _mlp(dropout: float = 0.0, outputs: int = 10) -> nn.Module:
@@ -44,6 +56,7 @@ NETWORKS = {
     "cnn": (_small_cnn, 100, 0.05),
     "batch-norm": (partial(_small_cnn, nn.BatchNorm2d), 100, 0.05),
     "transformer": (partial(networks.VisionTransformer, side=14, depth=1), 100, 0.05),
+    "resnet": (_narrow_resnet, 100, 0.05),
     "dropout": (partial(_mlp, 0.2), 200, 0.05),
     "regression": (partial(_mlp, outputs=1), 200, 0.005),
     "much-data": (_mlp, 10_000, 0.05),
@@ -64,6 +77,10 @@ class Case:
         return f"{self.network}-{self.start}-{self.rate}-{self.steps}{size}" + (
             "-recipe" if self.has_recipe else ""
         )
+
+    @property
+    def noise(self) -> ln.LabelNoise:
+        return ln.LabelNoise(std=0.5) if self.network == "regression" else ln.LabelNoise(flip=0.18)
 
     def loss(self, outputs: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
         if self.network == "regression":
@@ -129,7 +146,7 @@ def train(case: Case, model: nn.Module, data: tuple[Tensor, Tensor], seed: int):
     model = copy.deepcopy(model)
     torch.manual_seed(seed)
     sgd, scheduler = case.optimizer(model)
-    optimizer, points = ln.NoisyOptimizer(sgd, NOISE, seed=seed), []
+    optimizer, points = ln.NoisyOptimizer(sgd, case.noise, seed=seed), []
     began, quarters = time.perf_counter(), set(case.quarters[1:])
     for step, (x, y) in enumerate(_batches(data, case.steps, case.batch_size, seed), 1):
         optimizer.zero_grad()
@@ -149,13 +166,17 @@ def real_runs(case: Case, args: argparse.Namespace) -> dict[str, Tensor]:
 
     def compute() -> dict[str, Tensor]:
         model, data = start_of(case, args)
-        objective = ln.Objective(model, data, criterion=case.loss).under(NOISE)
+        objective = ln.Objective(model, data, criterion=case.loss).under(case.noise)
         seeds = tqdm(range(args.seed + 1, args.seed + 1 + args.runs), str(case), leave=False)
         points, seconds = zip(*(train(case, model, data, seed) for seed in seeds), strict=True)
 
         def trace(point: Tensor) -> float:
             is_finite = point.isfinite().all()
-            return ln.hessian_trace(objective, point, seed=0).value if is_finite else torch.nan
+            return (
+                ln.hessian_trace(objective, point, probes=100, seed=0).value
+                if is_finite
+                else torch.nan
+            )
 
         traces = torch.tensor([[trace(point) for point in run] for run in points])
         return {"points": torch.stack(points), "traces": traces, "seconds": torch.tensor(seconds)}

@@ -25,7 +25,7 @@ Then ask for ``help`` on any of these:
     to judge      measure_checkpoints, compare and landscape, for runs that have finished
     to watch      HessianTraceMonitor, ManifoldDistanceMonitor, SpectrumMonitor, LimitMonitor:
                   Lightning callbacks, which attach gives to Hugging Face and Tracker to any loop
-    to predict    forecast, for SGD on any network; LimitingDiffusion, for small rates on smooth ones
+    to predict    forecast, for SGD on any network; LimitingDiffusion, for smooth ones
 
 The names in ``__all__`` are the public interface. Every submodule but ``problems`` is private.
 """
@@ -38,7 +38,7 @@ from typing import TYPE_CHECKING, Any
 
 from .stored.class_names import install_stand_ins
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 if TYPE_CHECKING:
     from . import problems

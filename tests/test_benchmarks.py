@@ -16,6 +16,7 @@ COMMANDS = [
     "distance",
     "limit",
     "adam_limit",
+    "forecast",
     "overhead",
     "monitors",
     "sparse_recovery",

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from lightning.pytorch.accelerators import AcceleratorRegistry
 
+from ..monitors import FORECAST_INSTEAD
 from ..support.commands import CommandError
 from . import flattening, images, sparse
 from .training import Setting
@@ -33,6 +34,7 @@ def run_demo(
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="lightning")
+            warnings.filterwarnings("ignore", f".*{FORECAST_INSTEAD}")
             if data is None:
                 figure = sparse.run(setting, steps or 60_000)
             else:

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from ..curvature import hessian_trace
-from ..integrations.lightning import HessianTraceMonitor, ManifoldDistanceMonitor
+from ..integrations.lightning import HessianTraceMonitor, LimitMonitor, ManifoldDistanceMonitor
 from ..noise import IsotropicNoise, LabelNoise
 from ..objective import Objective
 from ..optim import TracePenalty
@@ -66,14 +66,19 @@ def run(setting: Setting, data: Images, steps: int) -> Figure:
         trace = HessianTraceMonitor(max(length // 16, 1))
         distance = ManifoldDistanceMonitor(max(length // 4, 1), examples=_DISTANCE_EXAMPLES)
         size = _ADAM_BATCH_SIZE if arm.penalty else BATCH_SIZE
-        history = histories[name] = train(setting, name, arm, data.train, size, [trace, distance])
-        seconds = history.seconds - trace.seconds - distance.seconds
+        monitors: list[Any] = [trace, distance]
+        if isinstance(arm.stages[0].noise, LabelNoise):
+            # The demo's loader is one long draw, so the data is given.
+            monitors.append(ahead := LimitMonitor(max(length // 16, 1), data=data.train))
+        history = histories[name] = train(setting, name, arm, data.train, size, monitors)
+        seconds = history.seconds - sum(monitor.seconds for monitor in monitors)
         rows.append(_row(name, arm, history, seconds, data))
         if not arm.penalty:
             training += seconds
             tracing, descending = tracing + trace.seconds, descending + distance.seconds
 
     start = histories["no noise"].series["curvature/trace"].get(0, float("nan"))
+    predicted = histories["label noise"].last("forecast/trace")
     accuracy = _accuracy(fitted, data.train)
     print(f"\nAfter fitting: trace {start:.1f}, training accuracy {accuracy:.1%}\n")
     header = "", "steps", "seconds", "logged trace", "exact", "distance", "train acc.", "test acc."
@@ -84,6 +89,8 @@ def run(setting: Setting, data: Images, steps: int) -> Figure:
         f"\nof {_DISTANCE_EXAMPLES} examples, and would be larger on more."
         f"\nThe seconds leave out the monitors. In the three long runs, the trace added "
         f"{tracing / training:.1%} and the distance {descending / training:.0%}."
+        f"\nThe forecast for label noise ends at a trace of {predicted:.1f}. It took "
+        f"{ahead.seconds:.1f} seconds."
     )
     return _figure(histories)
 
@@ -113,6 +120,8 @@ def _figure(histories: dict[str, History]) -> Figure:
             ax.plot(*history.curve(key), marker=".", label=name)
         ax.set(title=title, xlabel="steps after fitting", yscale=scale)
         ax.locator_params("x", nbins=5)
+    forecast = histories["label noise"].curve("forecast/trace")
+    figure.axes[0].plot(*forecast, "k--", linewidth=1, label="forecast for label noise")
     figure.axes[0].set_ylim(bottom=0)
     figure.axes[0].legend()
     return figure

@@ -6,10 +6,11 @@ that the model has, and one gradient.
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,14 +18,18 @@ from torch import Tensor, nn
 from ..diffusion import Group
 from ..objective import ObjectiveSpec
 from ..support.progress import Task
-from ..support.randomness import generator_for
+from ..support.randomness import generator_for, mix
 from .force import Forces, Probing, Rates
+from .pace import Pace
 from .phases import Phase
 from .sampling import sampler_for
-from .scope import require_in_range, training_loss
-from .strides import Pace, StrideRule
+from .scope import training_loss
+from .strides import StrideRule
+from .validity import is_rough, require_to_go_on, require_to_report
 
-_FIRST_ITERATIONS, _STRIDES_PER_ITERATION = 8, 16  # of the power method
+_FIRST_ITERATIONS = 6  # of the power method. Each later look adds one
+# A look comes after an eighth of the strides so far, within these bounds.
+_LOOK_SHARE, _SOONEST_LOOK, _LATEST_LOOK = 1 / 8, 8, 40
 
 
 @dataclass(frozen=True)
@@ -53,10 +58,10 @@ def follow(
     rtol: float,
     seed: int,
     task: Task,
-    marks: Sequence[int] = (),
-) -> Tensor:
-    """Move the ``position`` to the end of the course, for an ``objective`` in one process. Returns
-    the points after each of the ascending ``marks``, which count steps from the start."""
+    marks: Sequence[tuple[int, Tensor]],
+) -> None:
+    """Move the ``position`` to the end of the course, for an ``objective`` in one process. Each of
+    the ``marks`` is a count of steps from the start, ascending, and gets a copy of the point."""
     task.stage("checking the loss")
     x, start = position.x, position.pace.steps
     trained = training_loss(objective, course.modes, x)
@@ -64,7 +69,7 @@ def follow(
     examples = math.inf if trained.is_random or sampler.is_augmented else sampler.examples
     batching = _Batching(course.batch_size, sampler.examples_per_batch, examples)
     ends = list(itertools.accumulate((each.steps for each in course.phases), initial=start))
-    points, place = x.new_empty(len(marks), len(x)), 0
+    waiting = deque(marks)
     task.stage("following the run")
     with trained.spec.alone_at(x.clone()) as loss:
         batches = sampler.endless(loss, generator_for(torch.device("cpu"), seed, start))
@@ -72,15 +77,15 @@ def follow(
         for phase, end in zip(course.phases, ends[1:], strict=True):
             spans = _spans(phase, course.places, objective.state.sizes, trained.used)
             settings = _Settings(spans, batching, rtol, horizon=ends[-1])
-            while place < len(marks) and start + marks[place] <= end:
-                walker.walk_to(start + marks[place], settings)
-                points[place], place = x, place + 1
+            while waiting and start + waiting[0][0] <= end:
+                steps, point = waiting.popleft()
+                walker.walk_to(start + steps, settings)
+                require_to_report(position.pace, settings.feedback(position.pace))
+                point.copy_(x)
             walker.walk_to(end, settings)
-    return points
 
 
-@dataclass(frozen=True)
-class _Span:
+class _Span(NamedTuple):
     """Neighbouring parameters with the same settings."""
 
     part: slice
@@ -147,6 +152,13 @@ class _Settings:
     def feedback(self, pace: Pace) -> float:
         return pace.feedback(self.rule.rate) * self.batching.noise_left(0)
 
+    def hides_instability(self, top: float, pace: Pace) -> bool:
+        """Whether SGD is unstable at this eigenvalue, while the strides' memory keeps them calm.
+        Single steps meet the same limit as SGD, and so follow it through a sharp start."""
+        groups = [span.group for span in self.spans]
+        is_unstable = self.rule.rate * top > min(group.stable_below for group in groups)
+        return is_unstable and pace.memory > 1 / (1 - max(group.momentum for group in groups))
+
     def probing(self, pace: Pace, length: int) -> Probing:
         gain, rate = 1 / (1 - self.feedback(pace)), self.rule.rate
         examples = gain * self.batching.noise_left(length)
@@ -161,56 +173,79 @@ class _Walker:
     ) -> None:
         self._position, self._forces, self._batches, self._task = position, forces, batches, task
         self._watched_batch = next(batches)  # whose top eigenvalue is followed
-        self._strides = 0
+        self._strides, self._next_look, self._top = 0, 0.0, 0.0
 
     def walk_to(self, step: int, settings: _Settings) -> None:
         position, rule = self._position, settings.rule
         if not rule.rate:
             position.pace = replace(position.pace, steps=step)
         while left := step - position.pace.steps:
-            if self._strides % _STRIDES_PER_ITERATION == 0:
+            if self._strides >= self._next_look:
                 self._look_around(settings)
-            strides = math.ceil(left / rule.longest(position.pace))
-            self._stride(math.ceil(left / strides), settings)
+            if is_rough(position.pace, settings.feedback(position.pace)):
+                self._real_step(settings)
+            else:
+                strides = math.ceil(left / rule.longest(position.pace))
+                self._stride(math.ceil(left / strides), settings)
             self._strides += 1
             self._task.update()
 
     def _look_around(self, settings: _Settings) -> None:
-        position, iterations = self._position, 1 if self._strides else _FIRST_ITERATIONS
-        top = self._forces.top_eigenvalue(
-            position.x, self._watched_batch, settings.rates, iterations
-        )
-        pace = position.pace.with_top(top)
-        if pace.samples:
-            probing, batch = settings.probing(pace, 0), next(self._batches)
-            found = self._forces.roughness(position.x, batch, pace.samples, settings.rates, probing)
-            pace = pace.with_roughness(found)
+        """Measure what changes slowly."""
+        x, pace, rates = self._position.x, self._position.pace, settings.rates
+        iterations = 1 if self._strides else _FIRST_ITERATIONS
+        self._top = self._forces.top_eigenvalue(x, self._watched_batch, rates, iterations)
+        probing = settings.probing(pace, 0)
+        response = self._forces.response(x, next(self._batches), mix(pace.steps), rates, probing)
+        pace = pace.with_top(self._top)
+        self._position.pace = pace = pace if response is None else pace.with_response(response)
+        self._next_look += min(max(_LOOK_SHARE * self._strides, _SOONEST_LOOK), _LATEST_LOOK)
+        require_to_go_on(pace, settings.horizon)
+        if self._strides:
             self._task.expect(settings.rule.strides_left(pace))
-        position.pace = pace
-        groups = [span.group for span in settings.spans]
-        require_in_range(groups, top, pace.roughness, pace)
 
     def _stride(self, length: int, settings: _Settings) -> None:
-        position, force, rule = self._position, self._forces.total, settings.rule
-        x, backlog, pace = position.x, position.backlog, position.pace
+        x, pace, rule = self._position.x, self._position.pace, settings.rule
         probing = settings.probing(pace, length)
         for place, batch in enumerate(itertools.islice(self._batches, rule.batches)):
             sample = self._forces.find(x, batch, pace.samples, settings.rates, probing)
-            if not math.isfinite(sample.heat + sample.curvature):
-                raise FloatingPointError(
-                    f"The gradient is not finite after {pace.steps:,} steps. Check the data, or "
-                    "lower the learning rate."
-                )
             if not place:
                 length = min(length, rule.longest(pace, sample))
-            pace = pace.seen(sample)
-            for span in settings.spans:
-                pull = force[span.part]
-                if span.group.decay:
-                    pull.add_(x[span.part], alpha=span.group.decay)
-                backlog[span.part].sub_(pull, alpha=length * span.group.rate / rule.batches)
-        position.pace = pace = rule.after(pace, length)
-        for span in settings.spans:
-            share = length / max(pace.memory, 1 / (1 - span.group.momentum))
-            x[span.part].add_(backlog[span.part], alpha=share)
-            backlog[span.part].mul_(1 - share)
+            pace = pace.with_sample(sample)
+            self._add_to_backlog(length, settings)
+        pace = rule.after(pace, length)
+        if settings.hides_instability(self._top, pace):
+            pace = replace(pace, unstable_steps=pace.unstable_steps + length)
+        self._move(pace, settings)
+
+    def _real_step(self, settings: _Settings) -> None:
+        """Where the jitter is large, as at the start of a deep network, only the noise itself has
+        the right effect."""
+        x, pace, batching = self._position.x, self._position.pace, settings.batching
+        share = batching.batches  # each batch has noise of its own, and they are averaged
+        probing = Probing(batching.in_a_step / share, 1.0, batching.noise_left(1), 0.0, 0.0)
+        for place, batch in enumerate(itertools.islice(self._batches, share)):
+            self._forces.draw(x, batch, pace.steps * share + place, probing)
+            self._add_to_backlog(1, settings)
+        self._move(replace(pace, steps=pace.steps + 1, rough_steps=pace.rough_steps + 1), settings)
+
+    def _add_to_backlog(self, length: int, settings: _Settings) -> None:
+        x, backlog, force = self._position.x, self._position.backlog, self._forces.total
+        for part, group in settings.spans:
+            if group.decay:
+                force[part].add_(x[part], alpha=group.decay)
+            backlog[part].sub_(force[part], alpha=length * group.rate / settings.rule.batches)
+
+    def _move(self, pace: Pace, settings: _Settings) -> None:
+        """On to the step of this ``pace``."""
+        position = self._position
+        if not position.backlog.sum().isfinite():
+            raise FloatingPointError(
+                f"The gradient is not finite after {position.pace.steps:,} steps. Check the data, "
+                "or lower the learning rate."
+            )
+        for part, group in settings.spans:
+            share = (pace.steps - position.pace.steps) / max(pace.memory, 1 / (1 - group.momentum))
+            position.x[part].add_(position.backlog[part], alpha=share)
+            position.backlog[part].mul_(1 - share)
+        position.pace = pace

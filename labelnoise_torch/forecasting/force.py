@@ -16,7 +16,7 @@ term for the kinks. It holds for any kink, however it is written, and needs no s
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -24,14 +24,14 @@ import torch
 from torch import Tensor
 
 from ..diffusion import examples_in
-from ..losses import LossCall
 from ..objective import BatchLoss, PointLoss
-from ..support.randomness import generator_for, signs
+from ..support.randomness import generator_for, mix, signs
 from ..support.rounding import epsilon
 
 Rates = Sequence[tuple[slice, float]]  # parts of a flat point, each with its share of the top rate
 _CYCLE = 256  # strides whose probes are orthogonal
 _INDICES = 2**16  # of batches, which seed their dropout. A loss call keeps a note on each
+_NEAR = 0.25  # of the reach, for a second look at the response
 _FRESH_SHARE = 0.1  # of each vector of the power method, so that a new top direction is found
 
 
@@ -40,14 +40,18 @@ class Sample:
     """What one probe has shown. ``s`` is the rates over the largest, and ``G`` is the batch's."""
 
     energy: float  # uᵀ s u, whose mean is tr(s Σ)
-    curvature: float  # (s u)ᵀ G (s u)
     heat: float  # forceᵀ s force, which is mostly the forecast's own noise
-    echo: float  # the squared change of the loss's slope in the outputs, over the probe's square
+    curvature: float  # along s u, and so no more than the top eigenvalue of √s G √s
 
-    @property
-    def eigenvalue(self) -> float:
-        """No more than the top one of ``√s G √s``."""
-        return self.curvature / self.energy if self.energy else 0.0
+
+@dataclass(frozen=True)
+class Response:
+    """How the network answers to a probe's move ``δ``."""
+
+    curvature: float
+    echo: float  # the squared change of the loss's slope, over the squares of probe and reach
+    roughness: float  # ‖u(x + δ) − u(x)‖² / ‖u‖², which is 2 if nothing of u is left
+    bending: float  # the part of that which does not come from kinks
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,19 @@ class Probing:
     examples: float  # and for that from one example's gradient to another's
     rate: float  # the largest
     reach: float  # ε times that rate
+
+
+@dataclass(frozen=True)
+class _Moved:
+    """A batch after a probe's move."""
+
+    there: BatchLoss
+    reach: float
+    probes: list[Tensor]
+    size: float  # of a real step's noise, against that of this batch
+    shifts: list[Tensor]  # of the loss's slopes in its outputs
+    energy: float
+    curvature: float
 
 
 class Forces:
@@ -76,37 +93,51 @@ class Forces:
 
     def find(self, x: Tensor, batch: Any, number: int, rates: Rates, probing: Probing) -> Sample:
         """Leaves the force in ``total``. ``number`` counts the probes."""
-        here, reach = self._evaluate(x, batch, number), probing.reach
-        outputs, slopes = _outputs(here), _slopes(here)
-        probes, size = self._probes(here, slopes, number, probing)
-        energy = self._pull_back(here, probes, rates)
-        del here
-        there = self._evaluate_moved(batch, number, rates, reach)
-        shifts = [new - old for new, old in zip(_slopes(there), slopes, strict=True)]
-        curvature = _dot(shifts, _changes(there, outputs)) / reach**2
-        echo = _dot(shifts, shifts) * size**2 / (_dot(probes, probes) or math.inf)
-        # The loss gets its slope at x. The slope there would bring the jitter's own noise.
-        gain = probing.rate / (2 * reach)
+        moved = self._probed(x, batch, number, rates, probing)
+        gain, there = probing.rate / (2 * moved.reach), moved.there
         self.total.mul_(-gain)
-        pulls = [gain * probe - shift for probe, shift in zip(probes, shifts, strict=True)]
+        # The loss gets its slope at x. The slope there would bring the jitter's own noise.
+        pulls = [
+            gain * probe - shift for probe, shift in zip(moved.probes, moved.shifts, strict=True)
+        ]
         self._backward([there.value, *there.outputs], [torch.ones_like(there.value), *pulls])
-        return Sample(energy, curvature, self._square(rates), echo / reach**2)
+        return Sample(moved.energy, self._square(rates), moved.curvature)
 
-    def roughness(self, x: Tensor, batch: Any, number: int, rates: Rates, probing: Probing) -> float:
-        """``‖u(x + ε S u) − u(x)‖² / ‖u‖²``. The forecast rests on this being small: the jitter
-        must not change the network's gradients beyond recognition."""
+    def draw(self, x: Tensor, batch: Any, number: int, probing: Probing) -> None:
+        """Leaves one real step's gradient in ``total``: that of the batch, with the probe as its
+        noise."""
         here = self._evaluate(x, batch, number)
-        probes, _ = self._probes(here, _slopes(here), number, probing)
-        energy = self._pull_back(here, probes, rates)
-        del here
-        there = self._evaluate_moved(batch, number, rates, probing.reach)
-        self.total.neg_()
-        self._backward(there.outputs, probes)
-        return self._square(rates) / energy if energy else 0.0
+        probes, _ = self._probes(here, _slopes(here), mix(number), probing)
+        self.total.zero_()
+        self._backward([here.value, *here.outputs], [torch.ones_like(here.value), *probes])
+
+    def response(
+        self, x: Tensor, batch: Any, number: int, rates: Rates, probing: Probing
+    ) -> Response | None:
+        """``None`` if there is no noise."""
+
+        def at(reach: float) -> tuple[float, float, float] | None:
+            moved = self._probed(x, batch, number, rates, replace(probing, reach=reach))
+            if not moved.energy > 0:
+                return None
+            self.total.neg_()
+            self._backward(moved.there.outputs, moved.probes)
+            echo = _dot(moved.shifts, moved.shifts) / _dot(moved.probes, moved.probes)
+            return (
+                moved.curvature,
+                echo * (moved.size / moved.reach) ** 2,
+                self._square(rates) / moved.energy,
+            )
+
+        if (near := at(_NEAR * probing.reach)) is None or (far := at(probing.reach)) is None:
+            return None
+        # Kinks make the roughness grow as the reach, and all else as its square.
+        bending = (far[2] - near[2] / _NEAR) / (1 - _NEAR)
+        return Response(max(near[0], far[0]), near[1], far[2], bending)
 
     def top_eigenvalue(self, x: Tensor, batch: Any, rates: Rates, iterations: int) -> float:
         """Of ``√s G √s`` on this batch, by the power method. It goes on from its last call."""
-        value, length = 0.0, epsilon(x, 0.5) * (1 + x.norm().item())
+        value, length = 0.0, _small_length(x)
         generator = generator_for(x.device, self._seed, "top", length)
         for _ in range(iterations):
             here = self._evaluate(x, batch, 0)
@@ -119,10 +150,23 @@ class Forces:
             if not square > 0:
                 break
             there = self._evaluate_moved(batch, 0, rates, length / math.sqrt(square))
-            shifts = [new - old for new, old in zip(_slopes(there), slopes, strict=True)]
-            value, self._top = _dot(shifts, _changes(there, outputs)) / length**2, _unit(shifts)
+            shifts, rise = _differences(there, outputs, slopes)
+            value, self._top = rise / length**2, _unit(shifts)
             del there
         return value
+
+    def _probed(self, x: Tensor, batch: Any, number: int, rates: Rates, probing: Probing) -> _Moved:
+        """Leaves ``u`` in ``total``, and the model at ``x + ε S u``."""
+        here = self._evaluate(x, batch, number)
+        outputs, slopes = _outputs(here), _slopes(here)
+        probes, size = self._probes(here, slopes, number, probing)
+        energy = self._pull_back(here, probes, rates)
+        del here
+        reach = max(probing.reach, _small_length(x) / math.sqrt(energy or math.inf))
+        there = self._evaluate_moved(batch, number, rates, reach)
+        shifts, rise = _differences(there, outputs, slopes)
+        curvature = rise / (reach**2 * energy) if energy else 0.0
+        return _Moved(there, reach, probes, size, shifts, energy, curvature)
 
     def _evaluate(self, x: Tensor, batch: Any, number: int) -> BatchLoss:
         self._loss.x.copy_(x)
@@ -204,10 +248,19 @@ def _slopes(batch: BatchLoss) -> list[Tensor]:
     return [call.gradient(call.scale) for call in batch.convex_calls]
 
 
-def _changes(batch: BatchLoss, before: list[Tensor]) -> list[Tensor]:
-    """Of the outputs. A masked logit is −∞ both times."""
-    pairs = zip(batch.outputs, before, strict=True)
-    return [(new.detach() - old).nan_to_num_(0.0) for new, old in pairs]
+def _differences(
+    there: BatchLoss, outputs: list[Tensor], slopes: list[Tensor]
+) -> tuple[list[Tensor], float]:
+    """After a move ``δ`` from where these were: the change of the slopes, and ``δᵀ G δ``."""
+    shifts = [new - old for new, old in zip(_slopes(there), slopes, strict=True)]
+    # A masked logit is −∞ both times.
+    pairs = zip(there.outputs, outputs, strict=True)
+    return shifts, _dot(shifts, [(new.detach() - old).nan_to_num_(0.0) for new, old in pairs])
+
+
+def _small_length(x: Tensor) -> float:
+    """Of a move that the outputs follow in a straight line, and that rounding does not hide."""
+    return epsilon(x, 0.5) * (1 + x.norm().item())
 
 
 def _dot(first: list[Tensor], second: list[Tensor]) -> float:

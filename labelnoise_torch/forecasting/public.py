@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..curvature import hessian_trace
+from ..curvature import Estimate, hessian_trace
 from ..diffusion import places_in, read_groups, stepping_optimizer
 from ..noise import LabelNoise, active, check_noise
 from ..objective import Objective, ObjectiveSpec, plain_spec_of, spec_of
@@ -22,7 +22,7 @@ from .result import Forecast
 from .scope import require_followable
 from .strides import RTOL
 
-_ROUGHEST = 0.1
+_ROUGHEST, _TRACE_PROBES = 0.1, 32
 
 
 @torch.inference_mode(False)
@@ -83,17 +83,27 @@ def forecast(
             task.stage("reading the schedule", marks[-1])
             phases = scheduled(marks[-1], sgd, scheduler, every, state.modules, task.update)
         course = Course(phases, batch_size, places, state.in_train_mode)
-        position = Position(x, _pending(sgd, spec, places, x))
-        points = follow(spec.gathered(), course, position, rtol, seed, task, marks)
-        del x, position
+        points = x.repeat(len(marks), 1)
+        del x  # the last row is the one that moves
+        position = Position(points[-1], _pending(sgd, spec, places, points[-1]))
+        follow(
+            spec.gathered(), course, position, rtol, seed, task, [*zip(marks, points, strict=True)]
+        )
+        del position
         task.stage("measuring the trace", len(points))
         traces, losses = [], []
         for point in points:
-            traces.append(hessian_trace(objective, point, seed=seed).value)
+            traces.append(trace_at(objective, point, seed))
             losses.append(objective.loss(point).item())
             task.update()
+    values, errors = points.new_tensor([(each.value, each.stderr) for each in traces]).unbind(1)
     counts = torch.tensor(marks, device=points.device)
-    return Forecast(counts, points, points.new_tensor(traces), points.new_tensor(losses))
+    return Forecast(counts, points, values, points.new_tensor(losses), errors)
+
+
+def trace_at(objective: Objective, point: Tensor, seed: int) -> Estimate:
+    """To 1% where that is cheap. A forecast's own error does not justify more probes."""
+    return hessian_trace(objective, point, probes=_TRACE_PROBES, seed=seed)
 
 
 def _checked_steps(steps: Sequence[int] | Tensor) -> list[int]:

@@ -22,10 +22,11 @@ class Forecast:
         trace: The trace of the Hessian at each point, as ``hessian_trace`` measures it.
         loss: The loss at each point, averaged over the noise. A real run jitters around the point,
             so its loss is a little higher.
+        trace_stderr: The error of measuring each trace. That of the forecast itself is larger.
 
     >>> import torch
     >>> steps, trace = torch.tensor([0, 100]), torch.tensor([8.0, 3.0])
-    >>> ahead = Forecast(steps, torch.zeros(2, 5), trace, torch.ones(2))
+    >>> ahead = Forecast(steps, torch.zeros(2, 5), trace, torch.ones(2), torch.zeros(2))
     >>> ahead
     trace 8 at step 0, 3 at step 100
     >>> ahead.steps_until(4)
@@ -36,6 +37,7 @@ class Forecast:
     points: Tensor
     trace: Tensor
     loss: Tensor
+    trace_stderr: Tensor
 
     def __repr__(self) -> str:
         ends = sorted({0, len(self.steps) - 1})

@@ -1,4 +1,4 @@
-"""What a forecast can follow. All else is refused here, by name."""
+"""What a forecast can follow. Any other optimizer, noise or loss is refused here, by name."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,14 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from ..diffusion import Group
 from ..manifold import AssumptionError
 from ..noise import LabelNoise, Noise
 from ..objective import REENTRANT, BatchLoss, ObjectiveSpec, PointLoss, own_noise
 from ..optim import is_sgd
-
-_MOST_SHARPNESS = 1e9
-_MOST_FEEDBACK = 1e9
 
 
 def require_followable(
@@ -39,16 +35,6 @@ def require_followable(
             f"The optimizer also trains {others} parameter(s) that the Objective holds fixed. "
             "Pass them all as its parameters=."
         )
-
-
-def require_in_range(groups: Sequence[Group], top: float, feedback: float, pace) -> None:
-    """``top`` is the eigenvalue for the rates over the largest."""
-    rate = max(group.rate for group in groups)
-    sharpness = rate * top / min(group.stable_below for group in groups)
-    LOG.append((pace.steps, sharpness, feedback, pace.memory))
-
-
-LOG = []
 
 
 @dataclass(frozen=True)

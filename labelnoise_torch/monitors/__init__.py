@@ -13,7 +13,7 @@ each step. Start reading at ``monitor.py``, and then ``runner.py``.
 
 from .distance import ManifoldDistanceMonitor
 from .given import checked_data
-from .limit import LimitMonitor
+from .limit import FORECAST_INSTEAD, LimitMonitor
 from .monitor import Monitor
 from .public import (
     PublicMonitor,

@@ -33,7 +33,7 @@ from ..diffusion import (
     read_moments,
     simulate,
 )
-from ..forecasting import RTOL, Course, Pace, Position, follow, require_followable
+from ..forecasting import RTOL, Course, Pace, Position, follow, require_followable, trace_at
 from ..manifold import AssumptionError, Geometry, Linearisation
 from ..noise import CovarianceNoise, LabelNoise, Noise, active
 from ..objective import ObjectiveSpec, batch_size, named_weights, objective_of, own_noise
@@ -85,8 +85,8 @@ class _Part:
 class LimitMonitor(Monitor):
     """Logs the predicted ``limit/trace``, and ``limit/gap``: how far the run is from that path.
 
-    Where the limit does not apply, as with ReLU, batch norm or dropout, it says so once, and for SGD
-    logs ``forecast/trace`` instead. For Adam and RMSprop it also logs the predicted
+    Where the limit does not apply, as with ReLU, batch norm or dropout, it says so once, and for
+    SGD logs ``forecast/trace`` instead. For Adam and RMSprop it also logs the predicted
     ``limit/root_diagonal``. Where their drift is sampled, ``limit/stderr`` is the point's error.
 
     The prediction follows the run's learning rates, momentum, weight decay, batch size and noise.
@@ -137,14 +137,17 @@ class LimitMonitor(Monitor):
         self._trained_modules: set[nn.Module] = set()  # in train mode since the last point
         self._step_settings: tuple[Noise | None, list[Group], int] | None = None
 
+    def is_point(self, metrics: dict[str, float]) -> bool:
+        return super().is_point(metrics) or _FORECAST_KEY in metrics
+
     def charted_keys(self, run: Run) -> set[str]:
         unused = [_FORECAST_KEY] if is_adaptive(run.only_optimizer()) else _ADAPTIVE_KEYS
         return super().charted_keys(run).difference(unused)
 
     def _lacks_data(self) -> str:
         return (
-            "LimitMonitor needs all the training data, which decides where the run goes, and could not "
-            f"take it from the loader. Raise examples= (now {self.sample_size}), or "
+            "LimitMonitor needs all the training data, which decides where the run goes, and "
+            f"could not take it from the loader. Raise examples= (now {self.sample_size}), or "
             "pass data=."
         )
 
@@ -202,9 +205,10 @@ class LimitMonitor(Monitor):
             pool, noisy = context.pool, run.noisy_runs()[0]
             objective = pool.whole().objective.gathered()
             _require_same_parameters(objective, noisy, noise)
-            if not pool.has_all_data or pool.ranks.total(pool.repeats_examples):
-                raise ValueError(f"{self._lacks_data()} Or train for a whole epoch.")
             modes = trained or objective.state.in_train_mode  # as after a resume
+            if not pool.has_all_data or pool.ranks.total(pool.repeats_examples):
+                other = _obstacle_to_the_limit(objective, modes) or ""
+                raise ValueError(f"{self._lacks_data()} Or train for a whole epoch. {other}")
             due_part = _Part(objective, noisy, noise, modes, stretches, context.step)
             self._prediction, metrics = run.ranks.on_first(lambda: self._predict(due_part, groups))
         except Exception as error:
@@ -237,9 +241,8 @@ class LimitMonitor(Monitor):
     ) -> tuple[_Prediction, dict[str, float]]:
         objective, noisy, stretches = part.objective, part.noisy, part.stretches
         x = objective.point()
-        if reason := own_noise(objective, x, part.modes):
+        if reason := _obstacle_to_the_limit(objective, part.modes):
             raise AssumptionError(reason)
-        Geometry(objective, x).derivatives.require_smooth()
         for index, stretch in enumerate(stretches):
             training = _training_in(stretch, part, prediction, self._warn_by_kind)
             seed = mix(part.step, index)
@@ -346,6 +349,17 @@ def _starting_prediction(run: Run, noisy: NoisyRun) -> _Prediction:
     return _Prediction(point[None], moments)
 
 
+def _obstacle_to_the_limit(objective: ObjectiveSpec, modes: frozenset[nn.Module]) -> str | None:
+    """Why the model has no limit on any data, with these modules in train mode."""
+    if reason := own_noise(objective, objective.point(), modes):
+        return reason
+    try:
+        Geometry(objective, objective.point()).derivatives.require_smooth()
+    except AssumptionError as error:
+        return str(error)
+    return None
+
+
 def _forecast(part: _Part, start: _Prediction, task: Task) -> tuple[_Prediction, dict[str, float]]:
     """The forecast after this part of the run, and its metrics."""
     objective, sgd, x = part.objective, part.noisy.inner, start.points[0].clone()
@@ -359,8 +373,9 @@ def _forecast(part: _Part, start: _Prediction, task: Task) -> tuple[_Prediction,
             raise AssumptionError("The checkpoint is from a release that did not keep the rates.")
         size, places = _batch_size_in(stretch, objective, x), _places_in(stretch, part)
         course = Course(stretch.phases, size, places, part.modes)
-        follow(objective.under(stretch.noise), course, position, RTOL, 0, task)
-    trace = hessian_trace(objective_of(objective), x, seed=0).value
+        marks = [(stretch.steps, x)] if stretch is part.stretches[-1] else []
+        follow(objective.under(stretch.noise), course, position, RTOL, 0, task, marks)
+    trace = trace_at(objective_of(objective), x, seed=0).value
     prediction = _Prediction(x[None], backlog=backlog, pace=position.pace)
     return prediction.to("cpu"), {_FORECAST_KEY: trace}
 

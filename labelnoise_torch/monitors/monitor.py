@@ -132,6 +132,10 @@ class Monitor:
         """The metrics of one point, without the prefix. All ranks call this together."""
         raise NotImplementedError
 
+    def is_point(self, metrics: dict[str, float]) -> bool:
+        """Whether these have what the monitor is for, and so count towards ``fewest_points``."""
+        return self.keys[0] in metrics
+
     def charted_keys(self, run: Run) -> set[str]:
         """The keys that this run can be expected to log, for the dashboard."""
         if any(each.slow_time is not None for each in run.noisy_runs()):

@@ -395,7 +395,7 @@ class MonitorRunner:
         for monitor in monitors:
             own = found.get(monitor, {})
             if not is_preview:
-                monitor.account.points += monitor.keys[0] in own
+                monitor.account.points += monitor.is_point(own)
                 monitor.account.last_step = snapshot.step
             if snapshot.slow_time is not None:
                 own["noise/slow_time"] = snapshot.slow_time

@@ -1,7 +1,7 @@
 """What ``LimitMonitor`` records of a run between two measurements.
 
-A *stretch* is steps with one noise and nearly constant settings. For the limit it counts as its slow
-time ``t = Σ η²``, with the batch size ``t / Σ (η² / B)``. A forecast also needs the rates
+A *stretch* is steps with one noise and nearly constant settings. For the limit it counts as its
+slow time ``t = Σ η²``, with the batch size ``t / Σ (η² / B)``. A forecast also needs the rates
 themselves, which are in its ``phases``.
 """
 

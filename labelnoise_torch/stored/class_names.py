@@ -36,6 +36,7 @@ STORED_CLASSES = {
     "diffusion.landscape": "AssumptionError",
     "diffusion.step_rule": "Group",
     "diffusion.trajectory": "Trajectory",
+    "forecasting.result": "Forecast",
     "integrations.callbacks": _MONITORS,
     "linalg.lanczos": "Eigenpairs",
     "losses.custom": "CustomLoss",

@@ -1,3 +1,5 @@
+import itertools
+
 import lightning as L
 import pytest
 import torch
@@ -8,8 +10,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import labelnoise_torch as ln
 
 from ..diffusion.networks import half_squared_error, reference_problem
-from ..loops import tracked
-from ..training import Classifier, loader, trainer
+from ..loops import tracked, train
+from ..training import FLIP, Classifier, blobs, loader, trainer
 
 PROBLEM = ln.problems.OLM(8, 12, 1, distribution="rademacher", seed=0)
 
@@ -66,22 +68,69 @@ class Unknown(Classifier):
         return ln.NoisyOptimizer(torch.optim.Adagrad(self.parameters()), self.noise, module=self)
 
 
+class Adaptive(Classifier):
+    def configure_optimizers(self):
+        return ln.NoisyOptimizer(torch.optim.Adam(self.parameters()), self.noise, module=self)
+
+
 @pytest.mark.parametrize(
-    ("make", "words"),
+    ("make", "words", "is_forecast"),
     [
-        (Unknown, "not for Adagrad"),
-        (lambda: Classifier(middle=nn.ReLU), "ReLU"),
-        (lambda: Classifier(middle=nn.Dropout), "dropout"),
-        (lambda: Classifier(middle=FunctionalDropout), "dropout"),
-        (lambda: Classifier(middle=Jitter), "random layer"),
-        (lambda: Classifier(middle=lambda: nn.BatchNorm1d(12)), "batch norm"),
+        (Unknown, "not for Adagrad", False),
+        (lambda: Adaptive(middle=nn.ReLU), "ReLU.*Nor can.*not Adam", False),
+        (lambda: Classifier(middle=nn.ReLU), "in its place.*ReLU", True),
+        (lambda: Classifier(middle=nn.Dropout), "dropout", True),
+        (lambda: Classifier(middle=FunctionalDropout), "dropout", True),
+        (lambda: Classifier(middle=Jitter), "random layer", True),
+        (lambda: Classifier(middle=lambda: nn.BatchNorm1d(12)), "batch norm", True),
     ],
 )
-def test_no_number_outside_the_theory(make, words):
-    runner = trainer(max_steps=4, callbacks=[ln.LimitMonitor(2)])
+def test_outside_the_limit_there_is_a_forecast_or_no_number(make, words, is_forecast):
+    runner = trainer(max_steps=6, callbacks=[ln.LimitMonitor(2)])
     with pytest.warns(UserWarning, match=words):
         runner.fit(make(), loader())
     assert "limit/trace" not in runner.callback_metrics
+    assert ("forecast/trace" in runner.callback_metrics) == is_forecast
+
+
+def relu_run(steps, lr=0.05):
+    """A ReLU network under a schedule, with a tracker."""
+    net = Classifier(middle=nn.ReLU).net
+    optimizer = ln.NoisyOptimizer(torch.optim.SGD(net.parameters(), lr, 0.5), FLIP, seed=0)
+    tracker = tracked(net, optimizer, ln.LimitMonitor(steps), data=blobs())
+    return net, optimizer, tracker
+
+
+@pytest.mark.filterwarnings("ignore:.*in its place")
+def test_the_forecast_follows_a_schedule_and_survives_a_checkpoint(tmp_path):
+    net, optimizer, tracker = relu_run(100)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 30, 0.7)
+    objective = ln.Objective(net, blobs(), criterion=F.cross_entropy)
+    options = {"optimizer": optimizer, "scheduler": schedule, "batch_size": 4, "seed": 0}
+    expected = ln.forecast(objective, FLIP, [100, 200], **options)
+    for step, batch in zip(range(200), itertools.cycle(loader()), strict=False):
+        train(net, optimizer, [batch], tracker)
+        schedule.step()
+        if step == 150:
+            torch.save(tracker.state_dict(), tmp_path / "state.pt")
+    (state,) = tracker.state_dict()["monitors"].values()
+    assert (state["points"][0] - expected.points[1]).norm() < 0.02 * expected.points[1].norm()
+    logged = [tracker.series["forecast/trace"][step] for step in (100, 200)]
+    assert logged == pytest.approx(expected.trace.tolist(), rel=0.03)
+
+    net, optimizer, resumed = relu_run(100, lr=0.05 * 0.7**5)
+    resumed.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=True))
+    for step, batch in zip(range(151, 200), itertools.cycle(loader()), strict=False):
+        optimizer.param_groups[0]["lr"] = 0.05 * 0.7 ** (step // 30)
+        train(net, optimizer, [batch], resumed)
+    assert resumed.series["forecast/trace"][200] == pytest.approx(logged[1], rel=1e-4)
+
+
+def test_a_forecast_that_is_out_of_range_logs_no_number():
+    net, optimizer, tracker = relu_run(96, lr=1.0)
+    with pytest.warns(UserWarning, match="jitter"):
+        train(net, optimizer, [*loader(batch_size=1)] * 4, tracker)
+    assert 96 not in tracker.series["forecast/trace"]
 
 
 def test_a_draw_with_replacement_is_not_enough():
