@@ -166,13 +166,13 @@ def regressor(inputs, width, dropout=0.0):
 
 
 def test_the_kinks_switch_units_off_as_in_real_runs():
-    model, x = regressor(16, 64), torch.randn(8, 16)
+    model, x = regressor(32, 64), torch.randn(8, 32)
     data, start = (x, model(x).detach()), flat(model)
-    mean, points = mean_of_runs(model, data, 2500, 0.02, 4, std=0.5, runs=16)
-    found = ahead(model, data, [2500], ln.LabelNoise(0.5), 0.02, F.mse_loss, rtol=0.05).points[0]
+    mean, points = mean_of_runs(model, data, 2500, 0.01, 4, std=1.5, runs=16)
+    found = ahead(model, data, [2500], ln.LabelNoise(1.5), 0.01, F.mse_loss, rtol=0.05).points[0]
 
     def active(point):
-        return (x @ point[: 16 * 64].view(64, 16).T > 0).float().mean().item()
+        return (x @ point[: 32 * 64].view(64, 32).T > 0).float().mean().item()
 
     real = sum(map(active, points)) / len(points)
     assert real < active(start) - 0.1 and active(found) == pytest.approx(real, abs=0.04)
