@@ -64,7 +64,7 @@ def accuracy(case: Case, args: argparse.Namespace) -> dict:
     try:
         ahead = forecast_of(case, model, data, args.seed)
     except ln.AssumptionError:
-        limits = "_MOST_JITTER", "_MOST_BENDING", "_MOST_UNSTABLE"
+        limits = "MOST_FEEDBACK", "_MOST_JITTER", "_MOST_BENDING", "_MOST_UNSTABLE"
         with patch.multiple(validity, **dict.fromkeys(limits, math.inf)):
             ahead, is_refused = forecast_of(case, model, data, args.seed), True
     mean, traces = runs["points"].mean(0), runs["traces"].mean(0)

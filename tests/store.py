@@ -2,7 +2,7 @@
 
 ``python -m tests.store FILE`` wrote ``objects_v2.pt`` at commit ec65106, ``objects_v2b.pt`` at
 117f76c, whose classes held other fields, ``objects_v3.pt`` with version 0.3.0,
-``objects_v4.pt`` with 0.4.0, and ``objects_v5.pt`` with 0.5.0.
+``objects_v4.pt`` with 0.4.0, ``objects_v5.pt`` with 0.5.0, and ``objects_v6.pt`` with 0.6.0.
 """
 
 import pickle
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 import labelnoise_torch as ln
 
 from . import released
+from .loops import parts, tracked, train
 from .training import FLIP, Classifier, blobs, loader, trainer
 
 
@@ -57,6 +58,27 @@ def analyses():
     return trace, ln.compare(a, b, seed=0), ln.landscape(a, directions="top", points=3, seed=0)
 
 
+def forecasting_tracker(state=None):
+    """On a ReLU network, with two steps since its last point that are yet to be forecast."""
+    net, optimizer = parts(torch.nn.ReLU)
+    tracker = tracked(net, optimizer, ln.LimitMonitor(4), data=blobs())
+    if state is None:
+        train(net, optimizer, loader(), tracker)
+    else:
+        tracker.load_state_dict(state)
+    return tracker
+
+
+def forecasts():
+    net, optimizer = parts(torch.nn.ReLU)
+    objective, tracker = (
+        ln.Objective(net, blobs(), criterion=F.cross_entropy),
+        forecasting_tracker(),
+    )
+    ahead = ln.forecast(objective, FLIP, [0, 5], optimizer=optimizer, batch_size=4, seed=0)
+    return ahead, tracker.state_dict(), tracker.measure()["forecast/trace"]
+
+
 def stored_objects():
     run = penalised_run()
     following = pickle.loads(pickle.dumps(run))
@@ -73,6 +95,7 @@ def stored_objects():
         "results": released.results(),
         "diagonal": ln.hessian_diagonal(ln.problems.Circle().objective(), seed=0),
         "analyses": analyses(),
+        "forecasts": forecasts(),
         "errors": [ln.AssumptionError("a saddle"), ln.PeerFailedError("another rank")],
     }
 

@@ -40,6 +40,7 @@ DIGESTS = {
     "objects_v3.pt": "7d8224fb3b9948de",
     "objects_v4.pt": "8f9adc6ef6806859",
     "objects_v5.pt": "8c43a72a3c37df6c",
+    "objects_v6.pt": "ad27f6081530335e",
     "other_states_v1.pt": "395d909488f96561",
     "penalty_v2.pt": "b87de80e29dad72d",
     "tracker_v1.pt": "b0f0b179fea227bd",
@@ -153,7 +154,7 @@ def test_pickled_monitors_work(stored):
     assert {f"a/{key}" for key in INTERFACE["keys"]} <= set(runner.callback_metrics)
 
 
-@pytest.fixture(params=[f"objects_v{version}.pt" for version in ("2", "2b", "3", "4", "5")])
+@pytest.fixture(params=[f"objects_v{version}.pt" for version in ("2", "2b", "3", "4", "5", "6")])
 def later(request):
     return torch.load(FIXTURES / request.param, weights_only=False)
 
@@ -216,6 +217,14 @@ def test_pickled_analyses_are_those_of_today():
     torch.testing.assert_close(trace.by_example, today[0].by_example)
     assert comparison.difference == pytest.approx(today[1].difference, abs=0.1) and str(comparison)
     assert plane.plot(Figure().subplots()).get_xlabel() == "distance along eigenvector 1"
+
+
+def test_a_state_of_format_3_goes_on_with_its_forecast():
+    stored = torch.load(FIXTURES / "objects_v6.pt", weights_only=False)
+    ahead, state, next_trace = stored["forecasts"]
+    assert ahead.steps.tolist() == [0, 5] and ahead.plot(Figure().subplots()).lines
+    trace = store.forecasting_tracker(state).measure()["forecast/trace"]
+    assert trace == pytest.approx(next_trace, rel=0.01)
 
 
 @pytest.mark.parametrize("module", STORED_CLASSES)

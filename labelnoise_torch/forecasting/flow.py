@@ -25,7 +25,7 @@ from .phases import Phase
 from .sampling import sampler_for
 from .scope import training_loss
 from .strides import StrideRule
-from .validity import is_rough, require_to_go_on, require_to_report
+from .validity import MOST_FEEDBACK, is_rough, require_to_go_on, require_to_report
 
 _FIRST_ITERATIONS = 6  # of the power method. Each later look adds one
 # A look comes after an eighth of the strides so far, within these bounds.
@@ -67,7 +67,7 @@ def follow(
     trained = training_loss(objective, course.modes, x)
     sampler = sampler_for(objective, x, course.batch_size)
     examples = math.inf if trained.is_random or sampler.is_augmented else sampler.examples
-    batching = _Batching(course.batch_size, sampler.examples_per_batch, examples)
+    batching = _Batching(sampler.examples_per_step, sampler.examples_per_batch, examples)
     ends = list(itertools.accumulate((each.steps for each in course.phases), initial=start))
     waiting = deque(marks)
     task.stage("following the run")
@@ -160,7 +160,7 @@ class _Settings:
         return is_unstable and pace.memory > 1 / (1 - max(group.momentum for group in groups))
 
     def probing(self, pace: Pace, length: int) -> Probing:
-        gain, rate = 1 / (1 - self.feedback(pace)), self.rule.rate
+        gain, rate = 1 / (1 - min(self.feedback(pace), MOST_FEEDBACK)), self.rule.rate
         examples = gain * self.batching.noise_left(length)
         return Probing(self.batching.in_a_step, gain, examples, rate, pace.reach(rate))
 
@@ -173,10 +173,12 @@ class _Walker:
     ) -> None:
         self._position, self._forces, self._batches, self._task = position, forces, batches, task
         self._watched_batch = next(batches)  # whose top eigenvalue is followed
+        self._spans: list[_Span] = []  # of the last stride
         self._strides, self._next_look, self._top = 0, 0.0, 0.0
 
     def walk_to(self, step: int, settings: _Settings) -> None:
         position, rule = self._position, settings.rule
+        self._rescale_momentum(settings.spans)
         if not rule.rate:
             position.pace = replace(position.pace, steps=step)
         while left := step - position.pace.steps:
@@ -189,6 +191,15 @@ class _Walker:
                 self._stride(math.ceil(left / strides), settings)
             self._strides += 1
             self._task.update()
+
+    def _rescale_momentum(self, spans: list[_Span]) -> None:
+        """SGD applies a new rate to the momentum that it has. That shows only while the backlog is
+        no more than this momentum."""
+        position, earlier, self._spans = self._position, self._spans, spans
+        if [span.part for span in earlier] == [span.part for span in spans]:
+            for (part, old), (_, new) in zip(earlier, spans, strict=True):
+                if old.rate and position.pace.memory <= 1 / (1 - old.momentum):
+                    position.backlog[part].mul_(new.rate / old.rate)
 
     def _look_around(self, settings: _Settings) -> None:
         """Measure what changes slowly."""

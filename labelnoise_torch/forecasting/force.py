@@ -51,7 +51,7 @@ class Response:
     curvature: float
     echo: float  # the squared change of the loss's slope, over the squares of probe and reach
     roughness: float  # ‖u(x + δ) − u(x)‖² / ‖u‖², which is 2 if nothing of u is left
-    bending: float  # the part of that which does not come from kinks
+    bending: float  # the part of that which grows as ‖δ‖², less the part which grows as ‖δ‖
 
 
 @dataclass(frozen=True)
@@ -115,25 +115,30 @@ class Forces:
         self, x: Tensor, batch: Any, number: int, rates: Rates, probing: Probing
     ) -> Response | None:
         """``None`` if there is no noise."""
-
-        def at(reach: float) -> tuple[float, float, float] | None:
-            moved = self._probed(x, batch, number, rates, replace(probing, reach=reach))
-            if not moved.energy > 0:
-                return None
-            self.total.neg_()
-            self._backward(moved.there.outputs, moved.probes)
-            echo = _dot(moved.shifts, moved.shifts) / _dot(moved.probes, moved.probes)
-            return (
-                moved.curvature,
-                echo * (moved.size / moved.reach) ** 2,
-                self._square(rates) / moved.energy,
-            )
-
-        if (near := at(_NEAR * probing.reach)) is None or (far := at(probing.reach)) is None:
+        near, far = (
+            self._response(x, batch, number, rates, replace(probing, reach=share * probing.reach))
+            for share in (_NEAR, 1.0)
+        )
+        if near is None or far is None:
             return None
-        # Kinks make the roughness grow as the reach, and all else as its square.
-        bending = (far[2] - near[2] / _NEAR) / (1 - _NEAR)
-        return Response(max(near[0], far[0]), near[1], far[2], bending)
+        # Kinks make a roughness that grows as the reach. Those of several layers add a square
+        # term, but a smaller one. So what is left of that term comes from smooth bends.
+        square = (far.roughness - near.roughness / _NEAR) / (1 - _NEAR)
+        bending = square - (far.roughness - square)
+        return Response(max(near.curvature, far.curvature), near.echo, far.roughness, bending)
+
+    def _response(
+        self, x: Tensor, batch: Any, number: int, rates: Rates, probing: Probing
+    ) -> Response | None:
+        """At one reach, which shows no bending."""
+        moved = self._probed(x, batch, number, rates, probing)
+        if not moved.energy > 0:
+            return None
+        self.total.neg_()
+        self._backward(moved.there.outputs, moved.probes)
+        echo = _dot(moved.shifts, moved.shifts) / _dot(moved.probes, moved.probes)
+        echo *= (moved.size / moved.reach) ** 2
+        return Response(moved.curvature, echo, self._square(rates) / moved.energy, 0.0)
 
     def top_eigenvalue(self, x: Tensor, batch: Any, rates: Rates, iterations: int) -> float:
         """Of ``√s G √s`` on this batch, by the power method. It goes on from its last call."""

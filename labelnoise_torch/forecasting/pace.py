@@ -17,7 +17,6 @@ _REACH = 1.8
 # The weight of the newest value in a mean.
 _OF_SAMPLES, _OF_SCATTER, _OF_RESPONSES = 0.1, 0.02, 0.2
 _TOP_KEPT = 0.7  # at each new look, as another batch may be sharper than the one that is watched
-_MOST_FEEDBACK = 0.5  # beyond that the formula for it has lost its meaning
 
 
 @dataclass(frozen=True)
@@ -68,4 +67,4 @@ class Pace:
     def feedback(self, rate: float) -> float:
         """The share of a step's noise that the jitter itself brings, as it leaves each example a
         little unfitted. At 1 the jitter would grow without bound."""
-        return min(self.echo * self._jitter(rate) ** 2, _MOST_FEEDBACK)
+        return self.echo * self._jitter(rate) ** 2

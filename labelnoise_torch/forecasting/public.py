@@ -49,11 +49,11 @@ def forecast(
         noise: The noise of the run, or ``None`` for that of the minibatches alone.
         steps: Counts of optimizer steps from now, ascending, such as ``range(0, 10_001, 1000)``.
         optimizer: The run's SGD. Its rates, momentum and weight decay count.
-        batch_size: Examples per optimizer step (tokens, for a language model).
+        batch_size: Examples per optimizer step (labels, such as tokens, for a cross-entropy).
         scheduler: The run's scheduler of the learning rate.
         seed: Fixes the batches and the probes.
         scheduler_every: The optimizer steps for each step of the scheduler. For one that steps
-            once an epoch, pass the length of an epoch.
+            once an epoch, pass the length of an epoch, and call this between two epochs.
         rtol: The error that long strides may add, up to 0.1. Less takes longer.
 
     >>> import labelnoise_torch as ln

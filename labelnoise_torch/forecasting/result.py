@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from ..support.plots import axes_or_new
-from ..support.validation import positive
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -50,7 +49,7 @@ class Forecast:
         Args:
             trace: The value, such as ``ahead.trace[0] / 2``.
         """
-        goal, steps, traces = positive("trace", trace), self.steps.tolist(), self.trace.tolist()
+        goal, steps, traces = float(trace), self.steps.tolist(), self.trace.tolist()
         place = next((place for place, each in enumerate(traces) if each <= goal), None)
         if not place:
             return None if place is None else steps[0]

@@ -6,6 +6,8 @@ which is checked. Any other loss gets the user's batches as they are.
 """
 
 import itertools
+import math
+import statistics
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +25,7 @@ from ..objective import (
     is_same_loss,
     joined,
     on_guessed_batches,
+    size_with_rest,
     some_batches,
     take,
 )
@@ -32,7 +35,8 @@ _BUFFER_BYTES = 2**24
 # Up to so many numbers in a forward pass, starting its operations costs about as much as they do.
 _CHEAP_NUMBERS = 2**19
 _BATCHES_AT_ONCE = 4096  # asked of a loader, which may have to start its workers each time
-_ROWS_CHECKED = 8
+_ROWS_CHECKED = 4  # of a batch
+_SAME_SIZE = 0.1  # the share by which two sizes may differ, as a count of tokens is rough
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Sampler:
     joins: bool  # whether rows of different batches may meet
     is_augmented: bool  # a second reading gives other values
     examples_per_row: float  # tokens, for a language model
+    examples_per_step: float
 
     @property
     def examples(self) -> float:
@@ -110,42 +115,58 @@ def _shapes(batch: Any) -> tuple[torch.Size, ...]:
 
 
 def sampler_for(spec: ObjectiveSpec, x: Tensor, examples_per_step: float) -> Sampler:
-    """Reads the data once. If it is small and always the same, it stays in memory."""
+    """Runs through the data once. If it is small and always the same, it stays in memory."""
+    kept, sizes, shapes, size, examples, samples = [], [], set(), 0, 0, []
     with spec.at(x) as loss:
-        first = loss.first()
-        assert first is not None  # or no weights would have been found for the batches
-        examples, sample = examples_in(loss, first), first.batch
-        del first
         loss.release()
-        per_row = examples / batch_size(sample)
-        cheap_rows = _CHEAP_NUMBERS * batch_size(sample) // cost_of_first_batch(loss).numbers
-        is_augmented = _is_augmented(loss)
-        kept, sizes, shapes, size = [], [], set(), 0
-        for _, batch in loss.batches():
+        is_augmented, cost = _is_augmented(loss), cost_of_first_batch(loss)
+        for index, batch in loss.batches():
+            examples += _examples_of(loss, batch, index)
             sizes.append(batch_size(batch))
             shapes.add(_shapes(batch))
             if (size := size + _bytes(batch)) <= _BUFFER_BYTES:
                 kept.append(batch)
-    # The objective's batches are known to fit in memory, and a step may have several of them.
-    rows = min(max(round(examples_per_step / per_row), 1), max(sizes))
-    if not spec.state.statistics:  # whose noise depends on the size of a batch
-        rows = min(max(rows, cheap_rows), sum(sizes))
-    is_mean = _is_a_mean(spec, sample, x)
-    if not is_mean and max(sizes) != round(examples_per_step / per_row):
+            if index & (index + 1) == 0:  # ever further apart
+                samples.append(_first_rows(batch))
+    per_row, largest = examples / sum(sizes), max(sizes)
+    rows_per_step = examples_per_step / per_row
+    is_mean = _is_a_mean(spec, samples[0], x)
+    if not (is_mean or _is_about(largest, rows_per_step)):
         raise AssumptionError(
             f"The loss is no plain mean over its examples, so it depends on the size of a batch. "
-            f"The Objective has batches of {max(sizes) * per_row:g}, but "
+            f"The Objective has batches of {largest * per_row:.0f}, but "
             f"batch_size={examples_per_step:g}. Give it batches of the size that training uses."
         )
+    # The objective's batches are known to fit in memory, and a step may have several of them.
+    rows = min(max(round(rows_per_step), 1), largest)
+    if not spec.state.statistics:  # whose noise depends on the size of a batch
+        rows = min(max(rows, _CHEAP_NUMBERS * sizes[0] // cost.numbers), sum(sizes))
+    if _is_about(size_with_rest(spec.batches) or 0, rows_per_step):
+        # This is the run's own loader. The short batch at its end is a noisier step.
+        examples_per_step = per_row * statistics.harmonic_mean(sizes)
     return Sampler(
         kept if len(kept) == len(sizes) and not is_augmented else spec.batches,
         len(sizes),
         sum(sizes),
         rows if is_mean else None,
-        len(shapes) == 1 and _can_join(sample),
+        is_mean and len(shapes) == 1 and _can_join(spec, samples, x),
         is_augmented,
         per_row,
+        examples_per_step,
     )
+
+
+def _is_about(rows: int, rows_per_step: float) -> bool:
+    return math.isclose(rows, rows_per_step, rel_tol=_SAME_SIZE)
+
+
+def _examples_of(loss: PointLoss, batch: Any, index: int) -> int:
+    found = loss.evaluate(batch, index)
+    if found.is_skipped:
+        raise AssumptionError(
+            f"Training skips batch {index}, which a forecast cannot do. Leave it out of the data."
+        )
+    return examples_in(loss, found)
 
 
 def _is_augmented(loss: PointLoss) -> bool:
@@ -155,23 +176,33 @@ def _is_augmented(loss: PointLoss) -> bool:
     return not all(a is b or torch.equal(a, b) for a, b in zip(one, other, strict=True))
 
 
-def _can_join(batch: Any) -> bool:
-    with on_guessed_batches() as attempt:
-        joined([take(batch, torch.zeros(size, dtype=torch.long, device="cpu")) for size in (1, 2)])
-    return attempt.error is None
-
-
-def _is_a_mean(spec: ObjectiveSpec, batch: Any, x: Tensor) -> bool:
-    """Whether some rows give the same loss as those rows twice over, and as their two halves.
-    Batch statistics are off for this."""
-    state = spec.state
-    spec = replace(spec, state=state.in_modes(state.training - state.statistics), weight_fn=None)
+def _first_rows(batch: Any) -> Any:
+    """A few, for the checks. ``None`` if the batch cannot be cut."""
     with on_guessed_batches():
-        rows = torch.arange(min(_ROWS_CHECKED, batch_size(batch)), device="cpu")
-        some = spec.on([take(batch, rows)])
-        regrouped = [rows.repeat(2)], rows.chunk(2)
-        return all(
-            is_same_loss(some, [take(batch, part) for part in parts], x, order=0)
-            for parts in regrouped
-        )
+        return take(batch, torch.arange(min(_ROWS_CHECKED, batch_size(batch)), device="cpu"))
+    return None
+
+
+def _is_same(spec: ObjectiveSpec, batches: list[Any], regrouped: list[Any], x: Tensor) -> bool:
+    """Whether both give the same loss, once batch statistics are off."""
+    state = spec.state.in_modes(spec.state.training - spec.state.statistics)
+    return is_same_loss(replace(spec, state=state).on(batches), regrouped, x, order=0)
+
+
+def _is_a_mean(spec: ObjectiveSpec, sample: Any, x: Tensor) -> bool:
+    """Whether these rows give the same loss twice over, and in two halves."""
+    if sample is None:
+        return False
+    rows = torch.arange(batch_size(sample), device="cpu")
+    regroupings = (
+        [take(sample, part) for part in parts] for parts in ([rows.repeat(2)], rows.chunk(2))
+    )
+    return all(_is_same(spec, [sample], each, x) for each in regroupings)
+
+
+def _can_join(spec: ObjectiveSpec, samples: list[Any], x: Tensor) -> bool:
+    """Not if batches differ in kind, as where each is for one task."""
+    with on_guessed_batches():
+        samples = [*samples, take(samples[0], torch.zeros(1, dtype=torch.long, device="cpu"))]
+        return _is_same(spec, samples, [joined(samples)], x)
     return False

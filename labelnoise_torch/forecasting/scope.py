@@ -53,14 +53,20 @@ def training_loss(spec: ObjectiveSpec, training: frozenset[nn.Module], x: Tensor
         raise AssumptionError(
             "A forecast weighs all batches alike, as SGD does. Pass an Objective without weight_fn."
         )
-    with spec.at(x):
-        pass  # the checks of the loss run here, without dropout
+    with spec.at(x) as loss:  # the checks of the loss run here, without dropout
+        is_measured_on_batches = loss.holds_everywhere(lambda batch: batch.has_batch_statistics)
+        loss.release()
     trained = replace(spec, state=spec.state.as_in_training(training))
     with trained.alone_at(x) as loss:
         batch = loss.first()
         assert batch is not None
         _require_known_noise(batch, spec.noise)
-        _require_no_state(loss, batch)
+        if batch.has_batch_statistics and not is_measured_on_batches:
+            raise AssumptionError(
+                "A forecast has no running statistics for the weights that it predicts. Pass "
+                "batch_statistics=True, or call eval() on the norm layers if training does."
+            )
+        _require_no_state(loss)
         is_reentrant = REENTRANT in batch.graph.kinds
         used = range(len(loss.leaves)) if is_reentrant else batch.graph.parameter_at.values()
     return TrainingLoss(trained, set(used), bool(own_noise(spec, x, training)), is_reentrant)
@@ -91,22 +97,16 @@ def _require_known_noise(batch: BatchLoss, noise: LabelNoise | None) -> None:
             raise AssumptionError(call.irregularity or f"{call.name} has no regular minimum.")
 
 
-def _require_no_state(loss: PointLoss, batch: BatchLoss) -> None:
+def _require_no_state(loss: PointLoss) -> None:
     """Each stride starts from the model's present buffers. Running statistics do no harm there, as
     train mode does not read them."""
-    state = loss.state
-    if batch.has_batch_statistics and not state.statistics:
-        raise AssumptionError(
-            "A forecast has no running statistics for the weights that it predicts. Pass "
-            "batch_statistics=True, or call eval() on the norm layers if training does."
-        )
     if loss.checks.writes_weights:
         raise AssumptionError(
             "A forecast cannot follow a layer that writes to its own weights, as an Embedding with "
             "max_norm does. Train without that."
         )
     for module, name in loss.isolation.written_buffers():
-        if module not in state.statistics:
+        if module not in loss.state.statistics:
             raise AssumptionError(
                 f"A forecast cannot follow the buffer {name!r} of a {type(module).__name__}, which "
                 "changes as the model trains. Train without that layer."

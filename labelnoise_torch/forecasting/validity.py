@@ -6,9 +6,10 @@ import warnings
 from ..manifold import AssumptionError
 from .pace import Pace
 
+MOST_FEEDBACK = 0.5  # half of what makes even a linear model diverge
 _MOST_JITTER = 0.12  # feedback times roughness
 _MOST_ROUGH_STEPS = 500
-_MOST_BENDING = 0.35
+_MOST_BENDING = 0.12
 _MOST_UNSTABLE = 0.05  # share of the steps
 _FIRST_STEPS = 50  # within which two real runs have not parted far
 _ADVICE = "Lower the learning rate, raise the batch size, or train until the trace has fallen."
@@ -16,7 +17,7 @@ _ADVICE = "Lower the learning rate, raise the batch size, or train until the tra
 
 def is_rough(pace: Pace, feedback: float) -> bool:
     """Whether the jitter is too large to act like a penalty on the trace."""
-    return feedback * pace.roughness > _MOST_JITTER
+    return feedback * pace.roughness > _MOST_JITTER or feedback > MOST_FEEDBACK
 
 
 def require_to_go_on(pace: Pace, horizon: int) -> None:

@@ -25,6 +25,7 @@ from .batches import (
     leading_shape,
     on_guessed_batches,
     prepared,
+    size_with_rest,
     some_batches,
     take,
 )

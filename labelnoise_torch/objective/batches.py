@@ -213,6 +213,15 @@ def some_batches(batches: Iterable[Any], indices: list[int]) -> Iterable[Any] | 
     return None
 
 
+def size_with_rest(batches: Iterable[Any]) -> int | None:
+    """For what ``as_batches`` made of a loader that keeps a short last batch: its batch size."""
+    loader = getattr(batches, "given", batches)
+    if not isinstance(loader, DataLoader):
+        return None
+    owner = loader if isinstance(loader.batch_sampler, list | None) else loader.batch_sampler
+    return None if getattr(owner, "drop_last", True) else getattr(owner, "batch_size", None)
+
+
 def is_one_share(data: Any) -> bool:
     """Whether this is a loader that gives each of several ranks a part of its data set."""
     if not isinstance(data, DataLoader):
@@ -341,6 +350,8 @@ def _everything(dataset: Sized, shuffled: bool) -> list[int]:
 class _RepeatableLoader(DataLoader):
     """Its workers get the same seeds at every pass."""
 
+    given: DataLoader  # by the user
+
     def __iter__(self) -> Any:
         assert self.generator is not None
         self.generator.manual_seed(0)
@@ -364,7 +375,7 @@ def _repeatable(loader: DataLoader, batch_statistics: bool, is_share: bool) -> D
         options = {"sampler": _order(loader, batch_statistics, is_share), "batch_size": None}
     else:
         options = {"batch_sampler": _order(loader, batch_statistics, is_share)}
-    return _RepeatableLoader(
+    repeatable = _RepeatableLoader(
         loader.dataset,
         collate_fn=loader.collate_fn,
         num_workers=loader.num_workers,
@@ -373,3 +384,5 @@ def _repeatable(loader: DataLoader, batch_statistics: bool, is_share: bool) -> D
         generator=torch.Generator(),
         **options,
     )
+    repeatable.given = loader
+    return repeatable

@@ -23,6 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..support.failures import despite_interrupt
 from ..support.internals import can_wrap_tensors, dress_as, without_storage, written_by
 from ..support.nested import tensors_in
 from ..support.validation import base_named
@@ -93,12 +94,16 @@ class Isolation:
         self._is_on = self._is_fresh = False
 
     def __enter__(self) -> "Isolation":
-        self._isolate()
+        try:
+            self._isolate()
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *error: Any) -> None:
         self._is_on = False
-        self.snapshot.restore()
+        despite_interrupt(self.snapshot.restore)
 
     def rewind(self) -> None:
         """Before each run of the user's code: undo what the last one did."""

@@ -4,6 +4,7 @@ A check runs the user's code on input that it may not accept, such as half a bat
 can raise anything. So errors are marked where they leave it, and ``Attempt`` catches only those.
 """
 
+from collections.abc import Callable
 from contextlib import ContextDecorator
 from types import TracebackType
 from typing import Self
@@ -31,6 +32,15 @@ class _Origin(ContextDecorator):
 users_code = _Origin(is_users=True)
 # Goes around a hook of ours that runs within such a backward pass.
 our_code = _Origin(is_users=False)
+
+
+def despite_interrupt(undo: Callable[[], None]) -> None:
+    """Run what puts the user's state back. If Ctrl-C cuts that short, it runs once more first."""
+    try:
+        undo()
+    except KeyboardInterrupt:
+        undo()
+        raise
 
 
 class Attempt:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .devices import module_of, on_device
+from .failures import despite_interrupt
 
 _MINUS_ONE = torch.tensor(-1.0, device="cpu")  # a Python number would be converted at each use
 
@@ -112,7 +113,7 @@ def borrowed_global_state(device: torch.device) -> Iterator[Callable[[int], None
     try:
         yield seed
     finally:
-        rewind()
+        despite_interrupt(rewind)
 
 
 def generator_rewinder(value: Any) -> Callable[[], Any] | None:

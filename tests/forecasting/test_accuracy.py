@@ -110,6 +110,19 @@ def test_without_any_noise_it_is_sgd_with_the_momentum_that_it_has(nesterov):
     assert found.loss.item() == pytest.approx(loss_of(model(x), y).item(), rel=0.01)
 
 
+def test_a_new_rate_applies_to_the_momentum_too():
+    model, (x, y) = classifier(nn.Tanh), blobs()
+    sgd, start = SGD(model.parameters(), 0.05, momentum=0.9), flat(model)
+    schedule = lr_scheduler.MultiStepLR(sgd, [10], 0.1)
+    found = ahead(model, steps=[30], noise=None, optimizer=sgd, scheduler=schedule, batch_size=24)
+    for _ in range(30):
+        sgd.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        sgd.step()
+        schedule.step()
+    assert miss(found.points[0], flat(model), start) < 1e-3
+
+
 class OwnRelu(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -1,6 +1,7 @@
 """What a forecast reads, what it leaves alone, and what it refuses."""
 
 import copy
+import itertools
 import pickle
 from functools import partial
 
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import labelnoise_torch as ln
 from labelnoise_torch.forecasting import sampling
+from labelnoise_torch.objective import snapshot
 
 from ..training import FLIP, blobs, same_state
 from .small import Applied, ahead, classifier, flat, miss
@@ -135,6 +137,47 @@ def test_a_language_model_counts_tokens_in_batches_of_several_lengths():
     assert miss(points((4, 6), (8, 3)), points((24,), (24,)), flat(model)) < 0.1
 
 
+def test_the_tokens_of_a_row_are_counted_on_all_the_data():
+    model = nn.Sequential(nn.Embedding(16, 8), nn.Tanh(), nn.Linear(8, 3))
+    x, y = torch.arange(128).view(16, 8) % 16, torch.randint(3, (16, 8))
+    y[:4, 1:] = -100
+
+    def points(x, y):
+        options = {"criterion": lambda z, y: F.cross_entropy(z.mT, y), "batch_size": 12}
+        return ahead(model, DataLoader(TensorDataset(x, y), 4), [300], None, 0.15, **options).points
+
+    assert miss(points(x, y), points(x.flip(0), y.flip(0)), flat(model)) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("size", "drops", "same_as"), [(23, False, 23 / 12), (23, True, 23), (99, False, 24)]
+)
+def test_the_short_last_batch_of_the_training_loader_counts(size, drops, same_as):
+    model, loader = classifier(), DataLoader(TensorDataset(*blobs()), size, True, drop_last=drops)
+    found, expected = (
+        ahead(model, *each, batch_size=n).points for *each, n in [(loader, size), (None, same_as)]
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
+
+
+def test_batches_for_different_heads_are_not_mixed():
+    heads, (x, y) = nn.ModuleList([classifier(), classifier()]), blobs(8)
+    batches = [(x, (y + task) % 3, torch.full((8,), task)) for task in (0, 1)]
+    objective = ln.Objective(
+        heads, batches, loss_fn=lambda m, b: F.cross_entropy(m[b[2][0]](b[0]), b[1])
+    )
+    found = ln.forecast(
+        objective, FLIP, [60], optimizer=SGD(heads.parameters(), 0.05), batch_size=8
+    )
+    alone = ahead(classifier(), (x, y), lr=0.025, batch_size=8).points[0]
+    assert miss(found.points[0].chunk(2)[0], alone, flat(classifier())) < 0.15
+
+
+def test_instance_norm_needs_no_running_statistics():
+    norm = Applied(lambda x: F.instance_norm(x[:, None])[:, 0])
+    assert ahead(classifier(lambda: norm), steps=[0, 40], lr=0.01).loss.diff() < 0
+
+
 def with_optimizer(kind, **options):
     return ahead(model := classifier(), optimizer=kind(model.parameters(), **options))
 
@@ -210,3 +253,51 @@ def test_a_run_that_grows_too_sharp_for_its_rate_is_refused():
     data, noise = (torch.ones(1, 1), torch.full((1, 1), 6.0)), ln.LabelNoise(std=0.01)
     with pytest.raises(ln.AssumptionError, match=r"unstable.*Lower the learning rate"):
         ahead(model, data, [900], noise, criterion=F.mse_loss, optimizer=sgd, scheduler=warm_up)
+
+
+def test_steep_walls_within_the_jitter_are_refused():
+    """Layer norm turns a small vector round at the least push."""
+    model = nn.Sequential(
+        nn.Linear(4, 6), nn.LayerNorm(6, elementwise_affine=False), nn.Tanh(), nn.Linear(6, 3)
+    )
+    model[0].weight.data *= 0.2
+    model[0].bias.data *= 0.2
+    with pytest.raises(ln.AssumptionError, match="steep walls"):
+        ahead(model, steps=[60], lr=0.02)
+
+
+def test_a_rough_start_is_crossed_with_real_noise():
+    model = classifier()
+    sgd = SGD(model.parameters(), 1.0)
+    options = {
+        "optimizer": sgd,
+        "scheduler": lr_scheduler.MultiStepLR(sgd, [80], 0.02),
+        "batch_size": 2,
+    }
+    with pytest.warns(UserWarning, match="one possible run"):
+        assert ahead(model, steps=[30, 400], **options).loss.diff() < 0
+    with pytest.raises(ln.AssumptionError, match=r"At step 70 .* ask for later steps"):
+        ahead(model, steps=[70, 400], **options)
+
+
+def test_a_linear_model_that_its_minibatches_would_blow_up_is_refused():
+    """On full batches it is stable, but a single example has a curvature of 64."""
+    model, data = nn.Linear(32, 1, bias=False), (32**0.5 * torch.eye(32), torch.zeros(32, 1))
+    with pytest.raises(ln.AssumptionError, match="jitter"):
+        ahead(model, data, [60], ln.LabelNoise(0.1), 0.035, F.mse_loss, batch_size=1)
+
+
+@pytest.mark.parametrize("moment", range(1, 12))
+def test_ctrl_c_while_the_model_is_swapped_leaves_it_whole(moment, monkeypatch):
+    model, write, calls = classifier(), snapshot._Holder.write, itertools.count(1)
+    before = [*model.parameters()]
+
+    def interrupted(*args):
+        write(*args)
+        if next(calls) == moment:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(snapshot._Holder, "write", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        ahead(model)
+    assert [*map(id, model.parameters())] == [*map(id, before)]
