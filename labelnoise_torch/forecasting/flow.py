@@ -69,20 +69,20 @@ def follow(
     examples = math.inf if trained.is_random or sampler.is_augmented else sampler.examples
     batching = _Batching(sampler.examples_per_step, sampler.examples_per_batch, examples)
     ends = list(itertools.accumulate((each.steps for each in course.phases), initial=start))
-    waiting = deque(marks)
+    waiting = deque((start + steps, point) for steps, point in marks)
     task.stage("following the run")
     with trained.spec.alone_at(x.clone()) as loss:
         batches = sampler.endless(loss, generator_for(torch.device("cpu"), seed, start))
         walker = _Walker(position, Forces(loss, seed, trained.is_reentrant), batches, task)
         for phase, end in zip(course.phases, ends[1:], strict=True):
             spans = _spans(phase, course.places, objective.state.sizes, trained.used)
-            settings = _Settings(spans, batching, rtol, horizon=ends[-1])
-            while waiting and start + waiting[0][0] <= end:
-                steps, point = waiting.popleft()
-                walker.walk_to(start + steps, settings)
-                require_to_report(position.pace, settings.feedback(position.pace))
-                point.copy_(x)
-            walker.walk_to(end, settings)
+            while position.pace.steps < end or (waiting and waiting[0][0] == end):
+                next_point = waiting[0][0] if waiting else ends[-1]
+                settings = _Settings(spans, batching, rtol, next_point, horizon=ends[-1])
+                walker.walk_to(min(next_point, end), settings)
+                if waiting and next_point <= end:
+                    require_to_report(position.pace, settings.feedback(position.pace))
+                    waiting.popleft()[1].copy_(x)
 
 
 class _Span(NamedTuple):
@@ -137,13 +137,16 @@ class _Settings:
     spans: list[_Span]
     batching: _Batching
     rtol: float
+    next_point: int
     horizon: int
 
     @cached_property
     def rule(self) -> StrideRule:
         rate = max(span.group.rate for span in self.spans)
         decay = max(span.group.decay for span in self.spans)
-        return StrideRule(self.rtol, self.horizon, rate, decay, self.batching.batches)
+        return StrideRule(
+            self.rtol, self.next_point, self.horizon, rate, decay, self.batching.batches
+        )
 
     @cached_property
     def rates(self) -> Rates:

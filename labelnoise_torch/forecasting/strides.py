@@ -8,7 +8,8 @@ This is heavy-ball momentum with a *memory* of ``m`` steps, and for ``h = 1`` it
 Nothing is lost, but ``x`` lags by about ``m`` steps. In return the top eigenvalue ``λ`` limits only
 ``h² η / m``, and not ``h η``. Three errors bound ``h``, each from what the last strides measured:
 
-    lag       m is at most ``rtol`` of the steps so far, and the stride has to be stable with it
+    lag       m is at most ``rtol`` of the steps at the next point that is reported, and the stride
+              has to be stable with it
     heat      h steps' worth of the force's own noise is a small share of the real run's noise
     probes    there are enough strides to average the probes' scatter down to ``rtol``
 """
@@ -21,8 +22,9 @@ from .pace import Pace
 
 RTOL = 0.03
 # For h² η λ / m, whose true limit is 2 to 4: the most, and what it is where the lag allows.
-_STABLE, _CALM = 1.5, 0.5
-_HEAT_PER_RTOL = 6.0
+_STABLE, _CALM = 1.8, 0.5
+_EARLY = 4.0  # far from the next point, the lag may be this many times ``rtol`` of the steps so far
+_HEAT_PER_RTOL = 7.0
 _HOT_SAMPLE = 3.0  # against the mean heat that is allowed: such a stride is cut short
 _GROWTH = 1.1  # of the steps, between the places at which the remaining strides are estimated
 
@@ -32,6 +34,7 @@ class StrideRule:
     """For one phase. ``rate`` and ``decay`` are the largest of any group."""
 
     rtol: float
+    next_point: int  # the step at which one is reported
     horizon: int  # the step up to which the forecast goes
     rate: float
     decay: float
@@ -41,7 +44,8 @@ class StrideRule:
         return self.rate * (pace.top + self.decay)
 
     def _most_memory(self, pace: Pace) -> float:
-        return max(pace.memory, self.rtol * pace.steps)
+        steps = max(pace.steps, min(_EARLY * pace.steps, self.next_point / 2))
+        return max(pace.memory, self.rtol * steps)
 
     def longest(self, pace: Pace, own: Sample | None = None) -> int:
         """``own`` is the stride's sample, once it has one. That may show a sudden cliff."""

@@ -141,7 +141,7 @@ def test_a_prediction_that_an_earlier_release_pickled_keeps_its_steps(name, opti
     assert modules_named_in(pickle.dumps(old)) == {"labelnoise_torch"}
     found, today = old.state_dict(), stored_in_a_run(optimizer)["state"]
     (stretch,), (expected,) = found["stretches"], today["stretches"]
-    assert found["version"] == 2 and torch.equal(found["points"], today["points"])
+    assert found["version"] == 3 and torch.equal(found["points"], today["points"])
     for key in ("noise", "groups", "time", "time_per_example"):
         assert stretch[key] == expected[key]
 
