@@ -3,6 +3,7 @@
 import argparse
 import math
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import common
@@ -34,6 +35,7 @@ CASES = [
         for key, lengths in _GRID.items()
         for rate, steps in zip((0.01, 0.05, 0.2), lengths, strict=True)
     ),
+    Case("transformer", "fitted", 0.002, 8000),
     Case("dropout", "fitted", 0.05, 8000),
     Case("dropout", "fresh", 0.05, 8000),
     Case("much-data", "fitted", 0.05, 16_000),
@@ -48,7 +50,7 @@ CASES = [
     Case("mlp", "fresh", 0.4, 2000),
     Case("resnet", "fresh", 0.01, 1200),
 ]
-_TIMED_STEPS = 8000  # of a real run, whose steps all take the same time
+_TIMED_STEPS = 2000  # of a real run, whose steps all take the same time
 
 
 def forecast_of(case: Case, model: nn.Module, data: tuple, seed: int) -> ln.Forecast:
@@ -99,16 +101,18 @@ def print_accuracy(rows: list[dict]) -> None:
 
 
 def speed(args: argparse.Namespace) -> list[list]:
+    """The run and the forecast take turns, and the best time of each counts."""
     rows = []
     for network in ("demo", "mlp", "cnn"):
-        base = Case(network, "fitted", 0.05, 40 if args.quick else _TIMED_STEPS)
-        model, data = start_of(base, args)
-        per_step = train(base, model, data, args.seed)[1] / base.steps
+        part = Case(network, "fitted", 0.05, 40 if args.quick else _TIMED_STEPS)
+        model, data = start_of(part, args)
         for rate, steps in ((0.05, 32_000), (0.01, 100_000), (0.01, 800_000)):
-            case = replace(base, rate=rate, steps=40 if args.quick else steps)
-            _, seconds = common.timed(lambda: forecast_of(case, model, data, args.seed))  # noqa: B023
-            run = per_step * case.steps
-            rows.append([network, rate, f"{case.steps:,}", run, seconds, run / seconds])
+            case = replace(part, rate=rate, steps=40 if args.quick else steps)
+            run, ahead = math.inf, math.inf
+            for seed in range(1 if args.quick else 3):
+                run = min(run, train(part, model, data, seed)[1] * case.steps / part.steps)
+                ahead = min(ahead, common.timed(partial(forecast_of, case, model, data, seed))[1])
+            rows.append([network, rate, f"{case.steps:,}", run, ahead, run / ahead])
     common.print_table(["Network", "η", "Steps", "Run, s", "Forecast, s", "Speed-up"], rows)
     return rows
 

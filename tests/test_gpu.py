@@ -10,6 +10,7 @@ import labelnoise_torch as ln
 from labelnoise_torch.accelerators import shortcuts
 
 from .curvature.zoo import FAST, POOLED, ZOO, build, cross_entropy
+from .forecasting.small import ahead, classifier, flat, miss
 from .optim.penalty.test_settings import SHARE, Product, batches
 from .optim.test_settings import LR, NOISES, STEPS, UNIT, Module, fit
 from .reference import fit as fit_to_zero
@@ -53,6 +54,12 @@ def test_limit(as_if_large, is_large):
     )
     torch.testing.assert_close(found, expected.cuda(), rtol=0, atol=1e-4)
     assert limit(model.cuda(), ln.IsotropicNoise(0.1)).simulate([0.1], paths=2).points.is_cuda
+
+
+def test_forecast():
+    model = classifier()
+    expected, found = (ahead(m, steps=[200], lr=0.02) for m in (model, copy.deepcopy(model).cuda()))
+    assert found.points.is_cuda and miss(found.points.cpu(), expected.points, flat(model)) < 0.1
 
 
 @pytest.mark.parametrize("kind", NOISES)

@@ -1,10 +1,12 @@
 """The mean path of SGD under label noise at its own learning rate, for any network.
 
-``public.py`` has the function. It cuts the run into phases of even settings (``phases.py``), and
-``flow.py`` walks through them in strides. For each stride, ``sampling.py`` draws a batch,
-``force.py`` finds the mean gradient on it, and ``strides.py`` says how long the stride may be,
-from the measurements in ``pace.py``.
-``scope.py`` refuses what it cannot follow, and ``validity.py`` a jitter that is too large.
+Start at ``public.py``, and then read ``flow.py``, which walks through the run in strides.
+
+- The run: ``phases.py`` cuts it where the rates change, and ``settings.py`` describes one phase.
+- A stride: ``sampling.py`` draws its batch, and ``force.py`` finds the mean gradient on that, with
+  a probe from ``signs.py``.
+- Its length: ``strides.py``, from the measurements in ``pace.py``.
+- Refusals: ``scope.py`` for an optimizer or a loss, and ``validity.py`` for too large a jitter.
 """
 
 from .flow import Course, Position, follow

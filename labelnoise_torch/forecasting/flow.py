@@ -9,23 +9,21 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..diffusion import Group
 from ..objective import ObjectiveSpec
 from ..support.progress import Task
 from ..support.randomness import generator_for, mix
-from .force import Forces, Probing, Rates
+from .force import Forces, Probing
 from .pace import Pace
 from .phases import Phase
 from .sampling import sampler_for
 from .scope import training_loss
-from .strides import StrideRule
-from .validity import MOST_FEEDBACK, is_rough, require_to_go_on, require_to_report
+from .settings import Batching, Settings, Span, spans_of
+from .validity import is_rough, require_to_go_on, require_to_report
 
 _FIRST_ITERATIONS = 6  # of the power method. Each later look adds one
 # A look comes after an eighth of the strides so far, within these bounds.
@@ -67,7 +65,7 @@ def follow(
     trained = training_loss(objective, course.modes, x)
     sampler = sampler_for(objective, x, course.batch_size)
     examples = math.inf if trained.is_random or sampler.is_augmented else sampler.examples
-    batching = _Batching(sampler.examples_per_step, sampler.examples_per_batch, examples)
+    batching = Batching(sampler.examples_per_step, sampler.examples_per_batch, examples)
     ends = list(itertools.accumulate((each.steps for each in course.phases), initial=start))
     waiting = deque((start + steps, point) for steps, point in marks)
     task.stage("following the run")
@@ -75,97 +73,14 @@ def follow(
         batches = sampler.endless(loss, generator_for(torch.device("cpu"), seed, start))
         walker = _Walker(position, Forces(loss, seed, trained.is_reentrant), batches, task)
         for phase, end in zip(course.phases, ends[1:], strict=True):
-            spans = _spans(phase, course.places, objective.state.sizes, trained.used)
+            spans = spans_of(phase, course.places, objective.state.sizes, trained.used)
             while position.pace.steps < end or (waiting and waiting[0][0] == end):
                 next_point = waiting[0][0] if waiting else ends[-1]
-                settings = _Settings(spans, batching, rtol, next_point, horizon=ends[-1])
+                settings = Settings(spans, batching, rtol, next_point, horizon=ends[-1])
                 walker.walk_to(min(next_point, end), settings)
                 if waiting and next_point <= end:
                     require_to_report(position.pace, settings.feedback(position.pace))
                     waiting.popleft()[1].copy_(x)
-
-
-class _Span(NamedTuple):
-    """Neighbouring parameters with the same settings."""
-
-    part: slice
-    group: Group
-
-
-def _spans(
-    phase: Phase, places: Sequence[int], sizes: Sequence[int], used: set[int]
-) -> list[_Span]:
-    # An optimizer skips a parameter without a gradient, and with it its decay.
-    groups = (
-        phase.groups[place] if number in used else replace(phase.groups[place], decay=0)
-        for number, place in enumerate(places)
-    )
-    spans, start = [], 0
-    for group, alike in itertools.groupby(zip(groups, sizes, strict=True), lambda pair: pair[0]):
-        end = start + sum(size for _, size in alike)
-        spans.append(_Span(slice(start, end), group))
-        start = end
-    return spans
-
-
-@dataclass(frozen=True)
-class _Batching:
-    """Counts of examples. Those of the data are infinite if each draw of one differs."""
-
-    in_a_step: float
-    in_a_batch: float  # of the forecast's
-    in_the_data: float
-
-    @property
-    def batches(self) -> int:
-        """In a stride."""
-        return max(round(min(self.in_a_step, self.in_the_data) / self.in_a_batch), 1)
-
-    def noise_left(self, length: int) -> float:
-        """The share of the examples' variance that a probe has to stand for, in a stride of this
-        length. A batch of all the examples has none, and the stride's own batches bring a part."""
-        step, batch = (
-            max(1 / n - 1 / self.in_the_data, 0) for n in (self.in_a_step, self.in_a_batch)
-        )
-        return self.in_a_step * max(step - length * batch / self.batches, 0.0)
-
-
-@dataclass(frozen=True)
-class _Settings:
-    """Of the strides in one phase."""
-
-    spans: list[_Span]
-    batching: _Batching
-    rtol: float
-    next_point: int
-    horizon: int
-
-    @cached_property
-    def rule(self) -> StrideRule:
-        rate = max(span.group.rate for span in self.spans)
-        decay = max(span.group.decay for span in self.spans)
-        return StrideRule(
-            self.rtol, self.next_point, self.horizon, rate, decay, self.batching.batches
-        )
-
-    @cached_property
-    def rates(self) -> Rates:
-        return [(span.part, span.group.rate / self.rule.rate) for span in self.spans]
-
-    def feedback(self, pace: Pace) -> float:
-        return pace.feedback(self.rule.rate) * self.batching.noise_left(0)
-
-    def hides_instability(self, top: float, pace: Pace) -> bool:
-        """Whether SGD is unstable at this eigenvalue, while the strides' memory keeps them calm.
-        Single steps meet the same limit as SGD, and so follow it through a sharp start."""
-        groups = [span.group for span in self.spans]
-        is_unstable = self.rule.rate * top > min(group.stable_below for group in groups)
-        return is_unstable and pace.memory > 1 / (1 - max(group.momentum for group in groups))
-
-    def probing(self, pace: Pace, length: int) -> Probing:
-        gain, rate = 1 / (1 - min(self.feedback(pace), MOST_FEEDBACK)), self.rule.rate
-        examples = gain * self.batching.noise_left(length)
-        return Probing(self.batching.in_a_step, gain, examples, rate, pace.reach(rate))
 
 
 class _Walker:
@@ -176,10 +91,10 @@ class _Walker:
     ) -> None:
         self._position, self._forces, self._batches, self._task = position, forces, batches, task
         self._watched_batch = next(batches)  # whose top eigenvalue is followed
-        self._spans: list[_Span] = []  # of the last stride
+        self._spans: list[Span] = []  # of the last stride
         self._strides, self._next_look, self._top = 0, 0.0, 0.0
 
-    def walk_to(self, step: int, settings: _Settings) -> None:
+    def walk_to(self, step: int, settings: Settings) -> None:
         position, rule = self._position, settings.rule
         self._rescale_momentum(settings.spans)
         if not rule.rate:
@@ -195,7 +110,7 @@ class _Walker:
             self._strides += 1
             self._task.update()
 
-    def _rescale_momentum(self, spans: list[_Span]) -> None:
+    def _rescale_momentum(self, spans: list[Span]) -> None:
         """SGD applies a new rate to the momentum that it has. That shows only while the backlog is
         no more than this momentum."""
         position, earlier, self._spans = self._position, self._spans, spans
@@ -204,7 +119,7 @@ class _Walker:
                 if old.rate and position.pace.memory <= 1 / (1 - old.momentum):
                     position.backlog[part].mul_(new.rate / old.rate)
 
-    def _look_around(self, settings: _Settings) -> None:
+    def _look_around(self, settings: Settings) -> None:
         """Measure what changes slowly."""
         x, pace, rates = self._position.x, self._position.pace, settings.rates
         iterations = 1 if self._strides else _FIRST_ITERATIONS
@@ -218,7 +133,7 @@ class _Walker:
         if self._strides:
             self._task.expect(settings.rule.strides_left(pace))
 
-    def _stride(self, length: int, settings: _Settings) -> None:
+    def _stride(self, length: int, settings: Settings) -> None:
         x, pace, rule = self._position.x, self._position.pace, settings.rule
         probing = settings.probing(pace, length)
         for place, batch in enumerate(itertools.islice(self._batches, rule.batches)):
@@ -232,7 +147,7 @@ class _Walker:
             pace = replace(pace, unstable_steps=pace.unstable_steps + length)
         self._move(pace, settings)
 
-    def _real_step(self, settings: _Settings) -> None:
+    def _real_step(self, settings: Settings) -> None:
         """Where the jitter is large, as at the start of a deep network, only the noise itself has
         the right effect."""
         x, pace, batching = self._position.x, self._position.pace, settings.batching
@@ -243,14 +158,14 @@ class _Walker:
             self._add_to_backlog(1, settings)
         self._move(replace(pace, steps=pace.steps + 1, rough_steps=pace.rough_steps + 1), settings)
 
-    def _add_to_backlog(self, length: int, settings: _Settings) -> None:
+    def _add_to_backlog(self, length: int, settings: Settings) -> None:
         x, backlog, force = self._position.x, self._position.backlog, self._forces.total
         for part, group in settings.spans:
             if group.decay:
                 force[part].add_(x[part], alpha=group.decay)
             backlog[part].sub_(force[part], alpha=length * group.rate / settings.rule.batches)
 
-    def _move(self, pace: Pace, settings: _Settings) -> None:
+    def _move(self, pace: Pace, settings: Settings) -> None:
         """On to the step of this ``pace``."""
         position = self._position
         if not position.backlog.sum().isfinite():

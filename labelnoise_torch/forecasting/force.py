@@ -15,9 +15,8 @@ term for the kinks. It holds for any kink, however it is written, and needs no s
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -27,9 +26,9 @@ from ..diffusion import examples_in
 from ..objective import BatchLoss, PointLoss
 from ..support.randomness import generator_for, mix, signs
 from ..support.rounding import epsilon
+from .signs import orthogonal_signs
 
 Rates = Sequence[tuple[slice, float]]  # parts of a flat point, each with its share of the top rate
-_CYCLE = 256  # strides whose probes are orthogonal
 _INDICES = 2**16  # of batches, which seed their dropout. A loss call keeps a note on each
 _NEAR = 0.25  # of the reach, for a second look at the response
 _FRESH_SHARE = 0.1  # of each vector of the power method, so that a new top direction is found
@@ -181,7 +180,7 @@ class Forces:
         """After a move along ``s · total``. One ``number`` always gets the same dropout."""
         for part, rate in rates:
             self._loss.x[part].add_(self.total[part], alpha=reach * rate)
-        return self._loss.evaluate(batch, _index(self._seed, number))
+        return self._loss.evaluate(batch, (self._seed + number) % _INDICES)
 
     def _pull_back(self, batch: BatchLoss, probes: list[Tensor], rates: Rates) -> float:
         """Sets ``total`` to ``u = Jᵀ probes``, and returns ``uᵀ s u``."""
@@ -201,47 +200,13 @@ class Forces:
         """Their covariance is that of a real step's slopes, over its labels and its examples. Also
         returns how much larger that noise is than this batch's own."""
         size = math.sqrt(examples_in(self._loss, batch) / probing.batch_size)
-        cycle, turn = divmod(number, _CYCLE)
-        generator = generator_for(self.total.device, self._seed, cycle)
-        draw, probes = _orthogonal_signs(turn, self.total, generator), []
+        draw, probes = orthogonal_signs(self._seed, number, self.total), []
         for call, slope in zip(batch.convex_calls, slopes, strict=True):
             by_example = draw((len(slope),) + (1,) * (slope.dim() - 1))
             probes.append(slope * by_example.mul_(size * math.sqrt(probing.examples)))
             if call.noise is not None:
                 probes[-1].add_(call.noise_probe(draw), alpha=size * math.sqrt(probing.labels))
         return probes, size
-
-
-def _index(seed: int, number: int) -> int:
-    return (seed + number) % _INDICES
-
-
-def _orthogonal_signs(
-    turn: int, like: Tensor, generator: torch.Generator
-) -> Callable[[Sequence[int]], Tensor]:
-    """Draws random signs times row ``turn`` of a Hadamard matrix, going on along that row.
-
-    With the same random signs for a whole cycle, the product of any two entries that are less than
-    a cycle apart adds up to zero. On a small problem, that takes away most of the probes' error.
-    """
-    row, start = _hadamard(like.device)[turn], 0
-
-    def draw(shape: Sequence[int]) -> Tensor:
-        nonlocal start
-        size = math.prod(shape)
-        pattern = row.repeat((start + size) // _CYCLE + 1)[start : start + size]
-        start = (start + size) % _CYCLE
-        return signs(shape, like, generator).mul_(pattern.view(tuple(shape)))
-
-    return draw
-
-
-@cache
-def _hadamard(device: torch.device) -> Tensor:
-    matrix = block = torch.tensor([[1, 1], [1, -1]], dtype=torch.int8, device="cpu")
-    while len(matrix) < _CYCLE:
-        matrix = torch.kron(block, matrix)
-    return matrix.to(device)
 
 
 def _outputs(batch: BatchLoss) -> list[Tensor]:

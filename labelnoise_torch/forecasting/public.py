@@ -65,10 +65,8 @@ def forecast(
     True
     """
     state, marks = plain_spec_of(objective).state, _checked_steps(steps)
-    batch_size, every = (
-        positive("batch_size", batch_size),
-        count("scheduler_every", scheduler_every),
-    )
+    batch_size = positive("batch_size", batch_size)
+    every = count("scheduler_every", scheduler_every)
     if tolerance("rtol", rtol) > _ROUGHEST:
         raise ValueError(f"rtol={rtol:g} is too rough. Pass {_ROUGHEST} or less.")
     sgd = stepping_optimizer(optimizer)
@@ -86,9 +84,8 @@ def forecast(
         points = x.repeat(len(marks), 1)
         del x  # the last row is the one that moves
         position = Position(points[-1], _pending(sgd, spec, places, points[-1]))
-        follow(
-            spec.gathered(), course, position, rtol, seed, task, [*zip(marks, points, strict=True)]
-        )
+        rows = list(zip(marks, points, strict=True))
+        follow(spec.gathered(), course, position, rtol, seed, task, rows)
         del position
         task.stage("measuring the trace", len(points))
         traces, losses = [], []

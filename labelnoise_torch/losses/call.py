@@ -282,9 +282,8 @@ class LossCall(ABC):
             sources = draw((*blocks.shape[:-2], blocks.shape[-1], 1))
             return root.apply((blocks @ sources).reshape(root.shape))
         size = (ratio * self.scale).sqrt()
-        return root.apply(
-            draw(root.shape) * (size if size.dim() == len(root.shape) else size[..., None])
-        )
+        by_column = size if size.dim() == len(root.shape) else size[..., None]
+        return root.apply(draw(root.shape) * by_column)
 
     def noise_skews(self) -> Tensor | None:
         """Likewise ``V``, where the cubes of the columns of ``S V`` add up to the third moment of

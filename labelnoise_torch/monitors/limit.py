@@ -90,9 +90,8 @@ class LimitMonitor(Monitor):
     ``limit/root_diagonal``. Where their drift is sampled, ``limit/stderr`` is the point's error.
 
     The prediction follows the run's learning rates, momentum, weight decay, batch size and noise.
-    It needs a ``NoisyOptimizer`` around SGD, Adam, AdamW or RMSprop, and all the
-    training data: here ``data`` is the whole of it on every process, and ``examples`` is 4,096 by
-    default.
+    It needs a ``NoisyOptimizer`` around SGD, Adam, AdamW or RMSprop, and all the training data:
+    here ``data`` is the whole of it on every process, and ``examples`` is 4,096 by default.
 
     >>> import labelnoise_torch as ln
     >>> model, mse = nn.Linear(1, 1), nn.MSELoss()
