@@ -140,12 +140,12 @@ def memory(args: argparse.Namespace) -> list[list]:
         torch.manual_seed(args.seed)
         model, (x, y) = networks.resnet18().to(args.device), common.images(args, size)
         rows.append([side, size, *_peaks(model, (F.interpolate(x, side), y), args)])
-    common.print_table(["Side", "Batch", "Step, MB", "Forecast, MB", "Ratio"], rows)
+    common.print_table(["Side", "Batch", "Step, MB", "Forecast", "With tr G"], rows)
     return rows
 
 
 def _peaks(model: nn.Module, batch: tuple, args: argparse.Namespace) -> list[float]:
-    """Of a training step and of a forecast. Both include the model's weights."""
+    """That of a training step, and those of forecasts as multiples of it. All include the model's weights."""
     sgd, noise = torch.optim.SGD(model.parameters(), 1e-4), ln.LabelNoise(flip=0.18)
     optimizer = ln.NoisyOptimizer(sgd, noise, seed=args.seed)
 
@@ -155,13 +155,15 @@ def _peaks(model: nn.Module, batch: tuple, args: argparse.Namespace) -> list[flo
         optimizer.step()
         optimizer.zero_grad()
 
-    def look_ahead() -> None:
+    def look_ahead(matrix: str) -> None:
         objective = ln.Objective(model, batch, criterion=F.cross_entropy)
-        ln.forecast(objective, noise, [3], optimizer=sgd, batch_size=len(batch[1]), seed=args.seed)
+        options = {"batch_size": len(batch[1]), "seed": args.seed, "matrix": matrix}
+        ln.forecast(objective, noise, [3], optimizer=sgd, **options)
 
     weights = sum(p.numel() * p.element_size() for p in model.parameters()) / 1e6
-    trained, ahead = (weights + common.peak_megabytes(f, args.device) for f in (step, look_ahead))
-    return [trained, ahead, ahead / trained]
+    works = step, partial(look_ahead, "hessian"), partial(look_ahead, "gauss_newton")
+    trained, *others = (weights + common.peak_megabytes(work, args.device) for work in works)
+    return [trained, *(peak / trained for peak in others)]
 
 
 def figure_of(rows: list[dict]) -> Figure:
@@ -171,7 +173,7 @@ def figure_of(rows: list[dict]) -> Figure:
         ax = figure.add_subplot(1, len(shown), place + 1)
         ax.plot(row["steps"][1:], torch.tensor(row["runs"]).T, ".", color="0.6")
         ax.plot(row["steps"], row["forecast"], marker="_")
-        ax.set(title=row["case"].split("-fitted")[0], xlabel="steps", yscale="log")
+        ax.set(title=row["case"].split("-fitted")[0], xlabel="steps", ylim=(0, None))
         ax.locator_params("x", nbins=4)
     if shown:
         figure.axes[0].set_ylabel("trace of the Hessian")

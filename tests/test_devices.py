@@ -176,9 +176,12 @@ def test_the_default_device_makes_no_difference():
     expected = trace_of(model := mlp(4, 6, 3))
     objective = ln.Objective(model, list(loader()), criterion=F.cross_entropy).under(FLIP)
     top = ln.top_eigenvalues(objective, seed=0).values
+    options = {"optimizer": torch.optim.SGD(model.parameters()), "batch_size": 4, "seed": 0}
+    ahead = ln.forecast(objective, FLIP, [5], **options)
     with torch.device("meta"):
         assert trace_of(model) == expected
         assert ln.top_eigenvalues(objective, seed=0).values == top
+        assert ln.forecast(objective, FLIP, [5], **options).trace == ahead.trace
 
 
 def test_a_frozen_weight_keeps_its_attributes():

@@ -3,7 +3,7 @@
 from .data_errors import ExampleTraces, sample_stderr
 from .diagonal import Diagonal, hessian_diagonal
 from .estimate import TRACE_NAMES, Estimate, by_layer
-from .gauss_newton import WhitenedJacobian, gauss_newton
+from .gauss_newton import MATRICES, WhitenedJacobian, gauss_newton
 from .root_diagonal import UnavailableError, root_diagonal
 from .spectrum import SpectralDensity, spectral_density, top_eigenpairs, top_eigenvalues
 from .survey import Population, Surveyed, TraceSurvey

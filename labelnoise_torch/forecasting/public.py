@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..curvature import Estimate, hessian_trace
+from ..curvature import MATRICES, Estimate, hessian_trace
 from ..diffusion import places_in, read_groups, stepping_optimizer
 from ..noise import LabelNoise, active, check_noise
 from ..objective import Objective, ObjectiveSpec, plain_spec_of, spec_of
 from ..optim import options_of
 from ..support.memory import require
 from ..support.progress import announced
-from ..support.validation import count, positive, tolerance
+from ..support.validation import count, one_of, positive, tolerance
 from .flow import Course, Position, follow
 from .phases import Phase, scheduled
 from .result import Forecast
@@ -37,6 +37,7 @@ def forecast(
     seed: int | None = None,
     scheduler_every: int = 1,
     rtol: float = RTOL,
+    matrix: str = "hessian",
 ) -> Forecast:
     """Predict the weights and the trace of an SGD run under label noise, without training.
 
@@ -55,6 +56,8 @@ def forecast(
         scheduler_every: The optimizer steps for each step of the scheduler. For one that steps
             once an epoch, pass the length of an epoch, and call this between two epochs.
         rtol: The error that long strides may add, up to 0.1. Less takes longer.
+        matrix: Whose trace to report, as in ``hessian_trace``. For a model with norm layers or
+            smooth activations, ``"gauss_newton"`` takes far less time and memory.
 
     >>> import labelnoise_torch as ln
     >>> olm = ln.problems.OLM(4, 8, 1, seed=0)
@@ -69,6 +72,7 @@ def forecast(
     every = count("scheduler_every", scheduler_every)
     if tolerance("rtol", rtol) > _ROUGHEST:
         raise ValueError(f"rtol={rtol:g} is too rough. Pass {_ROUGHEST} or less.")
+    one_of("matrix", matrix, MATRICES)
     sgd = stepping_optimizer(optimizer)
     require_followable(sgd, active(check_noise(noise)), state.parameters)
     places, phases = places_in(sgd, state.parameters), [Phase(marks[-1], read_groups(sgd))]
@@ -90,7 +94,7 @@ def forecast(
         task.stage("measuring the trace", len(points))
         traces, losses = [], []
         for point in points:
-            traces.append(trace_at(objective, point, seed))
+            traces.append(trace_at(objective, point, seed, matrix))
             losses.append(objective.loss(point).item())
             task.update()
     values, errors = points.new_tensor([(each.value, each.stderr) for each in traces]).unbind(1)
@@ -98,9 +102,9 @@ def forecast(
     return Forecast(counts, points, values, points.new_tensor(losses), errors)
 
 
-def trace_at(objective: Objective, point: Tensor, seed: int) -> Estimate:
+def trace_at(objective: Objective, point: Tensor, seed: int, matrix: str = "hessian") -> Estimate:
     """To 1% where that is cheap. A forecast's own error does not justify more probes."""
-    return hessian_trace(objective, point, probes=_TRACE_PROBES, seed=seed)
+    return hessian_trace(objective, point, probes=_TRACE_PROBES, seed=seed, matrix=matrix)
 
 
 def _checked_steps(steps: Sequence[int] | Tensor) -> list[int]:

@@ -18,7 +18,7 @@ class Forecast:
     Attributes:
         steps: The counts of optimizer steps that were asked for.
         points: The weights after each, of shape ``(len(steps), D)``.
-        trace: The trace of the Hessian at each point, as ``hessian_trace`` measures it.
+        trace: The trace at each point, as ``hessian_trace`` measures it.
         loss: The loss at each point, averaged over the noise. A real run jitters around the point,
             so its loss is a little higher.
         trace_stderr: The error of measuring each trace. That of the forecast itself is larger.
@@ -64,5 +64,5 @@ class Forecast:
         """
         ax = axes_or_new(ax)
         ax.plot(self.steps.cpu(), self.trace.cpu(), marker=".", label="forecast")
-        ax.set(xlabel="optimizer steps from now", ylabel="trace of the Hessian")
+        ax.set(xlabel="optimizer steps from now", ylabel="trace")
         return ax

@@ -57,6 +57,13 @@ def test_the_result_has_the_trace_and_the_loss_of_each_point():
     assert found.steps_until(1e-9) is None and found.steps_until(1e9) == 0
 
 
+def test_the_gauss_newton_trace_can_be_asked_for():
+    model = classifier(nn.Tanh)
+    objective = ln.Objective(model, blobs(), criterion=F.cross_entropy).under(FLIP)
+    exact = ln.hessian_trace(objective, method="exact", matrix="gauss_newton").value
+    assert ahead(model, steps=[0], matrix="gauss_newton").trace == pytest.approx(exact, rel=1e-3)
+
+
 def test_a_warm_up_and_a_cycle_of_momentum_are_followed():
     model, (x, y) = classifier(nn.Tanh), blobs()
     sgd, start = SGD(model.parameters(), 0.1, momentum=0.9), flat(model)
