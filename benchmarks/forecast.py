@@ -36,6 +36,8 @@ CASES = [
         for rate, steps in zip((0.01, 0.05, 0.2), lengths, strict=True)
     ),
     Case("transformer", "fitted", 0.002, 8000),
+    Case("spread-transformer", "fitted", 0.05, 4000),
+    Case("spread-transformer", "fresh", 0.05, 4000),
     Case("dropout", "fitted", 0.05, 8000),
     Case("dropout", "fresh", 0.05, 8000),
     Case("much-data", "fitted", 0.05, 16_000),
@@ -145,7 +147,7 @@ def memory(args: argparse.Namespace) -> list[list]:
 
 
 def _peaks(model: nn.Module, batch: tuple, args: argparse.Namespace) -> list[float]:
-    """That of a training step, and those of forecasts as multiples of it. All include the model's weights."""
+    """A training step's, and two forecasts' as multiples of it. All include the weights."""
     sgd, noise = torch.optim.SGD(model.parameters(), 1e-4), ln.LabelNoise(flip=0.18)
     optimizer = ln.NoisyOptimizer(sgd, noise, seed=args.seed)
 

@@ -44,6 +44,15 @@ def _narrow_resnet() -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64, 10))
 
 
+def _transformer(spread: float = 0.0) -> nn.Module:
+    """With a ``spread``, its position embeddings start that large, so that layer norm meets no
+    vector near zero."""
+    model = networks.VisionTransformer(side=14, depth=1)
+    if spread:
+        nn.init.normal_(model.positions, std=spread)
+    return model
+
+
 def _mlp(dropout: float = 0.0, outputs: int = 10) -> nn.Module:
     hidden = nn.Linear(196, 64), nn.ReLU(), nn.Dropout(dropout)
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(64, outputs))
@@ -55,7 +64,8 @@ NETWORKS = {
     "mlp": (_mlp, 200, 0.05),
     "cnn": (_small_cnn, 100, 0.05),
     "batch-norm": (partial(_small_cnn, nn.BatchNorm2d), 100, 0.05),
-    "transformer": (partial(networks.VisionTransformer, side=14, depth=1), 100, 0.05),
+    "transformer": (_transformer, 100, 0.05),
+    "spread-transformer": (partial(_transformer, 1.0), 100, 0.05),
     "resnet": (_narrow_resnet, 100, 0.05),
     "dropout": (partial(_mlp, 0.2), 200, 0.05),
     "regression": (partial(_mlp, outputs=1), 200, 0.005),

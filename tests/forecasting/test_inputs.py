@@ -149,11 +149,12 @@ def test_the_tokens_of_a_row_are_counted_on_all_the_data():
     x, y = torch.arange(128).view(16, 8) % 16, torch.randint(3, (16, 8))
     y[:4, 1:] = -100
 
-    def points(x, y):
-        options = {"criterion": lambda z, y: F.cross_entropy(z.mT, y), "batch_size": 12}
-        return ahead(model, DataLoader(TensorDataset(x, y), 4), [300], None, 0.15, **options).points
+    def trace(x, y):
+        options = {"criterion": lambda z, y: F.cross_entropy(z.mT, y), "batch_size": 16}
+        loader = DataLoader(TensorDataset(x, y), 4)
+        return ahead(model, loader, [800], None, 0.2, **options).trace.item()
 
-    assert miss(points(x, y), points(x.flip(0), y.flip(0)), flat(model)) < 0.1
+    assert trace(x, y) == pytest.approx(trace(x.flip(0), y.flip(0)), rel=0.05)
 
 
 @pytest.mark.parametrize(
