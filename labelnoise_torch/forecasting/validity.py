@@ -1,4 +1,4 @@
-"""How large the jitter of a run may be. Beyond these limits the trace was over 25% off in
+"""How large the jitter of a run may be. Beyond these limits the trace was mostly over 25% off in
 ``benchmarks/forecast.py``, so the forecast refuses."""
 
 import warnings

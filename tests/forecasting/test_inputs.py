@@ -144,17 +144,16 @@ def test_a_language_model_counts_tokens_in_batches_of_several_lengths():
     assert miss(points((4, 6), (8, 3)), points((24,), (24,)), flat(model)) < 0.1
 
 
-def test_the_tokens_of_a_row_are_counted_on_all_the_data():
+def test_the_tokens_of_a_batch_are_counted_on_all_the_data():
     model = nn.Sequential(nn.Embedding(16, 8), nn.Tanh(), nn.Linear(8, 3))
     x, y = torch.arange(128).view(16, 8) % 16, torch.randint(3, (16, 8))
-    y[:4, 1:] = -100
+    y[:4, 1:] = -100  # so the first batch has 4 tokens, and the other three have 32
 
-    def trace(x, y):
-        options = {"criterion": lambda z, y: F.cross_entropy(z.mT, y), "batch_size": 16}
-        loader = DataLoader(TensorDataset(x, y), 4)
-        return ahead(model, loader, [800], None, 0.2, **options).trace.item()
+    def summed(logits, labels):
+        return F.cross_entropy(logits.mT, labels, reduction="sum")
 
-    assert trace(x, y) == pytest.approx(trace(x.flip(0), y.flip(0)), rel=0.05)
+    with pytest.raises(ln.AssumptionError, match="batches of 25, but batch_size=4"):
+        ahead(model, DataLoader(TensorDataset(x, y), 4), criterion=summed)
 
 
 @pytest.mark.parametrize(
