@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..objective import ObjectiveSpec
+from ..objective import ObjectiveSpec, within_memory
 from ..support.progress import Task
 from ..support.randomness import generator_for, mix
 from .force import Forces, Probing
 from .pace import Pace
 from .phases import Phase
-from .sampling import sampler_for
-from .scope import training_loss
+from .sampling import Sampler, sampler_for
+from .scope import TrainingLoss, training_loss
 from .settings import Batching, Settings, Span, spans_of
 from .validity import is_rough, require_to_go_on, require_to_report
 
@@ -62,8 +62,11 @@ def follow(
     the ``marks`` is a count of steps from the start, ascending, and gets a copy of the point."""
     task.stage("checking the loss")
     x, start = position.x, position.pace.steps
-    trained = training_loss(objective, course.modes, x)
-    sampler = sampler_for(objective, x, course.batch_size)
+
+    def prepare(fitting: ObjectiveSpec) -> tuple[TrainingLoss, Sampler]:
+        return training_loss(fitting, course.modes, x), sampler_for(fitting, x, course.batch_size)
+
+    trained, sampler = within_memory(objective, prepare, x, order=1)
     examples = math.inf if trained.is_random or sampler.is_augmented else sampler.examples
     batching = Batching(sampler.examples_per_step, sampler.examples_per_batch, examples)
     ends = list(itertools.accumulate((each.steps for each in course.phases), initial=start))

@@ -19,11 +19,13 @@ from ..diffusion import examples_in
 from ..manifold import AssumptionError
 from ..objective import (
     ObjectiveSpec,
+    Pieces,
     PointLoss,
     batch_size,
     cost_of_first_batch,
     is_same_loss,
     joined,
+    known_length,
     on_guessed_batches,
     size_with_rest,
     some_batches,
@@ -82,12 +84,10 @@ class Sampler:
     def _dealt(self, source: Iterator[Any], rows: int, generator: torch.Generator) -> Iterator[Any]:
         buffer: list[Any] = []
         while True:
-            size = read = 0
-            while sum(map(batch_size, buffer)) < rows or (
-                size < _BUFFER_BYTES and read < self.count
-            ):
-                buffer.append(next(source))
-                size, read = size + _bytes(buffer[-1]), read + 1
+            held, size, read = sum(map(batch_size, buffer)), 0, 0
+            while held < rows or (size < _BUFFER_BYTES and read < self.count):
+                buffer.append(batch := next(source))
+                held, size, read = held + batch_size(batch), size + _bytes(batch), read + 1
             whole = buffer[0] if len(buffer) == 1 else joined(buffer)
             order = torch.randperm(batch_size(whole), generator=generator, device="cpu")
             buffer = []
@@ -117,9 +117,11 @@ def _shapes(batch: Any) -> tuple[torch.Size, ...]:
 def sampler_for(spec: ObjectiveSpec, x: Tensor, examples_per_step: float) -> Sampler:
     """Runs through the data once. If it is small and always the same, it stays in memory."""
     kept, sizes, shapes, size, examples, samples = [], [], set(), 0, 0, []
+    # Batches that had to be cut for memory are still drawn from as a whole.
+    given = spec.batches.whole if isinstance(spec.batches, Pieces) else spec.batches
     with spec.at(x) as loss:
         loss.release()
-        is_augmented, cost = _is_augmented(loss), cost_of_first_batch(loss)
+        is_augmented, cost = _is_augmented(loss.over(given)), cost_of_first_batch(loss)
         for index, batch in loss.batches():
             examples += _examples_of(loss, batch, index)
             sizes.append(batch_size(batch))
@@ -141,12 +143,13 @@ def sampler_for(spec: ObjectiveSpec, x: Tensor, examples_per_step: float) -> Sam
     rows = min(max(round(rows_per_step), 1), largest)
     if not spec.state.statistics:  # whose noise depends on the size of a batch
         rows = min(max(rows, _CHEAP_NUMBERS * sizes[0] // cost.numbers), sum(sizes))
-    if _is_about(size_with_rest(spec.batches) or 0, rows_per_step):
+    if _is_about(size_with_rest(given) or 0, rows_per_step):
         # This is the run's own loader. The short batch at its end is a noisier step.
         examples_per_step = per_row * statistics.harmonic_mean(sizes)
+    source = kept if len(kept) == len(sizes) and not is_augmented else given
     return Sampler(
-        kept if len(kept) == len(sizes) and not is_augmented else spec.batches,
-        len(sizes),
+        source,
+        known_length(source) or len(sizes),
         sum(sizes),
         rows if is_mean else None,
         is_mean and len(shapes) == 1 and _can_join(spec, samples, x),

@@ -13,9 +13,7 @@ from ..optim import is_sgd
 
 
 def require_followable(
-    optimizer: torch.optim.Optimizer,
-    noise: Noise | None,
-    measured: Sequence[Tensor],
+    optimizer: torch.optim.Optimizer, noise: Noise | None, measured: Sequence[Tensor]
 ) -> None:
     """For the optimizer that steps, and the parameters of the objective."""
     if not is_sgd(optimizer):
@@ -69,7 +67,8 @@ def training_loss(spec: ObjectiveSpec, training: frozenset[nn.Module], x: Tensor
         _require_no_state(loss)
         is_reentrant = REENTRANT in batch.graph.kinds
         used = range(len(loss.leaves)) if is_reentrant else batch.graph.parameter_at.values()
-    return TrainingLoss(trained, set(used), bool(own_noise(spec, x, training)), is_reentrant)
+    is_random = own_noise(spec.on(spec.batches), x, training) is not None
+    return TrainingLoss(trained, set(used), is_random, is_reentrant)
 
 
 def _require_known_noise(batch: BatchLoss, noise: LabelNoise | None) -> None:

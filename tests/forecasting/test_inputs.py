@@ -17,6 +17,7 @@ import labelnoise_torch as ln
 from labelnoise_torch.forecasting import sampling
 from labelnoise_torch.objective import snapshot
 
+from ..objective.small_device import Cramped
 from ..training import FLIP, blobs, same_state
 from .small import Applied, ahead, classifier, flat, miss
 
@@ -107,6 +108,14 @@ def test_the_form_of_the_data_does_not_matter(form, is_large, monkeypatch):
         monkeypatch.setattr(sampling, "_CHEAP_NUMBERS", 1)
     found = ahead(model, FORMS[form](), [100], lr=0.02, batch_size=12).points[0]
     assert miss(found, expected, flat(model)) < (0.25 if is_large else 0.05)
+
+
+def test_one_batch_that_does_not_fit_in_memory_is_drawn_from(monkeypatch):
+    monkeypatch.setattr(sampling, "_BUFFER_BYTES", 150)
+    monkeypatch.setattr(sampling, "_CHEAP_NUMBERS", 1)
+    models = classifier(Cramped), classifier(lambda: Cramped(12))
+    expected, found = (ahead(m, by_class(), [100], lr=0.02, batch_size=12) for m in models)
+    assert miss(found.points, expected.points, flat(models[0])) < 0.1
 
 
 def test_a_loaders_augmentation_is_drawn_anew():
