@@ -7,5 +7,13 @@ drift in a frame (``drift.py``, ``label_noise.py``, ``adam.py``), and has ``step
 from .drift import Drift
 from .label_noise import examples_in
 from .limit import FLOW_STEPS, LimitingDiffusion, Training, simulate
-from .step_rule import Group, StepRule, places_in, read_groups, read_moments, stepping_optimizer
+from .step_rule import (
+    Group,
+    StepRule,
+    decaying_if_used,
+    places_in,
+    read_groups,
+    read_moments,
+    stepping_optimizer,
+)
 from .trajectory import Trajectory

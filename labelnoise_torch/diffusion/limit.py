@@ -8,7 +8,6 @@ point of shape ``(D,)`` to the end of its gradient flow (Li, Wang and Arora, arX
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -41,6 +40,7 @@ from .step_rule import (
     Group,
     StepRule,
     Training,
+    decaying_if_used,
     places_in,
     read_groups,
     read_moments,
@@ -170,10 +170,8 @@ class LimitingDiffusion:
             objective = spec_of(self._objective)
             x, seed = objective.checked_point(x), objective.shared_seed(seed)
             if observe is None:
-                what, fix = (
-                    f"{paths} path(s) at {len(slow_times)} times",
-                    "Pass observe= to record less.",
-                )
+                what = f"{paths} path(s) at {len(slow_times)} times"
+                fix = "Pass observe= to record less."
                 require(2 * paths * len(slow_times) * len(x), x, what, fix)
             options = paths, rtol, seed, task, observe, work_limit("max_steps", max_steps)
             training = self._training(objective, x)
@@ -209,11 +207,7 @@ def _prepare(
     """For an ``objective`` under the run's noise. ``rtol`` is the accuracy of the solves."""
     geometry = Geometry(objective, x, rtol)
     geometry.derivatives.require_smooth()
-    # An optimizer skips a parameter without a gradient, and with it its decay.
-    groups = [
-        group if place in geometry.derivatives.used else replace(group, decay=0)
-        for place, group in enumerate(training.groups)
-    ]
+    groups = decaying_if_used(training.groups, geometry.derivatives.used)
     rule, noise = StepRule(groups, objective.state.sizes, geometry.start), training.noise
     extra = None if training.extra_drift is None else at_each_row(training.extra_drift, x.dtype)
     dynamics: Dynamics

@@ -8,8 +8,8 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -47,6 +47,11 @@ class Group:
     eps: float = 0.0
     momentum: float = 0.0
     stable_below: float = math.inf  # for an eigenvalue of √S H √S, times the rate
+
+    @property
+    def memory(self) -> float:
+        """The steps over which momentum spreads a gradient."""
+        return 1 / (1 - self.momentum)
 
 
 @dataclass(frozen=True)
@@ -121,6 +126,14 @@ def places_in(optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor]) ->
             "requires_grad_(False)."
         )
     return [places[id(p)] for p in parameters]
+
+
+def decaying_if_used(groups: Iterable[Group], used: Container[int]) -> list[Group]:
+    """From the settings of each parameter. An optimizer skips one without a gradient, and with it
+    its decay."""
+    return [
+        group if place in used else replace(group, decay=0) for place, group in enumerate(groups)
+    ]
 
 
 def read_moments(

@@ -119,7 +119,7 @@ class _Walker:
         position, earlier, self._spans = self._position, self._spans, spans
         if [span.part for span in earlier] == [span.part for span in spans]:
             for (part, old), (_, new) in zip(earlier, spans, strict=True):
-                if old.rate and position.pace.memory <= 1 / (1 - old.momentum):
+                if old.rate and position.pace.memory <= old.memory:
                     position.backlog[part].mul_(new.rate / old.rate)
 
     def _look_around(self, settings: Settings) -> None:
@@ -177,7 +177,7 @@ class _Walker:
                 "or lower the learning rate."
             )
         for part, group in settings.spans:
-            share = (pace.steps - position.pace.steps) / max(pace.memory, 1 / (1 - group.momentum))
+            share = (pace.steps - position.pace.steps) / max(pace.memory, group.memory)
             position.x[part].add_(position.backlog[part], alpha=share)
             position.backlog[part].mul_(1 - share)
         position.pace = pace

@@ -57,7 +57,7 @@ def forecast(
             once an epoch, pass the length of an epoch, and call this between two epochs.
         rtol: The error that long strides may add, up to 0.1. Less takes longer.
         matrix: Whose trace to report, as in ``hessian_trace``. For a model with norm layers or
-            smooth activations, ``"gauss_newton"`` takes far less time and memory.
+            smooth activations, ``"gauss_newton"`` needs no second derivatives.
 
     >>> import labelnoise_torch as ln
     >>> olm = ln.problems.OLM(4, 8, 1, seed=0)

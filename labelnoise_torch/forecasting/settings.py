@@ -2,11 +2,11 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from ..diffusion import Group
+from ..diffusion import Group, decaying_if_used
 from .force import Probing, Rates
 from .pace import Pace
 from .phases import Phase
@@ -24,11 +24,7 @@ class Span(NamedTuple):
 def spans_of(
     phase: Phase, places: Sequence[int], sizes: Sequence[int], used: set[int]
 ) -> list[Span]:
-    # An optimizer skips a parameter without a gradient, and with it its decay.
-    groups = (
-        phase.groups[place] if number in used else replace(phase.groups[place], decay=0)
-        for number, place in enumerate(places)
-    )
+    groups = decaying_if_used((phase.groups[place] for place in places), used)
     spans, start = [], 0
     for group, alike in itertools.groupby(zip(groups, sizes, strict=True), lambda pair: pair[0]):
         end = start + sum(size for _, size in alike)
@@ -88,7 +84,7 @@ class Settings:
         Single steps meet the same limit as SGD, and so follow it through a sharp start."""
         groups = [span.group for span in self.spans]
         is_unstable = self.rule.rate * top > min(group.stable_below for group in groups)
-        return is_unstable and pace.memory > 1 / (1 - max(group.momentum for group in groups))
+        return is_unstable and pace.memory > max(group.memory for group in groups)
 
     def probing(self, pace: Pace, length: int) -> Probing:
         """For a stride of this length. The jitter's feedback amplifies all the noise."""

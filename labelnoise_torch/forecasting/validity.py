@@ -11,7 +11,7 @@ _MOST_JITTER = 0.12  # feedback times roughness
 _MOST_ROUGH_STEPS = 500
 _MOST_BENDING = 0.12
 _MOST_UNSTABLE = 0.05  # share of the steps
-_FIRST_STEPS = 50  # within which two real runs have not parted far
+_FIRST_STEPS = 50  # up to which a rough point is handed out, with a warning
 _ADVICE = "Lower the learning rate, raise the batch size, or train until the trace has fallen."
 
 

@@ -16,6 +16,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -79,6 +80,16 @@ class _Part:
     modes: frozenset[nn.Module]  # the modules that it has had in train mode
     stretches: list[Stretch]
     step: int  # at its end
+
+    @cached_property
+    def rows_per_example(self) -> float:
+        """A stretch has counted rows, but the examples of a language model are its tokens."""
+        x = self.objective.point()
+        with self.objective.at(x) as loss:
+            return loss.mean(
+                lambda batch: x.new_tensor(batch_size(batch.batch) / examples_in(loss, batch)),
+                x.new_zeros(()),
+            ).item()
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -370,7 +381,7 @@ def _forecast(part: _Part, start: _Prediction, task: Task) -> tuple[_Prediction,
     for stretch in part.stretches:
         if sum(phase.steps for phase in stretch.phases) != stretch.steps or not stretch.steps:
             raise AssumptionError("The checkpoint is from a release that did not keep the rates.")
-        size, places = _batch_size_in(stretch, objective, x), _places_in(stretch, part)
+        size, places = _batch_size_in(stretch, part), _places_in(stretch, part)
         course = Course(stretch.phases, size, places, part.modes)
         marks = [(stretch.steps, x)] if stretch is part.stretches[-1] else []
         follow(objective.under(stretch.noise), course, position, RTOL, 0, task, marks)
@@ -389,14 +400,8 @@ def _require_same_parameters(objective: ObjectiveSpec, run: NoisyRun, noise: Noi
         )
 
 
-def _batch_size_in(stretch: Stretch, objective: ObjectiveSpec, x: Tensor) -> float:
-    """The stretch has counted rows, but the examples of a language model are its tokens."""
-    with objective.at(x) as loss:
-        rows_per_example = loss.mean(
-            lambda batch: x.new_tensor(batch_size(batch.batch) / examples_in(loss, batch)),
-            x.new_zeros(()),
-        )
-    return round(stretch.time / stretch.time_per_example / rows_per_example.item(), 4)
+def _batch_size_in(stretch: Stretch, part: _Part) -> float:
+    return round(stretch.time / stretch.time_per_example / part.rows_per_example, 4)
 
 
 def _places_in(stretch: Stretch, part: _Part) -> list[int]:
@@ -412,7 +417,7 @@ def _training_in(
 ) -> Training:
     """The stretch as ``simulate`` takes it."""
     _require_same_parameters(part.objective, part.noisy, stretch.noise)
-    size = _batch_size_in(stretch, part.objective, prediction.points[0])
+    size = _batch_size_in(stretch, part)
     groups = stretch.mean_groups()
     by_parameter = [groups[place] for place in _places_in(stretch, part)]
     return Training(stretch.noise, size, by_parameter, prediction.moments, warn=warn)
