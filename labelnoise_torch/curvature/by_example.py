@@ -55,7 +55,7 @@ class ByExample:
     def detached(self) -> "ByExample":
         """With a copy of the model's tensors, if they are few."""
         state = self.objective.state
-        if state.total > _LARGEST_COPY:
+        if state.total > _LARGEST_COPY or state.shards:
             return self
         x = None if self.x is None else self.x.detach().clone()
         return replace(self, objective=replace(self.objective, state=state.copied()), x=x)
@@ -63,6 +63,8 @@ class ByExample:
     def __call__(self) -> tuple[Tensor, Tensor]:
         """The traces and their errors. All ranks call this together, and each gets its own."""
         objective = self.objective
+        if objective.state.shards:
+            raise ValueError("For by_example, load a checkpoint into an unsharded model.")
         if objective.state.statistics:
             raise ValueError(
                 "Under batch statistics an example has no loss of its own. For by_example, measure "

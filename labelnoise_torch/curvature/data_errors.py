@@ -8,15 +8,14 @@ the ``n`` examples a random sample, its variance would be
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..linalg.hutchinson import widened_variance
-from ..linalg.vectors import Product
-from ..objective import GROUPS, BatchLoss, ObjectiveSpec, Ranks, hessian
+from ..objective import GROUPS, BatchLoss, ObjectiveSpec, PointLoss, Ranks
 from ..per_example import Layout
 from ..support.rounding import SAME_VALUE
 
@@ -32,6 +31,11 @@ class ExampleTraces(NamedTuple):
     weights: Tensor
     values: Tensor
     variances: Tensor
+
+    @classmethod
+    def joined(cls, batches: Iterable["ExampleTraces"]) -> "ExampleTraces":
+        none = torch.zeros(0, dtype=torch.float64, device="cpu")  # a rank may have no batch
+        return cls(*map(torch.cat, zip(cls(none, none, none), *batches, strict=True)))
 
 
 def example_weights(batch: BatchLoss, layout: Layout) -> Tensor:
@@ -55,16 +59,24 @@ def _is_a_ratio(batch: BatchLoss, counted: Tensor) -> bool:
     )
 
 
-def sample_stderr(batches: Sequence[ExampleTraces], ranks: Ranks) -> float:
-    """The error from the choice of examples, widened where few, or a few large ones, make it up."""
-    none = torch.zeros(0, dtype=torch.float64, device="cpu")  # a rank may have no batch
-    columns = zip(ExampleTraces(none, none, none), *batches, strict=True)
-    weights, values, variances = map(torch.cat, columns)
-    sums = torch.stack([weights.sum(), values.sum(), variances.sum(), (weights > 0).sum()])
-    weight, total, probe_variance, count = ranks.sum(sums).tolist()
+def sample_stderr(
+    batches: Iterable[ExampleTraces],
+    ranks: Ranks,
+    chances: Tensor | float = 1.0,
+    weight: float | None = None,
+) -> float:
+    """The error from the choice of examples, widened where few, or a few large ones, make it up.
+
+    Examples that were drawn with some ``chances`` have been divided by those, and stand for data of
+    this total ``weight``.
+    """
+    weights, values, variances = ExampleTraces.joined(batches)
+    sums = [weights, values, chances * variances, (weights > 0) / chances]
+    own_weight, total, probe_variance, count = ranks.sum(torch.stack(sums).sum(1)).tolist()
     if count < 2:
         return math.nan
-    squares = (values - weights * (total / weight)).square()
+    weight = weight or own_weight
+    squares = chances * (values - weights * (total / weight)).square()
     second, fourth = ranks.sum(torch.stack([squares.sum(), squares.square().sum()])).tolist()
     if not fourth:
         return 0.0
@@ -74,11 +86,13 @@ def sample_stderr(batches: Sequence[ExampleTraces], ranks: Ranks) -> float:
     return math.sqrt(widened_variance(variance, freedom)) / weight
 
 
-def label_variance(objective: ObjectiveSpec, x: Tensor, of: Callable[[Product], Tensor]) -> Tensor:
+def label_variance(
+    objective: ObjectiveSpec, x: Tensor, of: Callable[[PointLoss], Tensor]
+) -> Tensor:
     """Where the loss is averaged over some draws of its labels: the variance of what ``of`` finds
-    in the Hessian, from its scatter over the ``GROUPS`` of those draws."""
+    in it, from its scatter over the ``GROUPS`` of those draws."""
     found = []
     for group in range(GROUPS):
         with objective.on_draws(group).at(x) as loss:
-            found.append(of(hessian(loss)))
+            found.append(of(loss))
     return torch.stack(found).var(0) * widened_variance(1 / GROUPS, GROUPS - 1)

@@ -112,6 +112,13 @@ class Estimator(ABC, Generic[Split]):
     def is_within(self, rtol: float) -> bool:
         return math.sqrt(sum(part.widened for part in self.parts)) <= rtol * self.size
 
+    def is_futile(self, rtol: float) -> bool:
+        """Whether it has an error that no probes would bring within ``rtol``."""
+        return False
+
+    def after_round(self) -> None:
+        """Once the parts have been summed anew."""
+
     def revisions(self, rtol: float, budgets: Mapping[str, int], bar: tqdm) -> Iterator[None]:
         """After the pilot, rearrange the parts as it suggests, and yield after each change. A part
         whose count has been set to zero then gets a new pilot."""
@@ -135,10 +142,12 @@ def estimate(
     pilots = {part: min(part.pilot, budgets[part.name]) for part in parts}
     with progress(estimator.title, unit=" probes") as bar:
         _round(estimator, pilots, bar)
-        for _ in estimator.revisions(rtol, budgets, bar):
+        for _ in () if estimator.is_futile(rtol) else estimator.revisions(rtol, budgets, bar):
             _round(estimator, pilots, bar)
         # A single probe shows no variance to allocate by.
         while min(budgets.values()) > 1 and not estimator.is_within(rtol):
+            if estimator.is_futile(rtol):
+                break
             needs = _allocation(parts, estimator.target(rtol))
             if sum(min(need, part.width) * part.cost for part, need in needs.items()) > ceiling:
                 break
@@ -177,6 +186,7 @@ def _round(estimator: Estimator[Split], counts: Mapping[Part[Split], int], bar: 
     estimator.size = estimator.size_of(estimator.value).item()
     if not math.isfinite(estimator.size):
         raise NotFiniteDerivativeError
+    estimator.after_round()
 
 
 def _allocation(parts: Sequence[Part[Split]], target: float) -> dict[Part[Split], float]:

@@ -83,7 +83,7 @@ class Prober:
 
     def _by_parts(self, batch: BatchLoss, scales: ScaleNames, halves: bool) -> Probes:
         split = BatchSplit(self._loss, batch, "hessian", True, scales, self._generator)
-        if split.product is not None:
+        if split.whole is not None:
             return Probes(lambda: [*map(split.whole_sample, scales)], Layout(1), True)
         if accelerators.are_enabled():
             accelerate(split)
@@ -156,22 +156,3 @@ def _sum(terms: Sequence[Tensor]) -> Tensor:
     """It has rows and columns only where every term has."""
     shape = [min(sizes) for sizes in zip(*(term.shape for term in terms), strict=True)]
     return torch.stack([term.sum_to_size(shape) for term in terms]).sum(0)
-
-
-def difficulty(batch: BatchLoss) -> Tensor | None:
-    """What a forward pass tells of each example's trace, of shape ``(2, examples)``.
-
-    The first row is the trace of the loss's Hessian in the outputs, to which ``tr G`` is roughly
-    proportional: ``1 − ‖p‖²`` under cross-entropy. The second is the length of its gradient there,
-    which sets the size of ``tr R``. It is ``None`` if the outputs do not divide by example.
-    """
-    examples = batch_size(batch.batch)
-    if not batch.outputs or any(len(outputs) % examples for outputs in batch.outputs):
-        return None
-    rows = [
-        torch.stack(
-            [root.weights.reshape(examples, -1).sum(1), slope.reshape(examples, -1).norm(dim=1)]
-        )
-        for root, slope in zip(batch.roots(), output_gradients(batch), strict=True)
-    ]
-    return batch.weight * torch.stack(rows).sum(0).detach().cpu().double()

@@ -78,7 +78,7 @@ class _HardRemainder(Remainder):
             return False
         exact, tally = sites.deflate(self.copies[index], passes, split.signs), self.tallies[index]
         if exact:
-            self.tallies[index] = BatchTally(tally.weight)
+            self.tallies[index] = BatchTally(tally.weight, self.keeps_cells)
             self.tallies[index].set_up_passes = tally.passes + 2 * passes
             for each in exact:
                 self.tallies[index].add_exact(each)
@@ -90,8 +90,15 @@ class _HardRemainder(Remainder):
         values, variances = super().by_column(index)
         if len(values) == 1:
             return values, variances
-        owners, size = torch.repeat_interleave(self.copies[index]), len(self.copies[index])
-        return owners.bincount(values, size), owners.bincount(variances, size)
+        return self._by_owner(index, values), self._by_owner(index, variances)
+
+    def cells(self, index: int) -> Tensor:
+        return self._by_owner(index, super().cells(index))
+
+    def _by_owner(self, index: int, values: Tensor) -> Tensor:
+        copies = self.copies[index]
+        totals = values.new_zeros(*values.shape[:-1], len(copies))
+        return totals.index_add_(-1, torch.repeat_interleave(copies), values)
 
 
 class _QuickRemainder(Remainder):
@@ -126,7 +133,7 @@ class _QuickRemainder(Remainder):
         shares = self._norms.tallies[batch.index].rows.mean
         if is_pilot and sites.shared and shares.sum() > 0:
             proportions = (shares / shares.sum()).to(split.loss.x)
-            self.sharing[batch.index] = proportions, BatchTally(batch.weight)
+            self.sharing[batch.index] = proportions, BatchTally(batch.weight, self.keeps_cells)
         sites.proportions, sums = self.sharing.get(batch.index, (None, None))
         sites.adds_norms = sums is not None and self.adds_norms
         super().draw(split, bar)

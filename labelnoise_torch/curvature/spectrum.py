@@ -22,11 +22,13 @@ from ..linalg.lanczos import (
     quadrature,
     require_room_for_eigenpairs,
 )
+from ..linalg.vectors import WHOLE, Product, Space
 from ..objective import (
     SURROGATE,
     Objective,
     ObjectiveSpec,
     PointLoss,
+    ShardedHessian,
     caveats,
     spec_of,
     within_memory,
@@ -59,6 +61,22 @@ def _has_a_spectrum(loss: PointLoss) -> bool:
             stacklevel=1,
         )
     return not is_surrogate
+
+
+def _operator(
+    loss: PointLoss, matrix: str, seed: int
+) -> tuple[Product, Tensor, Space, torch.Generator]:
+    """The product, a vector like those that it takes, their space, and a source of them."""
+    if not loss.state.sketch:
+        return product_with(loss, matrix), loss.x, WHOLE, generator_for(loss.x.device, seed)
+    if matrix != "hessian":
+        raise ValueError(
+            'The eigenvalues of a sharded model need matrix="hessian". For others, load a '
+            "checkpoint into an unsharded model."
+        )
+    product = ShardedHessian(loss)
+    generator = generator_for(loss.x.device, seed, loss.ranks.index)
+    return product, product.like, product.space, generator
 
 
 def _root_of_preconditioner(objective: ObjectiveSpec, preconditioner: Tensor) -> Tensor:
@@ -101,7 +119,7 @@ def top_eigenvalues(
     >>> top_eigenvalues(bowl, k=2, seed=0).values.round(decimals=3)
     tensor([6., 2.])
     """
-    spec = spec_of(objective)
+    spec = spec_of(objective, may_be_sharded=x is None and preconditioner is None)
     x = spec.checked_point(x)
     rtol, budget = tolerance("rtol", rtol), work_limit("max_iterations", max_iterations)
     one_of("matrix", matrix, MATRICES)
@@ -131,19 +149,24 @@ def top_eigenpairs(
 
     def measure(fitting: ObjectiveSpec) -> Eigenpairs:
         with fitting.at(x) as loss:
-            plain, generator = product_with(loss, matrix), generator_for(x.device, seed)
+            plain, like, space, generator = _operator(loss, matrix, seed)
 
             def product(v: Tensor) -> Tensor:
                 watch()
                 return plain(v) if root is None else root * (plain(root * v) + decay * root * v)
 
-            pairs = largest_eigenpairs(product, loss.x, k, rtol, budget, generator)
+            pairs = largest_eigenpairs(product, like, k, rtol, budget, generator, space)
             pairs = pairs if _has_a_spectrum(loss) else replace(pairs, converged=False)
             if not loss.draws():
                 return pairs
         # To first order, other labels change an eigenvalue by the change along its own vector.
         vectors = pairs.vectors if root is None else root * pairs.vectors
-        variances = label_variance(fitting, x, lambda product: (product(vectors) * vectors).sum(1))
+
+        def along_vectors(loss: PointLoss) -> Tensor:
+            product = _operator(loss, "hessian", seed)[0]
+            return space.total(torch.stack([product(vector) @ vector for vector in vectors]))
+
+        variances = label_variance(fitting, x, along_vectors)
         residuals = pairs.residuals + 2 * variances.sqrt()
         is_close = bool((residuals <= rtol * pairs.values.abs()).all())
         return replace(pairs, residuals=residuals, converged=pairs.converged and is_close)
@@ -235,7 +258,7 @@ def spectral_density(
     >>> spectral_density(bowl, probes=1, seed=0)
     eigenvalues from 2 to 6, with a mean of 4 ± inf
     """
-    spec = spec_of(objective)
+    spec = spec_of(objective, may_be_sharded=x is None)
     x = spec.checked_point(x)
     probes, steps = work_limit("probes", probes), count("steps", steps)
     one_of("matrix", matrix, MATRICES)
@@ -249,8 +272,8 @@ def spectral_density(
 
     def measure(fitting: ObjectiveSpec) -> tuple[Tensor, Tensor]:
         with fitting.at(x) as loss:
-            product, generator = product_with(loss, matrix), generator_for(x.device, seed)
-            found = quadrature(product, loss.x, probes, steps, generator)
+            product, like, space, generator = _operator(loss, matrix, seed)
+            found = quadrature(product, like, probes, steps, generator, space)
             _has_a_spectrum(loss)
         return found
 

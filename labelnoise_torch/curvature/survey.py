@@ -25,7 +25,8 @@ from torch import Tensor
 from ..objective import BatchLoss, NotFiniteDerivativeError, PointLoss, batch_size
 from ..support.randomness import generator_for, mix
 from .design import Columns, Stratum, combined, estimate_of
-from .example_probes import Prober, difficulty
+from .example_probes import Prober
+from .screening import difficulty
 from .tally import Tally
 
 _EVEN_SHARE = 0.1  # of the draws, which keeps a wrong guess from hiding an example

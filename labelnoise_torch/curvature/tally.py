@@ -84,23 +84,27 @@ class BatchTally:
         borrowed: The ``row_variances`` of other samples, on which the rows of these rest.
     """
 
-    def __init__(self, weight: float) -> None:
-        self.weight, self.is_exact = weight, False
+    def __init__(self, weight: float, keeps_cells: bool = False) -> None:
+        self.weight, self.is_exact, self._keeps_cells = weight, False, keeps_cells
         self.passes = self.set_up_passes = 0
         self.expected: Tensor | None = None
         self.enumerated: Tensor | None = None
         self.borrowed: Tensor | float = 0.0
         self._known_rows = self._known_columns = torch.zeros((), dtype=torch.float64, device="cpu")
+        self._known_cells = self._known_rows
         self.discard_samples()
 
     def discard_samples(self) -> None:
         self.rows, self.columns, self._scatter = Tally(), Tally(), RowScatter()
+        self._cell_sums: Tensor | float = 0.0
 
     def add_exact(self, total: Tensor) -> None:
         """Take a ``(parameters, columns)`` total that the samples leave out."""
         total = total.cpu().double()
         self._known_rows = self._known_rows + total.sum(1)
         self._known_columns = self._known_columns + total.sum(0)
+        if self._keeps_cells:
+            self._known_cells = self._known_cells + total
 
     def add(self, samples: list[Tensor]) -> None:
         """A sample with one dimension has only the totals of the columns."""
@@ -116,6 +120,12 @@ class BatchTally:
             self.columns.add(sample.sum(0))
             self.passes += 1
         self._scatter.add(with_rows)
+        if self._keeps_cells:
+            self._cell_sums = sum(with_rows, self._cell_sums)
+
+    def cells(self) -> Tensor:
+        """If it ``keeps_cells``, the weighted value of each parameter in each column."""
+        return self.weight * (self._known_cells + self._cell_sums / max(self.rows.count, 1))
 
     def by_parameter(self) -> Tensor:
         """The share of each parameter. Samples that have only totals move the mean of the sum, and

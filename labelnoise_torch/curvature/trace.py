@@ -71,9 +71,13 @@ def hessian_trace(
     >>> hessian_trace(bowl, torch.tensor([1.0, 2.0]), scale="weights")
     26 ± 0
     """
-    spec = spec_of(objective)
+    spec = spec_of(objective, may_be_sharded=x is None)
     point = spec.checked_point(x)
-    if one_of("method", method, _BUDGETS) == "exact" and len(point) > _EXACT_LIMIT:
+    if one_of("method", method, _BUDGETS) in ("exact", "xtrace") and spec.state.sketch:
+        raise ValueError(
+            f'method="{method}" needs the whole model on each rank. Use method="auto".'
+        )
+    if method == "exact" and len(point) > _EXACT_LIMIT:
         raise ValueError(
             f'method="exact" takes one Hessian-vector product for each of {len(point):,} '
             f'parameters, and its limit is {_EXACT_LIMIT:,}. Use method="auto" with a small rtol.'
@@ -83,7 +87,7 @@ def hessian_trace(
         raise ValueError(f'method="xtrace" needs probes={FEWEST_PRODUCTS} or more.')
     rtol, seed = tolerance("rtol", rtol, allows_zero=True), spec.shared_seed(seed)
     matrix, scales = one_of("matrix", matrix, MATRICES), [checked_scale(scale)]
-    request = Request(matrix, rtol, dict.fromkeys(PARTS, budget), seed, scales)
+    request = Request(matrix, rtol, dict.fromkeys(PARTS, budget), seed, scales, may_draw=True)
     (found,) = traces_within(spec, point, method, request)
     later = ByExample(spec, x, found.checksums, method, request)
     offer_by_example(found.estimate, later.detached())

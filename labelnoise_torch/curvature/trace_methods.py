@@ -1,6 +1,7 @@
 """Choose a method for the trace, and run it.
 
     known loss          tr H = tr G + tr R, sampled part by part (``trace_parts.py``)
+    and many examples   the same, on those that a forward pass has marked out (``drawn.py``)
     unknown loss        XTrace, or plain Hutchinson if its vectors would not fit
     few parameters      Σᵢ eᵢᵀ H eᵢ, with one product for each
 
@@ -27,13 +28,14 @@ from ..objective import (
     operator,
     within_memory,
 )
-from ..support.randomness import generator_for, mix, signs
+from ..support.randomness import generator_for, mix
 from .data_errors import ExampleTraces, label_variance, sample_stderr
+from .drawn import drawn_estimate
 from .estimate import Estimate
 from .estimator import estimate
 from .gauss_newton import batch_product, can_split, product_with
 from .quick_trace import QuickTraceEstimator
-from .trace_parts import PARTS, TraceEstimator, in_scale
+from .trace_parts import PARTS, TraceEstimator, in_scale, whole_probe
 
 # With so few parameters, every diagonal entry costs no more than the first probes would.
 _TINY = 16
@@ -56,6 +58,7 @@ class Request:
     budgets: dict[str, int]
     seed: int
     scales: Sequence[str | None] = (None,)  # one or two
+    may_draw: bool = False  # some examples in the place of all, which leaves no ``columns``
 
 
 @dataclass
@@ -93,7 +96,6 @@ def _traces(objective: ObjectiveSpec, x: Tensor, method: str, request: Request) 
         each.estimate = replace(
             each.estimate,
             route=", ".join([route, *words]),
-            sample_stderr=sample_stderr([*each.columns.values()], objective.ranks),
             rtol=request.rtol,
             scale=scale,
         )
@@ -104,7 +106,8 @@ def _traces(objective: ObjectiveSpec, x: Tensor, method: str, request: Request) 
 
 
 def _by_method(loss: PointLoss, method: str, request: Request) -> list[Measured]:
-    size, budget = len(loss.x), request.budgets["whole"]
+    # No product can be taken in the whole of a sketched point.
+    size, budget = math.inf if loss.state.sketch else len(loss.x), request.budgets["whole"]
     if method == "hutchinson":
         return _sampled(loss, request, may_split=False)
     is_known = request.matrix == "gauss_newton" or loss.holds_everywhere(
@@ -112,13 +115,19 @@ def _by_method(loss: PointLoss, method: str, request: Request) -> list[Measured]
     )
     is_tiny = size <= min(_TINY, budget)
     if method == "auto" and is_known and not is_tiny:  # the usual case
+        if request.may_draw and accelerators.are_enabled():
+            options = request.matrix, request.scales[0], request.rtol, request.budgets, request.seed
+            if (drawn := drawn_estimate(loss, *options)) is not None:
+                return [Measured(_result(drawn, converged=True), {})]
         found = _sampled(loss, request)
         if found[0].estimate.converged or size > budget:
             return found
         return _with_columns(_exact(loss, request), found)
     if method == "exact" or is_tiny or (method == "auto" and size <= min(_SMALL, budget)):
         found = _exact(loss, request)
-    elif method == "xtrace" or min(sketch_limit(size), budget // 2) >= FIRST_SKETCH:
+    elif loss.state.sketch:
+        return _sampled(loss, request, may_split=False)
+    elif method == "xtrace" or min(sketch_limit(len(loss.x)), budget // 2) >= FIRST_SKETCH:
         found = [_by_xtrace(loss, request, scale) for scale in request.scales]
     else:
         return _sampled(loss, request, may_split=False)
@@ -130,7 +139,8 @@ def _by_method(loss: PointLoss, method: str, request: Request) -> list[Measured]
 
 def _with_columns(found: list[Measured], sampled: list[Measured]) -> list[Measured]:
     return [
-        Measured(own.estimate, other.columns) for own, other in zip(found, sampled, strict=True)
+        Measured(replace(own.estimate, sample_stderr=other.estimate.sample_stderr), other.columns)
+        for own, other in zip(found, sampled, strict=True)
     ]
 
 
@@ -152,20 +162,22 @@ def _sampled(loss: PointLoss, request: Request, may_split: bool = True) -> list[
 
 
 def _estimated(estimator: TraceEstimator, request: Request) -> Measured:
-    converged, named = (
-        estimate(estimator, request.rtol, request.budgets),
-        estimator.loss.state.named,
-    )
-    found = Estimate(
+    converged = estimate(estimator, request.rtol, request.budgets)
+    return Measured(_result(estimator, converged), estimator.by_example())
+
+
+def _result(estimator: TraceEstimator, converged: bool) -> Estimate:
+    named = estimator.loss.state.named
+    return Estimate(
         estimator.value.sum().item(),
         math.sqrt(estimator.variance.item()),
         converged,
         named(estimator.value),
         estimator.route(),
         estimator.passes(),
+        estimator.sample_stderr(),
         by_parameter_stderr=named(estimator.share_variances().sqrt()),
     )
-    return Measured(found, estimator.by_example())
 
 
 def _exact(loss: PointLoss, request: Request) -> list[Measured]:
@@ -195,7 +207,8 @@ def _exact(loss: PointLoss, request: Request) -> list[Measured]:
         named, errors = loss.state.named(shares), loss.state.named(torch.zeros_like(shares))
         value, passes = shares.sum().item(), len(loss.x)
         exact = Estimate(value, 0.0, True, named, "exact", passes, by_parameter_stderr=errors)
-        found.append(Measured(exact, columns))
+        of_sample = sample_stderr(columns.values(), loss.ranks)
+        found.append(Measured(replace(exact, sample_stderr=of_sample), columns))
     return found
 
 
@@ -211,12 +224,17 @@ def _by_xtrace(loss: PointLoss, request: Request, scale: str | None) -> Measured
 def _add_label_error(found: Measured, objective: ObjectiveSpec, x: Tensor, seed: int) -> None:
     """The error from the draws of the labels. All groups of draws get the same probes, so that they
     differ by their labels alone."""
-    probes = signs((_LABEL_PROBES, len(x)), x, generator_for(x.device, seed, "labels"))
-    before, state = found.estimate, objective.state
+    before = found.estimate
 
-    def shares_and_total(product: Product) -> Tensor:
-        diagonal = (in_scale(product, x, before.scale)(probes) * probes).mean(0)
-        return torch.cat([sums_by_piece(diagonal, state.sizes), diagonal.sum()[None]])
+    def shares_and_total(loss: PointLoss) -> Tensor:
+        def on_batch(batch: BatchLoss) -> Tensor:
+            probe, generator = whole_probe(loss, batch), generator_for(x.device, seed, "labels")
+            return torch.stack([probe(before.scale, generator) for _ in range(_LABEL_PROBES)]).mean(
+                0
+            )
+
+        shares = loss.mean(on_batch, x.new_zeros(len(loss.leaves)))
+        return torch.cat([shares, shares.sum()[None]])
 
     *variances, found.label_variance = label_variance(objective, x, shares_and_total).tolist()
     stderr = math.sqrt(before.stderr**2 + found.label_variance)

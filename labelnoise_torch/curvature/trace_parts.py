@@ -30,7 +30,7 @@ from tqdm import tqdm
 
 from ..linalg.hutchinson import hutchinson_probe, widened_variance, widened_variances
 from ..linalg.vectors import Product, sums_by_piece
-from ..objective import BatchLoss, PointLoss, batch_size
+from ..objective import BatchLoss, PointLoss, batch_size, sharded_probe
 from ..per_example import (
     WATCHED_PROBES,
     ExampleNorms,
@@ -42,7 +42,7 @@ from ..per_example import (
     undivided,
 )
 from ..support.randomness import generator_for, mix, signs
-from .data_errors import ExampleTraces, example_weights
+from .data_errors import ExampleTraces, example_weights, sample_stderr
 from .estimator import Estimator, Part
 from .gauss_newton import (
     batch_product,
@@ -68,10 +68,27 @@ _LEAST_SKEW_FACTOR = 0.25  # below which that correction would grow without limi
 # over streamed data repeats its forward passes, so there it is bolder.
 _HELD_GROWTH, _STREAMED_GROWTH, _STREAMED_MARGIN = 4, 16, 1.3
 
+WholeProbe = Callable[[str | None, torch.Generator], Tensor]  # from a scale to (parameters,)
+
 
 def in_scale(product: Product, x: Tensor, scale: str | None) -> Product:
     """The matrix whose plain trace is that of this one in the ``scale``."""
     return product if scale is None else lambda v: x * product(x * v)
+
+
+def whole_probe(loss: PointLoss, batch: BatchLoss, matrix: str = "hessian") -> WholeProbe:
+    """A function that draws ``v``, and sums ``v ∘ Hv`` over each parameter."""
+    if loss.state.sketch:
+        if matrix != "hessian":
+            raise ValueError('Of this sharded model, only matrix="hessian" can be probed.')
+        return sharded_probe(loss, batch)
+    product = batch_product(loss, batch, matrix)
+
+    def probe(scale: str | None, generator: torch.Generator) -> Tensor:
+        diagonal = hutchinson_probe(in_scale(product, loss.x, scale), loss.x, generator)
+        return sums_by_piece(diagonal, loss.state.sizes)
+
+    return probe
 
 
 class BatchSplit:
@@ -82,7 +99,7 @@ class BatchSplit:
         norms: The passes that give ``tr G``, by the name of their part.
         curved: The places of the parameters that have a remainder.
         sites: Where the probes of the remainder enter, by the name of the part that built them.
-        product: With the whole matrix, if the batch is not split. It then has nothing else.
+        whole: Probes the whole matrix, if the batch is not split. It then has nothing else.
     """
 
     shortcuts: Any  # which ``quick_trace.accelerate`` sets
@@ -102,10 +119,10 @@ class BatchSplit:
         self.norms: dict[str, ExampleNorms] = {}
         self.curved: list[int] = []
         self.sites: dict[str, ProbeSites] = {}
-        self.product: Product | None = None
+        self.whole: WholeProbe | None = None
         is_hessian = matrix == "hessian"
         if not may_split or (is_hessian and not can_split(loss, batch)):
-            self.product = batch_product(loss, batch, matrix)
+            self.whole = whole_probe(loss, batch, matrix)
             return
         roots = batch.roots() if is_hessian else gauss_newton_roots(loss, batch)
         self.roots = for_sampling(roots, batch_size(batch.batch))
@@ -121,6 +138,16 @@ class BatchSplit:
             norms.scales = self.scales
         if is_hessian:
             self.curved = curved_parameters(batch, self.roots)
+        if loss.state.sketch and not loss.state.sketch.has_room_for(self._written_out()):
+            self.norms, self.curved, self.whole = {}, [], whole_probe(loss, batch, matrix)
+
+    def _written_out(self) -> set[int]:
+        """The places of the parameters whose gradients or probes would all be held at once."""
+        places = set(self.separation.gathered)
+        if self.curved:
+            own = self.separation_for_remainder
+            places |= set(self.curved).difference(own.direct, own.tied)
+        return places
 
     def signs(self, shape: Sequence[int]) -> Tensor:
         return signs(shape, self.batch.leaves[0], self.generator)
@@ -142,17 +169,15 @@ class BatchSplit:
 
     def whole_sample(self, scale: str | None) -> Tensor:
         """``v ∘ Hv`` of a batch that is not split: ``(parameters, 1)``."""
-        assert self.product is not None
-        product = in_scale(self.product, self.loss.x, scale)
-        diagonal = hutchinson_probe(product, self.loss.x, self.generator)
-        return sums_by_piece(diagonal, self.loss.state.sizes)[:, None]
+        assert self.whole is not None
+        return self.whole(scale, self.generator)[:, None]
 
 
 class TracePart(Part[BatchSplit]):
     """A part of the trace. It has a tally for each batch, by index, and its value has a share for
     each parameter."""
 
-    seed = 0  # which the estimator sets
+    seed, keeps_cells = 0, False  # which the estimator sets
 
     def __init__(self, name: str, cost: float, pilot: int) -> None:
         super().__init__(name, cost, pilot)
@@ -163,7 +188,7 @@ class TracePart(Part[BatchSplit]):
 
     def tally(self, batch: BatchLoss) -> BatchTally:
         if batch.index not in self.tallies:
-            self.tallies[batch.index] = BatchTally(batch.weight)
+            self.tallies[batch.index] = BatchTally(batch.weight, self.keeps_cells)
         return self.tallies[batch.index]
 
     def probe(
@@ -186,6 +211,9 @@ class TracePart(Part[BatchSplit]):
     def by_column(self, index: int) -> tuple[Tensor, Tensor]:
         values, variances = self.tallies[index].by_column()
         return self.sign * values, variances
+
+    def cells(self, index: int) -> Tensor:
+        return self.sign * self.tallies[index].cells()
 
     def summarise(self, loss: PointLoss, weight: float) -> tuple[Tensor, Tensor]:
         size, tallies = len(loss.leaves), self.tallies.values()
@@ -325,7 +353,7 @@ class Whole(TracePart):
         super().__init__("whole", cost=3.5, pilot=TRUSTED_COUNT)
 
     def draw(self, split: BatchSplit, bar: tqdm) -> None:
-        if split.product is not None:
+        if split.whole is not None:
             tally, scale = self.tally(split.batch), split.scale_names[0]
             self.probe(split, [tally], lambda _: [split.whole_sample(scale)], bar)
 
@@ -394,6 +422,9 @@ class TraceEstimator(Estimator[BatchSplit]):
             values, variances = (torch.stack(each).sum(0) for each in zip(*terms, strict=True))
             found[index] = ExampleTraces(weights, values, variances)
         return found
+
+    def sample_stderr(self) -> float:
+        return sample_stderr([*self.by_example().values()], self.loss.ranks)
 
     def share_variances(self) -> Tensor:
         """The widened variance of each parameter's share. All ranks call this together."""

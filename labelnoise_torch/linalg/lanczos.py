@@ -15,10 +15,11 @@ from ..support.memory import require, usable_bytes
 from ..support.progress import progress
 from ..support.randomness import normal, signs
 from ..support.rounding import resolution, rounding
-from .vectors import Product
+from .vectors import WHOLE, Product, Space
 
 # Vectors that are held before a restart, and the fewest with which restarts still make progress.
 _BASIS_SIZE, _SMALLEST_BASIS = 30, 4
+_SHARDED_BASIS = 8  # where memory is short enough to shard, and all ranks need the same
 # In fewer steps, a large null space can pass for the top eigenvalue.
 _FEWEST_STEPS = 5
 _PRINTED = 4  # eigenvalues that fit one short line
@@ -32,11 +33,16 @@ class Lanczos:
     """
 
     def __init__(
-        self, product: Product, start: Tensor, capacity: int, outside: Tensor | None = None
+        self,
+        product: Product,
+        start: Tensor,
+        capacity: int,
+        outside: Tensor | None = None,
+        space: Space = WHOLE,
     ) -> None:
-        self._product = product
+        self._product, self._space, self._length = product, space, space.size or len(start)
         self._skipped = 0 if outside is None else len(outside)
-        self.capacity = min(capacity, len(start) - self._skipped)
+        self.capacity = min(capacity, self._length - self._skipped)
         rows = self._skipped + self.capacity
         fix = "Ask for fewer steps or eigenvalues, or freeze some layers."
         require(rows * len(start), start, f"A basis of {rows} vectors", fix)
@@ -48,7 +54,7 @@ class Lanczos:
         )
         self.size = 0
         self._next = self._orthogonalised(start)
-        self.residual = self._next.norm().item()
+        self.residual = self._space.norm(self._next).item()
         self._scale = 0.0
 
     @property
@@ -58,15 +64,15 @@ class Lanczos:
     @property
     def is_invariant(self) -> bool:
         """Whether the basis has closed on itself, which makes all results exact."""
-        is_whole = self._skipped + self.size == len(self._next)
+        is_whole = self._skipped + self.size == self._length
         return is_whole or self.residual <= resolution(self._next) * self._scale
 
     def _orthogonalised(self, vector: Tensor) -> Tensor:
         known = self._vectors[: self._skipped + self.size]
         for _ in range(2):
-            length = vector.norm()
-            vector = vector - (known @ vector) @ known
-            if vector.norm() > length / 2:
+            length = self._space.norm(vector)
+            vector = vector - self._space.total(known @ vector) @ known
+            if self._space.norm(vector) > length / 2:
                 break
         return vector
 
@@ -79,13 +85,13 @@ class Lanczos:
             self._vectors[self._skipped + place] = vector
             self.size += 1
             image = self._product(vector)
-            diagonal = (vector @ image).item()
+            diagonal = self._space.total(vector @ image).item()
             # Removing the two large components first leaves one cheap pass for the rest.
             image = image - diagonal * vector
             if place:
                 image -= self._matrix[place, place - 1].item() * self.basis[-2]
             self._next = self._orthogonalised(image)
-            self.residual = self._next.norm().item()
+            self.residual = self._space.norm(self._next).item()
             self._scale = max(self._scale, abs(diagonal), self.residual)
             self._matrix[place, place] = diagonal
             self._matrix[place + 1, place] = self.residual
@@ -105,7 +111,8 @@ class Eigenpairs:
 
     Attributes:
         values: The eigenvalues, largest first.
-        vectors: Unit eigenvectors, as the rows of a ``(k, D)`` tensor.
+        vectors: Unit eigenvectors, as the rows of a ``(k, D)`` tensor. Where they are sharded,
+            each rank has some of the columns.
         residuals: ``‖Hv − λv‖`` for each pair. A true eigenvalue lies that close to its value.
             Where labels are sampled, two standard errors of that are added.
         converged: Whether every pair reached ``rtol`` within the budget.
@@ -134,19 +141,25 @@ def require_room_for_eigenpairs(k: int, like: Tensor) -> None:
 
 
 def largest_eigenpairs(
-    product: Product, like: Tensor, k: int, rtol: float, budget: int, generator: torch.Generator
+    product: Product,
+    like: Tensor,
+    k: int,
+    rtol: float,
+    budget: int,
+    generator: torch.Generator,
+    space: Space = WHOLE,
 ) -> Eigenpairs:
     """One pair at a time, each from a fresh start, so that a repeated eigenvalue is found again."""
     values, residuals, vectors = [], [], like.new_empty(0, len(like))
     floor, converged = 0.0, True
     # A large model gets a shorter basis, and more restarts.
     fitting = usable_bytes(like.device) // (2 * like.numel() * like.element_size())
-    capacity = max(min(_BASIS_SIZE, fitting - k), _SMALLEST_BASIS)
+    capacity = _SHARDED_BASIS if space.size else max(min(_BASIS_SIZE, fitting - k), _SMALLEST_BASIS)
     with progress("eigenvalues", unit=" products") as bar:
         for _ in range(k):
             start, spent, is_done = normal(like.shape, like, generator), 0, False
             while not is_done and spent < budget:
-                krylov = Lanczos(product, start, min(capacity, budget - spent), vectors)
+                krylov = Lanczos(product, start, min(capacity, budget - spent), vectors, space)
                 while not is_done and krylov.size < krylov.capacity:
                     krylov.grow(1)
                     bar.update()
@@ -160,19 +173,24 @@ def largest_eigenpairs(
             converged &= is_done
             values.append(value)
             residuals.append(float(residual))
-            vectors = torch.cat([vectors, start[None] / start.norm()])
+            vectors = torch.cat([vectors, start[None] / space.norm(start)])
     ordered, order = like.new_tensor(values).sort(descending=True)
     return Eigenpairs(ordered, vectors[order], like.new_tensor(residuals)[order], converged)
 
 
 def quadrature(
-    product: Product, like: Tensor, probes: int, steps: int, generator: torch.Generator
+    product: Product,
+    like: Tensor,
+    probes: int,
+    steps: int,
+    generator: torch.Generator,
+    space: Space = WHOLE,
 ) -> tuple[Tensor, Tensor]:
     """Nodes and weights that integrate over the eigenvalues, each ``(probes, steps)``."""
     nodes, weights = torch.zeros(2, probes, steps, dtype=torch.float64, device="cpu")
     with progress("spectral density", probes * steps) as bar:
         for probe in range(probes):
-            krylov = Lanczos(product, signs(like.shape, like, generator), steps)
+            krylov = Lanczos(product, signs(like.shape, like, generator), steps, space=space)
             for _ in range(steps):
                 krylov.grow(1)
                 bar.update()

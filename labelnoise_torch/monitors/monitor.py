@@ -72,6 +72,7 @@ class Monitor:
     keys: ClassVar[tuple[str, ...]]  # one that ends in a slash stands for all that begin so
     follows_steps: ClassVar[bool] = False  # whether it has to be told of every step
     needs_all_data: ClassVar[bool] = False  # on every rank
+    needs_whole_model: ClassVar[bool] = True  # likewise, where it is sharded
     keeps_its_examples: ClassVar[bool] = True  # from its first point to its last
     usual_sample_size: ClassVar[int] = MOST_EXAMPLES
     time_share: ClassVar[float] = 0.04  # for these three, see ``Account``

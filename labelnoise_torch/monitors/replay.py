@@ -1,7 +1,7 @@
 """Replay the user's step as it was at some point of the run, and leave nothing of it behind.
 
 A ``TrainingSnapshot`` records the run at one step. Inside ``restored()``, the user's own objects
-are as they were then, whole on each rank and cut off from the loggers. ``check_replay`` is the
+are as they were then, and cut off from the loggers. ``check_replay`` is the
 check that such a replay gives the loss that the real step had.
 """
 
@@ -10,6 +10,7 @@ import statistics
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -25,13 +26,17 @@ from ..objective import (
     Modes,
     ObjectiveSpec,
     Reach,
+    Shards,
     Snapshot,
     copied_iterator,
+    drop_distributed_hooks,
     may_follow_training,
     prepared,
+    reshard,
     spans_ranks,
 )
-from ..optim import is_distributed, is_sharded, nested
+from ..optim import is_distributed, nested
+from ..support.devices import is_sharded
 from ..support.failures import users_code
 from ..support.graph import backward
 from ..support.intrusions import has_refused_autocast, without_barriers
@@ -50,6 +55,7 @@ _SINGLE_ROUNDING, _HALF_ROUNDING = 2.0**-20, 2.0**-8
 # Other kernels draw other dropout masks. Then the real loss has to lie among this many replays,
 # within so many of their standard deviations. That is wide, so as not to refuse a sound step.
 _REPLAYS, _DEVIATIONS = 12, 10
+_shard_copies = WeakValueDictionary[int, Tensor]()  # by the id of the original
 
 
 class ReplayError(RuntimeError):
@@ -64,7 +70,7 @@ class TrainingSnapshot:
     """
 
     def __init__(self, run: Run, training: Modes, is_kept: bool) -> None:
-        _reshard(run.model)
+        reshard(run.model.modules())
         self.run, self.training = run, training
         self.step, self.logged_step, self.progress = run.step, run.logged_step, run.progress()
         self.slow_time = next((each.slow_time for each in run.noisy_runs()), None)
@@ -75,6 +81,7 @@ class TrainingSnapshot:
         self._copies = {} if self._kept is None else _copies(self._kept, self.weights)
         # These are filled inside ``restored``.
         self._values: dict[int, Any] = {}  # as they were, by the ``id`` of the user's own
+        self._shards: Shards | None = None
         self.shapes: set[torch.Size] = set()  # of the step's own tensors, such as a carried state
 
     @property
@@ -89,8 +96,8 @@ class TrainingSnapshot:
         return [run.model, *run.criteria(), *run.reachable(), *run.losses, *noisy, *groups]
 
     @contextmanager
-    def restored(self, is_checked: bool) -> Iterator[None]:
-        """All ranks enter this together, as it gathers what is sharded.
+    def restored(self, is_checked: bool, gathers: bool) -> Iterator[None]:
+        """All ranks enter this together. If it ``gathers``, each gets the whole of a sharded model.
 
         ``is_checked`` says that the step is compared with a real one, so that its calls to other
         ranks may be answered locally.
@@ -98,7 +105,7 @@ class TrainingSnapshot:
         run = self.run
         with ExitStack() as undo:
             undo.enter_context(torch.inference_mode(False))
-            _reshard(run.model)
+            reshard(run.model.modules())
             snapshot = self._reach.snapshot()
             undo.callback(snapshot.restore)
             if self._kept is not None:
@@ -107,19 +114,28 @@ class TrainingSnapshot:
                 snapshot.restore()
             values = self._values = dict(self._copies)
             undo.callback(values.clear)
-            for tensor in filter(is_sharded, [*run.model.parameters(), *run.model.buffers()]):
-                values[id(tensor)] = gathered(values.get(id(tensor), tensor).detach())
+            if any(map(is_sharded, tensors := [*run.model.parameters(), *run.model.buffers()])):
+                self._shards = shards = Shards(tensors, self.weights, self._copies, run.ranks)
+                undo.callback(setattr, self, "_shards", None)
+                undo.callback(setattr, run.ranks, "serve", None)
+                values |= shards.stand_ins()
+                if gathers:
+                    with run.ranks.together():
+                        values |= {key: each.clone() for key, each in shards.stand_ins().items()}
+                    self._shards = None
             run.mute(self.progress, is_checked, undo)
-            _drop_distributed_hooks(run.model)
+            drop_distributed_hooks(run.model.modules())
             undo.enter_context(without_barriers())
-            tensors = (each for each in snapshot.values.values() if isinstance(each, Tensor))
-            self.shapes = {each.shape for each in tensors if not each.requires_grad}
+            reached = (each for each in snapshot.values.values() if isinstance(each, Tensor))
+            self.shapes = {each.shape for each in reached if not each.requires_grad}
             yield
 
     def model_state(self) -> ModelState:
         """Inside ``restored``: the model in the modes of training, with dropout still on."""
         run = self.run
-        state = ModelState(run.model, run.criteria(), self.weights, self._reach, self._values)
+        state = ModelState(
+            run.model, run.criteria(), self.weights, self._reach, self._values, self._shards
+        )
         others = state.in_train_mode.difference(state.own_modules)
         return state.in_modes(self.training | others)
 
@@ -138,9 +154,10 @@ def _copies(snapshot: Snapshot, weights: list[Tensor]) -> dict[int, Any]:
     copies: dict[int, Any] = {}
     for key, value in snapshot.values.items():
         if isinstance(value, Tensor) and key not in skipped:
-            if key in in_modules or value.numel() <= LARGEST_COPY:
-                device = value.device if is_sharded(value) else "cpu"
-                copies[key] = value.detach().to(device, copy=True)
+            if is_sharded(value):
+                copies[key] = _copy_of_shard(value)
+            elif key in in_modules or value.numel() <= LARGEST_COPY:
+                copies[key] = value.detach().to("cpu", copy=True)
         elif isinstance(value, np.ndarray) and value.size <= LARGEST_COPY:
             copies[key] = value.copy("K")
         elif isinstance(value, Iterator) and (own := copied_iterator(value)) is not None:
@@ -148,14 +165,21 @@ def _copies(snapshot: Snapshot, weights: list[Tensor]) -> dict[int, Any]:
     return copies
 
 
+def _copy_of_shard(sharded: Any) -> Tensor:
+    """The first point and the first real step have the same weights, and share their copies."""
+    own, earlier = sharded.detach().to_local().cpu(), _shard_copies.get(id(sharded))
+    if earlier is None or not torch.equal(earlier, own):
+        earlier = _shard_copies[id(sharded)] = own.clone()
+    return earlier
+
+
 def gathered(tensor: Tensor) -> Tensor:
     """The whole of a tensor that FSDP2 may have sharded. All ranks call this together."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
-def require_room_to_gather(model: nn.Module) -> None:
-    """Raise unless a sharded model can be measured whole on each rank."""
-    _reshard(model)
+def require_room_to_gather(model: nn.Module, name: str) -> None:
+    """Raise unless a sharded model can be measured whole on each rank, by this monitor."""
     parameters = list(model.parameters())
     if not any(map(is_sharded, parameters)):
         return
@@ -165,28 +189,11 @@ def require_room_to_gather(model: nn.Module) -> None:
     device = parameters[0].device
     if needed > (usable := usable_bytes(device)):
         raise MemoryError(
-            f"The monitors gather a sharded model on each rank. This one has {total:,} parameters "
+            f"{name} gathers a sharded model on each rank. This one has {total:,} parameters "
             f"({trainable:,} trainable) and would take {needed / 2**30:,.1f} GiB, and the limit on "
-            f"{device} is {usable / 2**30:,.1f} GiB (half of its memory). Remove the monitors, or "
-            "freeze more of the model."
+            f"{device} is {usable / 2**30:,.1f} GiB (half of its memory). Remove that monitor. "
+            "Those of the trace and the spectrum leave the model sharded."
         )
-
-
-def _reshard(model: nn.Module) -> None:
-    """After a forward pass alone, FSDP2 leaves other tensors in the place of the parameters."""
-    for module in model.modules():
-        if hasattr(type(module), "reshard") and hasattr(type(module), "unshard"):
-            module.reshard()  # type: ignore[operator]
-
-
-def _drop_distributed_hooks(model: nn.Module) -> None:
-    """Those that gather and scatter the parameters, which a measurement holds whole."""
-    for module in model.modules():
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
-            for key, hook in list(hooks.items()):
-                home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-                if home.startswith("torch.distributed."):
-                    del hooks[key]
 
 
 class RealStep:
@@ -204,7 +211,7 @@ def check_replay(real: RealStep) -> None:
 
     All ranks call this together, and each replays its own step.
     """
-    with real.snapshot.restored(is_checked=True):
+    with real.snapshot.restored(is_checked=True, gathers=False), real.snapshot.run.ranks.together():
         if any(map(spans_ranks, real.snapshot.training)):
             return  # the real step's statistics came from all ranks
         try:

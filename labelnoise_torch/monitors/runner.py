@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..objective import Modes, PeerFailedError, batch_size, refuse_unmeasurable
+from ..objective import Modes, PeerFailedError, batch_size, refuse_unmeasurable, reshard
 from ..support.failures import Attempt
 from ..support.memory import is_out_of_memory, usable_bytes
 from .dashboard import write_layout
@@ -56,8 +56,12 @@ class MonitorRunner:
 
     def __init__(self, run: Run, monitors: Sequence[Monitor]) -> None:
         run.losses = [*run.losses, *(m.loss_fn for m in monitors if m.loss_fn is not None)]
+        reshard(run.model.modules())
         refuse_unmeasurable(run.model, run.weights())
-        require_room_to_gather(run.model)
+        # Once a sharded model has been gathered for one monitor, the others are quicker on it too.
+        self._gatherers = [monitor for monitor in monitors if monitor.needs_whole_model]
+        for monitor in self._gatherers[:1]:
+            require_room_to_gather(run.model, monitor.name)
         self.run, self.monitors = run, list(monitors)
         if run.is_checkable:
             for noisy in run.noisy_runs():
@@ -279,7 +283,7 @@ class MonitorRunner:
             return
         losses = [loss for loss in self._losses if loss.is_replayed and loss.failure is None]
         monitors = self._users_of(*losses)
-        with self._measuring(monitors, real.snapshot.step) as errors, self.run.ranks.together():
+        with self._measuring(monitors, real.snapshot.step) as errors:
             check_replay(real)
         for loss in losses:
             loss.failure = errors[0] if errors else None
@@ -422,7 +426,7 @@ class MonitorRunner:
         """Inside, the run is as it was at the snapshot."""
         if loss.failure is not None:
             raise loss.failure.with_traceback(None)
-        with snapshot.restored(loss.is_replayed):
+        with snapshot.restored(loss.is_replayed, gathers=bool(self._gatherers)):
             with self.run.ranks.together():
                 pool = loss.pool(snapshot, is_preview)
             if loss.is_filling and not (is_preview or pool.has_all_data):

@@ -56,6 +56,7 @@ class SpectrumMonitor(Monitor):
         "curvature/preconditioned_limit",
     )
     time_share, least_steps = 0.02, 12
+    needs_whole_model = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -149,8 +150,13 @@ class SpectrumMonitor(Monitor):
 
 
 def _flat(values: dict[int, Tensor], objective: ObjectiveSpec) -> Tensor:
-    """A ``(D,)`` vector from a value for each parameter, by its ``id``. A missing one is 0."""
+    """A ``(D,)`` vector from a value for each parameter, by its ``id``. A missing one is 0.
+    Where vectors are sharded, it is this rank's part."""
     state, zero = objective.state, torch.zeros((), device="cpu")
+    if state.sketch:
+        return state.sketch.own_part(
+            [values.get(id(p), zero) for p in state.parameters], state.dtype
+        )
     pieces = [
         gathered(values.get(id(p), zero)).to(state.device, state.dtype).expand(p.shape)
         for p in state.parameters

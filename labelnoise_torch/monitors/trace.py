@@ -110,7 +110,7 @@ class HessianTraceMonitor(Monitor):
         "curvature_by_layer/",
     )
     time_share, fewest_points, least_steps = 0.056, 5, 10
-    keeps_its_examples = False
+    keeps_its_examples = needs_whole_model = False
     costlier = "examples= and probes="
 
     def __post_init__(self) -> None:
@@ -197,8 +197,9 @@ class HessianTraceMonitor(Monitor):
         found, *others = within(probes)
         if not self.probes and _error_share(found.stderr, found.value) > _USABLE:
             more = min(int(probes * (grant.utmost / grant.spent() - 1)), _MOST_RETRIED)
-            if more >= min(2 * probes, len(x)):
-                found, *others = within(more, "exact" if more >= len(x) else "auto")
+            size = objective.state.count
+            if more >= min(2 * probes, size):
+                found, *others = within(more, "exact" if more >= size else "auto")
         return _Trace(
             found.value,
             _stderr_on(subset, found),
@@ -254,6 +255,12 @@ class HessianTraceMonitor(Monitor):
 
     def _root_diagonal(self, context: MeasureContext, subset: Subset | None) -> dict[str, float]:
         """On the trace's own ``subset``, or on a fixed one: a root is no mean over examples."""
+        if context.pool.loss.state.sketch:
+            context.run.notify(
+                f"{_ROOT_KEYS[0]} is left out, as it needs the whole model on each rank. Add a "
+                "ManifoldDistanceMonitor to gather it, or pass root_diagonal=False."
+            )
+            return {}
         if subset is None:
             subset = context.pool.subset(context.pool.affordable_examples)
             if not (subset.budget.has_room_for_extras or self.every_n_steps or self.probes):

@@ -72,6 +72,8 @@ from .rebatching import (
     merged_numbers,
     within_memory,
 )
+from .sharded_hessian import ShardedHessian, sharded_probe
+from .shards import Shards, drop_distributed_hooks, reshard
 from .snapshot import Snapshot
 from .spec import ObjectiveSpec
 from .training_step import (

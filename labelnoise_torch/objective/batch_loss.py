@@ -11,7 +11,7 @@ The end of the file counts what a forward pass costs, in operations and in memor
 
 import math
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -24,12 +24,14 @@ from torch.autograd.graph import GradientEdge
 from torch.utils.flop_counter import flop_registry
 
 from ..losses import LossCall, Root
-from ..support.failures import users_code
+from ..support.failures import our_code, users_code
 from ..support.graph import Graph, backward, flattened, kind
 from ..support.internals import Node, UnreadableError, output_shape, saved, view_base
 from ..support.memory import available_bytes
 from .batches import batch_size
 from .checks import Check
+from .sketch import add_folded, size_in_sketch
+from .stand_ins import is_stand_in
 
 SKIPPED = object()  # what a loss returns for a batch that training leaves out
 Weigh = Callable[["BatchLoss"], float]  # gives a batch its weight in the mean over the data
@@ -77,14 +79,28 @@ class BatchLoss:
 
     def gradient(self) -> Tensor:
         """``∇ℓ``, of shape ``(D,)``. The graph is kept."""
-        if REENTRANT not in self.graph.kinds:
+        if REENTRANT not in self.graph.kinds and not any(map(is_stand_in, self.leaves)):
             return flattened(backward([self.value], self.leaves), self.leaves)
-        # Reentrant checkpointing hides its parameters from the graph, and works only this way.
-        for leaf in self.leaves:
-            leaf.grad = None
-        with users_code:
+        pieces = [leaf.new_zeros(size_in_sketch(leaf)) for leaf in self.leaves]
+        self.each_gradient(lambda place, gradient: add_folded(pieces[place], gradient))
+        return torch.cat(pieces)
+
+    def each_gradient(self, use: Callable[[int, Tensor], object]) -> None:
+        """Hand each parameter's gradient to ``use`` with its place, perhaps in several terms, and
+        keep none. Unlike ``autograd.grad``, this works with reentrant checkpointing."""
+
+        @our_code
+        def hand_over(place: int, leaf: Tensor) -> None:
+            gradient, leaf.grad = leaf.grad, None
+            if gradient is not None:
+                use(place, gradient.to_dense())
+
+        with ExitStack() as hooks, users_code:
+            for place, leaf in enumerate(self.leaves):
+                leaf.grad = None
+                hook = partial(hand_over, place)
+                hooks.enter_context(leaf.register_post_accumulate_grad_hook(hook))
             self.value.backward(retain_graph=True)
-        return flattened([leaf.grad for leaf in self.leaves], self.leaves)
 
     @cached_property
     def graph(self) -> Graph:
@@ -119,6 +135,16 @@ class BatchLoss:
                 call.set_scale(sensitivity.detach())
                 convex.append(call)
         return convex
+
+    def count_examples(self, times: Tensor) -> None:
+        """From here on the ``convex_calls`` count each example so many ``times``. Their outputs
+        have to keep each example's rows together."""
+        for call in self.convex_calls:
+            terms = call.term_weights.shape or call.term_shape
+            if not terms or terms[0] % len(times):
+                raise ValueError(f"The terms of {call.name} do not divide by example.")
+            rows = times.to(call.scale).repeat_interleave(terms[0] // len(times))
+            call.scale = call.scale * rows.view(-1, *[1] * (len(terms) - 1))
 
     @property
     def outputs(self) -> list[Tensor]:

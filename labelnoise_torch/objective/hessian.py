@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..linalg.vectors import Product
 from ..support.failures import Attempt
-from ..support.graph import backward, flattened
+from ..support.graph import backward, flattened, kind, members
 from ..support.randomness import generator_for, normal
 from ..support.rounding import rounding
 from .batch_loss import REENTRANT, BatchLoss
@@ -77,14 +77,18 @@ def operator(loss: PointLoss, build: Callable[[BatchLoss], Product]) -> Product:
     return apply
 
 
-def batch_hessian(loss: PointLoss, batch: BatchLoss) -> Product:
-    """``v ↦ H v`` for one batch."""
+def refuse_jumps(batch: BatchLoss) -> None:
     if batch.has_jumps:
         raise ValueError(
             "The slope of this loss jumps, as that of an absolute value does. Gaussian noise turns "
             "the jump into curvature, which autograd cannot see. Use torch's l1_loss, for which "
             'that is known, round the kink off, or use distribution="rademacher".'
         )
+
+
+def batch_hessian(loss: PointLoss, batch: BatchLoss) -> Product:
+    """``v ↦ H v`` for one batch."""
+    refuse_jumps(batch)
     if has_second_derivative(loss, batch):
         return _double_backward(loss, batch)
     return _FiniteDifferences(loss, batch)
@@ -128,7 +132,10 @@ def is_twice_differentiable(loss: PointLoss, batch: BatchLoss) -> bool:
 def _check_second_derivative(loss: PointLoss, batch: BatchLoss) -> bool:
     """torch's own operations raise if they have none. A custom backward may be silently wrong."""
     differences = _FiniteDifferences(loss, batch)
-    if REENTRANT not in batch.graph.kinds:
+    if loss.state.sketch:  # which has no room for a product to compare
+        if not batch.graph.has_custom_backward and _has_second_pass(batch):
+            return True
+    elif REENTRANT not in batch.graph.kinds:
         v = normal(loss.x.shape, loss.x, generator_for(loss.x.device, "trial"))
         with Attempt(RuntimeError) as attempt:
             product = _double_backward(loss, batch)(v)
@@ -142,6 +149,48 @@ def _check_second_derivative(loss: PointLoss, batch: BatchLoss) -> bool:
     if not differences.has_true_gradient():
         loss.caveats.add(SURROGATE)
     return False
+
+
+def _has_second_pass(batch: BatchLoss) -> bool:
+    """Whether one runs through every unfamiliar operation, to the smallest parameter below it."""
+    graph, leaves = batch.graph, batch.leaves
+    unfamiliar = (node for node in graph.inputs if kind(node) in graph.unvouched_kinds)
+    masks = {graph.below[each] for node in unfamiliar for each in graph.inputs[node]} - {0}
+    places = {min(members(mask), key=lambda place: leaves[place].numel()) for mask in masks}
+    chosen = [leaves[place] for place in places]
+    with Attempt(RuntimeError) as attempt:
+        gradients = backward([batch.value], chosen, create_graph=True)
+        backward([each.square().sum() for each in gradients if each is not None], chosen)
+    return attempt.error is None
+
+
+def differenced(
+    gradient_at: Callable[[float], Tensor],
+    centre: Tensor,
+    reach: float,
+    norm: Callable[[Tensor], Tensor] = Tensor.norm,
+) -> Tensor | None:
+    """The slope of ``gradient_at`` at 0, where it is ``centre``, or ``None`` if it is too rough. A
+    step of ``reach`` is as long as the weights are."""
+    slack = rounding(centre) * norm(centre)
+    for size, tolerance in _STEPS if centre.dtype == torch.float64 else _STEPS[-1:]:
+        step = size * reach
+        ahead, behind = gradient_at(step).sub_(centre), gradient_at(-step / 2).sub_(centre).mul_(-2)
+        is_smooth = norm(ahead - behind) <= tolerance * norm(ahead + behind) + slack
+        # A step that float32 kernels round away changes nothing, which looks smooth too.
+        if is_smooth and (norm(ahead) or size == _STEPS[-1][0]):
+            return ahead.add_(behind, alpha=2).div_(3 * step)
+    return None
+
+
+def too_rough(loss: PointLoss, reason: str) -> Exception:
+    """The error for differences that have failed, given the ``reason`` that they were needed."""
+    if loss.checks.autograd_gives_nan:
+        return NotFiniteDerivativeError()
+    return RuntimeError(
+        f"{reason}, and the gradient is too rough for finite differences. Write that operation "
+        "in plain torch operations."
+    )
 
 
 class _FiniteDifferences:
@@ -172,21 +221,12 @@ class _FiniteDifferences:
         if not v.any():
             return torch.zeros_like(v)
         reach = (x.norm().item() or 1.0) / v.norm().item()
-        slack = rounding(x) * centre.norm()
-        for size, tolerance in _STEPS if x.dtype == torch.float64 else _STEPS[-1:]:
-            step = size * reach * v.to(x.dtype)
-            ahead = self._gradient(x + step) - centre
-            behind = 2 * (centre - self._gradient(x - step / 2))
-            is_smooth = (ahead - behind).norm() <= tolerance * (ahead + behind).norm() + slack
-            # A step that float32 kernels round away changes nothing, which looks smooth too.
-            if is_smooth and (ahead.any() or size == _STEPS[-1][0]):
-                return ((ahead + 2 * behind) / (3 * size * reach)).to(v.dtype)
-        if self._loss.checks.autograd_gives_nan:
-            raise NotFiniteDerivativeError
-        raise RuntimeError(
-            f"One of {self._operations} has no usable second derivative, and the gradient is too "
-            "rough for finite differences. Write that operation in plain torch operations."
-        )
+        found = differenced(lambda step: self._gradient(x + step * v.to(x.dtype)), centre, reach)
+        if found is None:
+            raise too_rough(
+                self._loss, f"One of {self._operations} has no usable second derivative"
+            )
+        return found.to(v.dtype)
 
     def has_true_gradient(self) -> bool:
         """Whether the loss really changes along autograd's gradient as that gradient says."""

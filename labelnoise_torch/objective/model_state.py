@@ -21,8 +21,11 @@ from torch import Tensor, nn
 from ..support.devices import differentiable_kernels
 from ..support.regions import Marked, regions_of
 from .batches import with_gradient
-from .isolation import Isolation, Reach, stand_in
+from .isolation import Isolation, Reach
 from .ranks import Ranks
+from .shards import Shards, drop_distributed_hooks, reshard
+from .sketch import Shift, Sketch
+from .stand_ins import forget_writes, is_stand_in, stand_in
 
 Modes = frozenset[nn.Module]  # the modules that are in train mode
 # Frozen weights that outnumber the trainable ones by more than this are no moving average of them.
@@ -35,7 +38,12 @@ class ModelState:
     """A model, and the layout of the ``weights`` that are measured in one flat vector.
 
     ``criteria`` are the modules of the loss outside the model. ``earlier`` has values to use in
-    place of the present ones, by the ``id`` of the user's own tensors.
+    place of the present ones, by the ``id`` of the user's own tensors. A sharded model's come from
+    its ``shards``.
+
+    Attributes:
+        sketch: Set where no rank may hold all the measured weights. The flat vector then only
+            stands for them, and the ``sizes`` are those of its pieces.
     """
 
     def __init__(
@@ -45,10 +53,10 @@ class ModelState:
         weights: Sequence[Tensor],
         reach: Reach,
         earlier: Mapping[int, Any] | None = None,
+        shards: Shards | None = None,
     ) -> None:
         named = named_weights(model, criteria, weights)
         self.names, self.parameters = list(named), list(named.values())
-        self.sizes = [p.numel() for p in self.parameters]
         self.own_modules, self._reach = modules_of(model, *criteria), reach
         # With those that the loss reaches in other ways, as a teacher in a list.
         self.modules = list(dict.fromkeys([*self.own_modules, *reach.snapshot().modules]))
@@ -58,9 +66,12 @@ class ModelState:
         self.training: Modes = frozenset()  # the modules that are measured in train mode
         self.statistics: Modes = frozenset()  # the norm layers among those
         self.has_dropout = False  # for a measurement it is off, in any mode
-        if earlier is None:
-            _refuse_sharded(model)
         refuse_unmeasurable(model, self.parameters)
+        self.shards, self.sketch = shards, None
+        if shards is not None:
+            self._values |= shards.stand_ins()
+            self.sketch = Sketch.if_needed(shards, self.parameters, self.total)
+        self.sizes = self.sketch.sizes if self.sketch else [p.numel() for p in self.parameters]
 
     @property
     def in_train_mode(self) -> Modes:
@@ -93,13 +104,18 @@ class ModelState:
 
     def value_of(self, tensor: Tensor) -> Tensor:
         """The value with which one of the user's tensors is measured."""
-        return self._values.get(id(tensor), tensor).detach().to(tensor.device)
+        return self._values.get(id(tensor), tensor).detach().to(self.device_of(tensor))
 
     @property
     def dtype(self) -> torch.dtype:
         """The precision of measurements: that of the parameters, and float32 at least."""
         dtypes = {p.dtype for p in self.parameters}
         return functools.reduce(torch.promote_types, dtypes, torch.float32)
+
+    @property
+    def count(self) -> int:
+        """The number of measured weights."""
+        return sum(p.numel() for p in self.parameters)
 
     @property
     def total(self) -> int:
@@ -111,11 +127,23 @@ class ModelState:
 
     @property
     def device(self) -> torch.device:
-        return self.parameters[0].device
+        return self.device_of(self.parameters[0])
+
+    def device_of(self, tensor: Tensor) -> torch.device:
+        """Where it is measured. Shards may be kept on the host between steps."""
+        return self.shards.device if self.shards and tensor in self.shards else tensor.device
 
     def point(self) -> Tensor:
         """A copy of the measured weights, of shape ``(D,)``."""
+        if self.sketch:
+            return self.sketch.point(self.dtype)
         return torch.cat([self.value_of(p).reshape(-1) for p in self.parameters]).to(self.dtype)
+
+    def leaves_at(self, x: Tensor, shift: Shift | None = None) -> list[Tensor]:
+        """What the model gets in place of its parameters. Only a sketch takes a ``shift``."""
+        if self.sketch:
+            return self.sketch.leaves_at(x, shift)
+        return [part.data.requires_grad_() for part in self.split(x)]
 
     def split(self, x: Tensor) -> list[Tensor]:
         """Views of a flat vector, one in the shape of each parameter."""
@@ -169,6 +197,8 @@ class ModelState:
                 "batch_statistics=False for the figure with running statistics."
             )
         with _released():
+            if self.shards:
+                reshard(self.own_modules)
             self._refuse_stale()
             held = HeldModel(self, leaves, is_functional)
             _held.set(held)
@@ -198,7 +228,8 @@ class HeldModel(Isolation):
             key: p for key, p in state._all_parameters().items() if key not in self._leaves
         }
         # A real copy is quicker to read, so only a large frozen base does without one.
-        self._copies_fixed = may_follow_training([*self._fixed.values()], state.parameters)
+        is_few = may_follow_training([*self._fixed.values()], state.parameters)
+        self._copies_fixed = is_few and not state.shards
         slots = (s for m in self.snapshot.modules for s in (m._parameters, m._buffers))
         self._in_modules = {id(t): t for each in slots for t in each.values() if t is not None}
         self._unshared: list[tuple[Tensor, Tensor, Tensor]] = []  # leaf, start and own memory
@@ -235,7 +266,8 @@ class HeldModel(Isolation):
         """The leaves are slices of the point, which a layer that writes to its weight must not
         change. Few do, so they get memory of their own only now."""
         if not self._unshared and all(leaf.is_leaf for leaf in self._leaves.values()):
-            self._unshared = [(p, p.data, p.data.clone()) for p in self._leaves.values()]
+            slices = (leaf for leaf in self._leaves.values() if not is_stand_in(leaf))
+            self._unshared = [(p, p.data, p.data.clone()) for p in slices]
             for leaf, _, own in self._unshared:
                 leaf.data = own
 
@@ -256,12 +288,16 @@ class HeldModel(Isolation):
         super().rewind()
         for leaf, start, own in self._unshared:
             leaf.data = own.copy_(start)
+        for leaf in self._leaves.values() if self._state.sketch else ():
+            forget_writes(leaf)
 
     def _isolate(self) -> None:
         self.stand_ins |= self._leaves
         super()._isolate()
         for module in self._state.modules:
             vars(module)["training"] = module in self._state.training
+        if self._state.shards:
+            drop_distributed_hooks(self._state.own_modules)
 
     def _tensor(self, original: Tensor, value: Tensor) -> Tensor:
         if (key := id(original)) in self._leaves:
@@ -270,7 +306,7 @@ class HeldModel(Isolation):
         if not self._is_functional and not (is_fixed or (is_widened and original.is_leaf)):
             return super()._tensor(original, value)
         dtype = self.dtype if is_widened and value.is_floating_point() else value.dtype
-        own = value.detach().to(original.device)
+        own = value.detach().to(self._state.device_of(original))
         is_copied = self._is_functional or (is_fixed and self._copies_fixed)
         own = own.to(dtype, copy=True) if is_copied else stand_in(own, dtype)
         if is_fixed or not original.requires_grad:
@@ -311,14 +347,6 @@ def spans_ranks(module: nn.Module) -> bool:
     if not isinstance(module, nn.SyncBatchNorm) or not torch.distributed.is_initialized():
         return False
     return torch.distributed.get_world_size(module.process_group) > 1
-
-
-def _refuse_sharded(model: nn.Module) -> None:
-    if any(hasattr(p, "device_mesh") for p in model.parameters()):
-        raise ValueError(
-            "An Objective cannot hold sharded parameters. Use a monitor, which gathers them, or "
-            "load a checkpoint into an unsharded model and measure that."
-        )
 
 
 def refuse_unmeasurable(model: nn.Module, weights: Sequence[Tensor]) -> None:

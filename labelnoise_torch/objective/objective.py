@@ -6,6 +6,7 @@ that the model is in. Every measurement starts with ``spec_of(objective)``, and 
 
 import warnings
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from ..checkpoints import Checkpoint, Source, read_checkpoint
 from ..noise import Noise
+from ..support.devices import is_sharded
 from ..support.failures import Attempt
 from ..support.validation import base_named, flag
 from .batches import as_batches, may_be_one_batch
@@ -25,6 +27,7 @@ from .model_state import ModelState, Modes, chosen_weights, is_held
 from .modes import as_trained
 from .ranks import Ranks
 from .rebatching import within_memory
+from .shards import Shards, reshard
 from .spec import ObjectiveSpec
 from .training_step import datamodule_of, training_step_loss
 
@@ -79,6 +82,7 @@ class Objective:
             )
         if weight_fn is not None and not callable(weight_fn):
             raise TypeError("weight_fn must be a function of a batch, such as lambda b: len(b[0]).")
+        reshard(model.modules())
         weights = chosen_weights(model, _modules_among(criterion, loss_fn), parameters)
         self._arguments: dict[str, Any] = {
             "model": model,
@@ -116,7 +120,7 @@ class Objective:
         >>> Objective(nn.Linear(3, 2), data, criterion=nn.MSELoss()).point().shape
         torch.Size([8])
         """
-        return self._specs.plain.point()
+        return plain_spec_of(self).point()
 
     def load(self, source: Tensor | Source, *, key: str | None = None) -> None:
         """Write a checkpoint or a point into the model. On an error, the model is left as it was.
@@ -140,7 +144,7 @@ class Objective:
         if not isinstance(source, Tensor):
             checkpoint_for(self, source, key).write()
             return
-        state = self._specs.plain.state
+        state = plain_spec_of(self).state
         parts = state.split(state.flat("source", source))
         with torch.no_grad():
             for parameter, part in zip(state.parameters, parts, strict=True):
@@ -180,7 +184,7 @@ class Objective:
         >>> objective.hvp(torch.tensor([1.0, 2.0]))
         tensor([2., 1.])
         """
-        v = self._specs.plain.checked_vector("v", v)
+        v = plain_spec_of(self).checked_vector("v", v)
 
         def product(spec: ObjectiveSpec, point: Tensor) -> Tensor:
             with spec.at(point) as loss:
@@ -207,7 +211,7 @@ class Objective:
         return other
 
     def __repr__(self) -> str:
-        return f"Objective({sum(self._specs.plain.state.sizes):,} parameters, noise={self._noise})"
+        return f"Objective({self._specs.plain.state.count:,} parameters, noise={self._noise})"
 
     def __copy__(self) -> Self:
         """A copy shares what the checks have found."""
@@ -236,18 +240,27 @@ class Objective:
         return within_memory(spec, lambda fitting: measure(fitting, point), point, order)
 
 
-def spec_of(objective: Objective) -> ObjectiveSpec:
+def spec_of(objective: Objective, may_be_sharded: bool = False) -> ObjectiveSpec:
     """The loss in the modes that the model is in now. All ranks call this together."""
-    with plain_spec_of(objective).ranks.together():
+    plain = plain_spec_of(objective, may_be_sharded)
+    if plain.state.shards:
+        plain.state.shards.forget()  # as training has moved on
+    with plain.ranks.together():
         return objective._specs.present().under(objective._noise)
 
 
-def plain_spec_of(objective: Objective) -> ObjectiveSpec:
+def plain_spec_of(objective: Objective, may_be_sharded: bool = False) -> ObjectiveSpec:
     """The loss with every module in eval mode, for which nothing has to be run."""
     if not isinstance(objective, Objective):
         raise TypeError(
             f"objective must be an Objective, got {type(objective).__name__}. "
             "Make one with Objective(model, data, criterion=...)."
+        )
+    if objective._specs.plain.state.shards and not may_be_sharded:
+        raise ValueError(
+            "Of a sharded model, hessian_trace, top_eigenvalues and spectral_density can be taken "
+            "at its present weights, with no vector as an argument. For anything else, load a "
+            "checkpoint into an unsharded model."
         )
     return objective._specs.plain.under(objective._noise)
 
@@ -308,12 +321,24 @@ def _specs_for(
     """Build the specs from the arguments of an ``Objective``."""
     loss_of = loss_of_a_batch(model, criterion, loss_fn)
     reach = Reach(lambda: [model, criterion, loss_fn, datamodule_of(model)])
-    state = ModelState(model, _modules_among(criterion, loss_fn), parameters, reach)
-    ranks = Ranks(state.device if distributed else None)
+    shards = None
+    if any(map(is_sharded, model.parameters())):
+        if not distributed:
+            raise ValueError(
+                "model is sharded, so its ranks have to measure it together. Pass distributed=True "
+                "on every rank, each with its share of the data."
+            )
+        shards = Shards([*model.parameters(), *model.buffers()], parameters)
+    state = ModelState(model, _modules_among(criterion, loss_fn), parameters, reach, None, shards)
+    ranks = shards.ranks if shards else Ranks(state.device if distributed else None)
     batched = partial(as_batches, data, criterion is not None, is_share=ranks.size > 1)
     is_opaque = isinstance(loss_fn, partial) and loss_fn.func is _of_parameter
     plain = ObjectiveSpec(state, batched(), loss_of, ranks, weight_fn, is_opaque)
-    if isinstance(data, list) and may_be_one_batch(plain.batches) and _accepts(plain, data):
+    with ranks.together() if shards else nullcontext():
+        is_one = (
+            isinstance(data, list) and may_be_one_batch(plain.batches) and _accepts(plain, data)
+        )
+    if is_one:
         warnings.warn(
             "data is a list of tensors that the loss accepts as one batch, so it is measured "
             "as one. Pass tuple(data) to say so, or DataLoader(data, batch_size=None) if they "

@@ -60,7 +60,7 @@ class PointLoss:
     higher_order: bool
     isolation: HeldModel
     seed: Callable[[int], None]  # seeds the global generators, which are put back afterwards
-    moved: Callable[[Tensor], AbstractContextManager["PointLoss"]]  # to a point, on this rank alone
+    moved: Callable[..., AbstractContextManager["PointLoss"]]  # ``ObjectiveSpec.alone_at``
     checks_here: CheckCache = field(default_factory=CheckCache)  # which hold only at this point
     caveats: set[str] = field(default_factory=set)  # words for the route of a result
 
@@ -265,7 +265,8 @@ class PointLoss:
 
     def spread(self) -> Tensor:
         """For each entry of ``x``, ``1 / √fan_in``: the scale of a fresh initialisation."""
-        sizes = [(leaf.numel(), math.prod(leaf.shape[1:]) or 1) for leaf in self.leaves]
+        fans_in = (math.prod(leaf.shape[1:]) or 1 for leaf in self.leaves)
+        sizes = zip(self.state.sizes, fans_in, strict=True)
         return torch.cat([self.x.new_full((size,), inputs**-0.5) for size, inputs in sizes])
 
     def distant_point(self, distance: float) -> Tensor:

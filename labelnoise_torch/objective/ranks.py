@@ -17,6 +17,8 @@ from torch import Tensor
 from ..support.devices import on_device
 
 T = TypeVar("T")
+Request = tuple[int, int]  # what is asked for, and of which tensor
+_WAITS, _ASKS, _HAS_FAILED = range(3)
 # Replicas agree but for rounding, and one that has taken another step differs by far more.
 _SAME_RTOL = 1e-6
 _HEARTBEAT_SECONDS = 0.2
@@ -44,6 +46,10 @@ class Ranks:
 
     Before each sum the ranks exchange a flag. A rank that fails sets that flag in place of
     joining the sum, so the others stop too, wherever they are.
+
+    In place of a flag, a rank may ``ask`` for something that others hold. All then call ``serve``
+    with every rank's request, also those that only wait for a sum. So between two sums each rank
+    can work at its own pace, on its own number of batches.
     """
 
     def __init__(self, device: torch.device | None = None) -> None:
@@ -55,6 +61,11 @@ class Ranks:
         self._device = device
         self.index = dist.get_rank() if device else 0
         self.size = dist.get_world_size() if device else 1
+        self.serve: Callable[[list[Request | None]], None] | None = None
+
+    def ask(self, request: Request) -> None:
+        """Returns once it has been served."""
+        self._exchange(_ASKS, request)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum of each rank's tensor, which is left as it is."""
@@ -147,7 +158,21 @@ class Ranks:
 
     def _exchange_flag(self, failed: bool) -> None:
         """Tell the others whether this rank has failed, and raise if only another one has."""
-        flag = torch.tensor(self.index if failed else -1, device=self._device)
-        dist.all_reduce(flag, op=dist.ReduceOp.MAX)
-        if flag >= 0 and not failed:
-            raise PeerFailedError(f"the measurement failed on rank {int(flag)}")
+        while _ASKS in (states := self._exchange(_HAS_FAILED if failed else _WAITS)):
+            pass
+        if _HAS_FAILED in states and not failed:
+            raise PeerFailedError(f"the measurement failed on rank {states.index(_HAS_FAILED)}")
+
+    def _exchange(self, state: int, request: Request = (0, 0)) -> list[int]:
+        """The state of each rank, after one round of serving."""
+        rows = [[state, *request]]
+        if self.size > 1:
+            own = torch.tensor(rows, device=self._device)
+            everyones = [torch.empty_like(own) for _ in range(self.size)]
+            dist.all_gather(everyones, own)
+            rows = torch.cat(everyones).tolist()
+        requests = [(what, which) if each == _ASKS else None for each, what, which in rows]
+        if any(requests):
+            assert self.serve is not None
+            self.serve(requests)
+        return [each for each, *_ in rows]

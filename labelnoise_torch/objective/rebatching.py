@@ -109,7 +109,7 @@ def is_same_loss(spec: ObjectiveSpec, batches: list[Any], x: Tensor, order: int 
     With ``order=0`` it compares values, for batches whose derivatives would cost too much. The
     answer is also no if the loss fails on them, or runs out of memory. ``spec`` spans one rank.
     """
-    compare = _have_same_derivatives if order else _have_same_values
+    compare = _have_same_derivatives if order and not spec.state.sketch else _have_same_values
     with on_guessed_batches(RuntimeError, FloatingPointError, MemoryError):
         return compare(spec, spec.on(batches), x)
     return False
@@ -470,7 +470,7 @@ def _give_up(
         outcome = f"Pieces of {size} examples were refused, as {refusal}."
         fix = "Pass data in smaller batches, and the result is that of those batches."
     raise OutOfMemoryError(
-        f"The measurement ran out of memory on {state.device}, with {sum(state.sizes):,} "
+        f"The measurement ran out of memory on {state.device}, with {state.count:,} "
         f"trainable parameters of {state.total:,}, and batches of shape {shape}. {outcome} "
         f"{fix} The last error was: {last_error}"
     )

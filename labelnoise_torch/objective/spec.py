@@ -25,6 +25,7 @@ from .checks import CheckCache
 from .model_state import ModelState
 from .point_loss import PointLoss
 from .ranks import Ranks
+from .sketch import Shift
 from .weights import equal_weights, find_weights
 
 
@@ -67,12 +68,13 @@ class ObjectiveSpec:
             yield loss
 
     @contextmanager
-    def alone_at(self, x: Tensor, higher_order: bool = False) -> Iterator[PointLoss]:
+    def alone_at(
+        self, x: Tensor, higher_order: bool = False, shift: Shift | None = None
+    ) -> Iterator[PointLoss]:
         """The part of ``at`` that needs no other rank, which is enough for single batches."""
         with torch.inference_mode(False), torch.enable_grad():
             x = x.detach().clone() if x.is_inference() else x.detach()
-            leaves = [part.data.requires_grad_() for part in self.state.split(x)]
-            with self.holding(x, leaves, higher_order) as loss:
+            with self.holding(x, self.state.leaves_at(x, shift), higher_order) as loss:
                 yield loss
 
     @contextmanager

@@ -8,7 +8,6 @@ To follow one step of label noise, read these four in turn:
 4. ``losses/laws.py``, where ``flip_classes`` flips the label.
 """
 
-from .gradients import is_sharded
 from .label_noise import noisy
 from .penalty import TracePenalty, check_penalty
 from .record import describe, is_storable, rebuild

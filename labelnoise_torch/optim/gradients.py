@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..noise import CovarianceNoise, IsotropicNoise, factor_at
+from ..support.devices import is_sharded
 from ..support.nested import METADATA, tensors_in
 from ..support.randomness import normal
 from ..support.validation import base_named
@@ -29,11 +30,6 @@ _USE_IT_INSIDE = (
     "Put NoisyOptimizer inside it, around the optimizer that takes the step, or use LabelNoise."
 )
 _OVERWRITING = frozenset(["copy_", "zero_", "_foreach_copy_", "_foreach_zero_"])
-
-
-def is_sharded(parameter: Tensor) -> bool:
-    """Whether this is a ``DTensor``, as under FSDP2."""
-    return hasattr(parameter, "device_mesh")
 
 
 def is_fsdp1_shard(parameter: Tensor) -> bool:

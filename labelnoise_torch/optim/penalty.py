@@ -35,7 +35,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..losses import KNOWN_LOSSES, LossCall, all_options, widened
 from ..per_example import rowwise_layers
-from ..support.devices import SETTING_FOR, plain_attention
+from ..support.devices import SETTING_FOR, is_sharded, plain_attention
 from ..support.elementary import WRITTEN_OUT
 from ..support.graph import Graph, backward
 from ..support.internals import (
@@ -48,7 +48,7 @@ from ..support.internals import (
 )
 from ..support.randomness import mix
 from ..support.validation import base_named, count, non_negative
-from .gradients import is_fsdp1_shard, is_sharded, refuse_steps_in_backward
+from .gradients import is_fsdp1_shard, refuse_steps_in_backward
 from .penalty_checks import (
     Reversals,
     drop_undefined_slopes,

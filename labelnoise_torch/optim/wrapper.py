@@ -23,10 +23,11 @@ from torch import Tensor
 
 from ..losses import perturb_stand_in
 from ..noise import LabelNoise, Noise, active, on_labels
+from ..support.devices import is_sharded
 from ..support.internals import version
 from ..support.intrusions import calling_optimizers
 from ..support.randomness import resolve_seed
-from .gradients import OverwriteGuard, add_gradient_noise, is_sharded, local_part
+from .gradients import OverwriteGuard, add_gradient_noise, local_part
 from .label_noise import confirm_labels, noisy, perturb
 from .penalty import TracePenalty
 from .record import describe, with_record, without_record

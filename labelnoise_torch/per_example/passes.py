@@ -20,6 +20,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial, reduce
 from itertools import product
 from typing import Generic, TypeVar
@@ -30,7 +31,7 @@ from torch.autograd.graph import GradientEdge
 
 from ..losses import Root, SoftmaxRoot, WideSoftmaxRoot
 from ..objective import BatchLoss, CheckCache
-from ..support.failures import Attempt
+from ..support.failures import Attempt, our_code
 from ..support.graph import REARRANGING, backward, filled, kind, kinds
 from ..support.internals import output_shape
 from ..support.randomness import signs
@@ -115,18 +116,33 @@ class ExamplePasses(ABC, Generic[T]):
 
     @abstractmethod
     def _reduce(self, deltas: Deltas, pooled: dict[int, Tensor]) -> T:
-        """From ``δ`` at each layer, and the whole batch's gradient of each pooled parameter."""
+        """From ``δ`` at each layer, and ``_of_pooled`` of each pooled parameter."""
 
     def _pass(self, cotangents: list[Tensor], create_graph: bool = False) -> T:
         """One backward pass from the ``cotangents`` of the outputs, and its reduction."""
         places = self.separation.pooled
         edges = [GradientEdge(node, 0) for node in self._nodes]
         run = partial(backward, create_graph=True) if create_graph else self.backward
-        found = run(self._outputs, [*edges, *(self._leaves[place] for place in places)], cotangents)
+        pooled, leaves = dict[int, Tensor](), [self._leaves[place] for place in places]
+
+        @our_code
+        def reduce_at_once(place: int, gradient: Tensor | None) -> Tensor | None:
+            if gradient is None:
+                return None
+            pooled[place] = self._of_pooled(place, gradient.to_dense())
+            # Or autograd would keep it, and all of them are as large as the model.
+            return None if gradient.is_sparse else gradient.new_zeros(()).expand_as(gradient)
+
+        with ExitStack() as hooks:
+            for place, leaf in zip(places, leaves, strict=True):
+                hooks.enter_context(leaf.register_hook(partial(reduce_at_once, place)))
+            found = run(self._outputs, [*edges, *leaves], cotangents)
         with torch.set_grad_enabled(create_graph):
-            pairs = zip(places, found[len(edges) :], strict=True)
-            pooled = {place: each.to_dense() for place, each in pairs if each is not None}
             return self._reduce(dict(zip(self._nodes, found, strict=False)), pooled)
+
+    def _of_pooled(self, place: int, gradient: Tensor) -> Tensor:
+        """What ``_reduce`` needs of the whole batch's gradient of a pooled parameter."""
+        return gradient.square()
 
     def _cotangents(self, vector: Tensor) -> list[Tensor]:
         """``S ε`` for each of the outputs, where ``vector`` holds the ``ε`` of all examples."""
@@ -244,9 +260,12 @@ class ExampleNorms(ExamplePasses[Tensor]):
                 pieces[row, place].append(squared_norms(scale.times(place, each)))
         for (row, place), own in pieces.items():
             found[row][place] = torch.cat(own)
-        for scale, rows in zip(self.scales, found, strict=True):
-            rows |= {p: squared_norms(scale.times(p, each)[None]) for p, each in pooled.items()}
+        for row, rows in enumerate(found):
+            rows |= {place: each[row] for place, each in pooled.items()}
         return self._stacked(found)
+
+    def _of_pooled(self, place: int, gradient: Tensor) -> Tensor:
+        return torch.stack([squared_norms(s.times(place, gradient)[None]) for s in self.scales])
 
     def _of_uses(self, scale: Scale, deltas: Deltas) -> dict[int, Tensor]:
         """The norms of the parameters whose gradients need not be written out."""
@@ -276,7 +295,7 @@ class ExampleSquares(ExamplePasses[dict[int, Tensor]]):
         for gradients in self._written_out(deltas, self.separation.gathered):
             for place, each in zip(self.separation.gathered, gradients, strict=True):
                 found[place] = each.square().sum(0) + found.get(place, 0)
-        found |= {place: gradient.square() for place, gradient in pooled.items()}
+        found |= pooled
         for place, uses in self.separation.tied.items():
             if reached := _with_deltas(uses, deltas):
                 found[place] = tied_squares(reached)

@@ -24,7 +24,7 @@ from ..support.internals import Node, UnreadableError, output_shape, saved
 from ..support.memory import raise_if_out_of_memory
 from ..support.randomness import generator_for, signs
 from ..support.rounding import SAME_DERIVATIVE
-from .factors import Broadcast, Kernel, Layout, Matrix, Table, Use
+from .factors import Broadcast, Kernel, Layout, Matrix, Table, Use, Weight
 
 _RULE = Check[bool]("a per-example rule agrees with autograd")
 _LARGEST_DENSE_COPY = 2**24  # numbers of a sparse input that may be written out: 64 MiB
@@ -253,7 +253,8 @@ def _agree_with_autograd(uses: list[Use], like: Tensor) -> bool:
         backward([GradientEdge(node, 0)], [use.source for use in uses], [delta])
     for use in uses:
         truth = passed_back[use.slot].to_dense().sum_to_size(use.shape)
-        miss = use.gradients(delta, slice(0, 1))[0] - truth
+        own = use.gradients(delta, slice(0, 1))[0]
+        miss = own.sub_(truth) if isinstance(use, Weight) else own - truth  # a table is large
         if not miss.norm() <= SAME_DERIVATIVE * truth.norm():
             return False
     return True

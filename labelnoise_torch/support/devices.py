@@ -95,3 +95,8 @@ def _put_back(level: Any, precision: str) -> None:
     for choice in ("none", precision):
         if level.fp32_precision != precision:
             level.fp32_precision = choice
+
+
+def is_sharded(parameter: torch.Tensor) -> bool:
+    """Whether this is a ``DTensor``, as under FSDP2."""
+    return hasattr(parameter, "device_mesh")

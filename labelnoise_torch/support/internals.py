@@ -88,6 +88,13 @@ def gathered_stand_ins(module: Any) -> Iterator[tuple[int, Tensor]]:
             yield id(_read(each, "sharded_param")), _read(each, "_unsharded_param")
 
 
+def place_of_shard(sharded: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Where this rank's part of a ``DTensor`` starts in the whole, and its shape. torch's own
+    checkpoints ask in the same way."""
+    (chunk,) = _read(sharded, "__create_chunk_list__")()
+    return tuple(chunk.offsets), tuple(chunk.sizes)
+
+
 def dress_as(stand_in: Tensor, original: Tensor) -> None:
     """Give it the original's attributes, as the scale of a quantised weight, and its look of a
     ``Parameter`` to ``isinstance``."""
