@@ -13,6 +13,8 @@ pytestmark = pytest.mark.long
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 COMMANDS = [
     "trace",
+    "whole_data",
+    "sharded",
     "distance",
     "limit",
     "adam_limit",

@@ -2,13 +2,16 @@
 
 * their passes take the shortcuts of ``shortcuts.py``, and most of them stop half way;
 * a table that is also the last layer is probed at its look-up, for each example on its own;
+* a layer before a batch norm is probed after it (``normalised.py``);
 * a probe can give a sample of ``tr G`` too. It is carried to the outputs anyway, and
   ``‖Sᵀ J v‖²`` scatters no more than a probe of the norms does.
 """
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from itertools import islice
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -31,6 +34,8 @@ from ..per_example import (
 from ..support.graph import backward, filled
 from ..support.rounding import SAME_DERIVATIVE
 from .last_layer import TiedHead, tied_heads
+from .normalised import NormalisedLayers
+from .sampled_head import SampledHead
 from .shortcuts import Ledger, Shortcuts
 
 # Half passes give no shares of the parameters, so one pass in this many is full.
@@ -51,8 +56,17 @@ class SharedProbe:
     tied: dict[int, TiedHead]
     layout: Layout
 
-    def norms(self, changes: Sequence[Tensor], probe: Probe) -> Tensor:
-        """``‖Sᵀ J v‖²`` for each example, given the ``changes`` ``J v`` of the outputs."""
+    @cached_property
+    def head(self) -> SampledHead | None:
+        is_plain = len(self.outputs) == 1 and not self.tied and self.layout.axis == 0
+        is_plain &= not self.layout.interleaved
+        return SampledHead.of(self.outputs[0], self.roots[0]) if is_plain else None
+
+    def norms(self, changes: Sequence[Tensor], probe: Probe, signs: Signs) -> Tensor:
+        """``‖Sᵀ J v‖²`` for each example, given the ``changes`` ``J v`` of the outputs, or that of
+        the input of the ``head``."""
+        if self.head:
+            return self.layout.arrange(self.head.squares(changes[0], signs)).sum(1)
         whitened = [root.transpose(t) for root, t in zip(self.roots, changes, strict=True)]
         if not self.tied:
             return torch.stack([squared_norms(self.layout.arrange(w)) for w in whitened]).sum(0)
@@ -109,11 +123,30 @@ class QuickSites(ProbeSites):
         self.proportions: Tensor | None = None
         self.adds_norms = False
         self.sums_with_norms: list[Tensor] = []
-        places = sorted({*places, *(shared.places if shared else ())})
+        self._normalised = NormalisedLayers(
+            batch.output_graph, separation, places, shortcuts.checks
+        )
+        places = sorted({*places} - self._normalised.known | {*(shared.places if shared else ())})
         self._tied = {p: tied for p, tied in tied_heads(batch, separation).items() if p in places}
         direct = separation.direct | {place: tied.table for place, tied in self._tied.items()}
-        separation = replace(separation, direct=direct)
+        separation = replace(separation, direct=direct | self._normalised.uses)
         super().__init__(batch.leaves, batch.outputs, cotangents, places, separation, scale)
+        self._known_in: dict[Scale, Tensor] = {}
+        self.in_scale(scale)
+
+    def in_scale(self, scale: Scale) -> Self:
+        if scale not in self._known_in:
+            self._known_in[scale] = self._normalised.shares(self.leaves, scale)
+        self._known = self._known_in[scale]  # what the probes leave out
+        return super().in_scale(self._normalised.scale_for(scale))
+
+    @property
+    def is_linear(self) -> bool:
+        """Enumerating would count what is known once for each sign."""
+        return not self._normalised.uses and super().is_linear
+
+    def shares(self, probe: Probe, images: list[Tensor | None]) -> Tensor:
+        return super().shares(probe, images) + self._known
 
     def first_pass(self, outputs: list[Tensor], cotangents: list[Tensor]) -> list[Tensor | None]:
         self._ledger = Ledger(self.columns)
@@ -124,8 +157,15 @@ class QuickSites(ProbeSites):
         self._handles = [each.requires_grad_() for each in cotangents] if needs_handles else []
         products = [tied.product for tied in self._tied.values()]
         around = [edge for each in products for edge in (GradientEdge(each.node, 0), each.input)]
-        found = self._shortcuts.backward(outputs, self.edges + around, cotangents, self._ledger)
-        at_heads = found[len(self.edges) :]
+        head = [self.shared.head.input] if self.shared and self.shared.head else []
+        groups = self.edges, around, self._normalised.edges, head
+        wanted = [edge for group in groups for edge in group]
+        found = iter(self._shortcuts.backward(outputs, wanted, cotangents, self._ledger))
+        own, at_heads, self._normalised.deltas, at_input = (
+            [*islice(found, len(g))] for g in groups
+        )
+        # The derivative in the gradient at a tensor is the change of that tensor.
+        self._handles = filled(at_input, self._handles) if head else self._handles
         self._overlaps: list[Tensor] = []
         self._before_heads: list[Tensor] = []  # the gradients at their inputs
         for tied, after, before in zip(
@@ -134,7 +174,7 @@ class QuickSites(ProbeSites):
             assert after is not None and before is not None
             self._overlaps.append(tied.overlaps(after))
             self._before_heads.append(before)
-        return found[: len(self.edges)]
+        return own
 
     def sample(self, signs: Signs, number: int) -> Tensor:
         if self.may_halve and number >= WATCHED_PROBES and number % _FULL_EVERY:
@@ -155,7 +195,9 @@ class QuickSites(ProbeSites):
             self.may_halve = bool((half - full).norm() <= SAME_DERIVATIVE * full.norm())
         if self.proportions is None:
             return shares
-        both = shares + self.proportions[:, None] * self._norms(probe, changes[: len(handles)])
+        both = shares + self.proportions[:, None] * self._norms(
+            probe, changes[: len(handles)], signs
+        )
         if self.adds_norms:
             return both
         self.sums_with_norms.append(both)
@@ -177,7 +219,7 @@ class QuickSites(ProbeSites):
         totals = self._totals(probe, found[len(handles) :])
         if not self.adds_norms:
             return totals
-        return totals + self._norms(probe, found[: len(handles)])
+        return totals + self._norms(probe, found[: len(handles)], signs)
 
     def _head_cotangents(self, probe: Probe) -> list[Tensor]:
         pairs = zip(self._tied.items(), self._overlaps, strict=True)
@@ -188,7 +230,7 @@ class QuickSites(ProbeSites):
 
     def _totals(self, probe: Probe, changes: list[Tensor | None]) -> Tensor:
         """``vᵀRv`` for each column: the terms of the tied heads, and those of the ledger."""
-        total = self.leaves[0].new_zeros(self.columns)
+        total = self._known.sum(0).repeat(self.columns)
         heads = zip(self._tied.values(), self._head_cotangents(probe), changes, strict=False)
         for tied, cotangent, change in heads:
             if change is not None:
@@ -196,6 +238,6 @@ class QuickSites(ProbeSites):
                 total += dots(arrange(cotangent), arrange(change)).sum_to_size(self.columns)
         return self._ledger.close(changes[len(self._tied) :], total)
 
-    def _norms(self, probe: Probe, changes: list[Tensor | None]) -> Tensor:
+    def _norms(self, probe: Probe, changes: list[Tensor | None], signs: Signs) -> Tensor:
         assert self.shared is not None
-        return self.shared.norms(filled(changes, self._handles), probe)
+        return self.shared.norms(filled(changes, self._handles), probe, signs)

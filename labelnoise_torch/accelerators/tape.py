@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..support.failures import Attempt, users_code
-from ..support.internals import OperationWatcher, UnreadableError, written_by
+from ..support.internals import UnreadableError, watching_operations, written_by
 from ..support.rounding import epsilon
 from ..support.validation import is_validating
 
@@ -113,7 +113,7 @@ class Tape:
 
     def __init__(self, function: Function, x: Tensor) -> None:
         self._input, self._steps = x.clone(), list[_Step]()
-        with OperationWatcher(self._record):
+        with watching_operations(self._record):
             self._outputs = [each.detach() for each in function(self._input)]
         steps = self._needed(self._varying(self._steps))
         del self._steps

@@ -93,7 +93,7 @@ class _Plan:
 
     def drawn(self, generator: torch.Generator) -> Tensor:
         """A mask of the examples. They are laid end to end in a random order, each as long as its
-        chance, and marks at steps of 1 pick them. So the count is fixed, which spares a variance."""
+        chance, and marks at steps of 1 pick them. That fixes their count."""
         order = torch.randperm(len(self.chances), generator=generator, device="cpu")
         chances = self.chances[order]
         start = torch.rand(1, generator=generator, dtype=torch.float64, device="cpu")

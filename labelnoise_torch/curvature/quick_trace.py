@@ -20,7 +20,7 @@ from ..accelerators.shortcuts import Shortcuts
 from ..losses import WideSoftmaxRoot
 from ..objective import BatchLoss
 from .gauss_newton import output_gradients
-from .tally import FEW_COLUMNS, BatchTally
+from .tally import FEW_COLUMNS, TRUSTED_COUNT, BatchTally
 from .trace_parts import (
     BatchSplit,
     Norms,
@@ -116,7 +116,7 @@ class _QuickRemainder(Remainder):
         self._norms, self._hard = norms, hard
         self.profiles: dict[int, Profile | None] = {}
         self.sharing: dict[int, tuple[Tensor, BatchTally]] = {}
-        self.adds_norms = False
+        self.adds_norms = self.has_few_columns = False
 
     def draw(self, split: BatchSplit, bar: tqdm) -> None:
         batch = split.batch
@@ -134,17 +134,23 @@ class _QuickRemainder(Remainder):
         if is_pilot and sites.shared and shares.sum() > 0:
             proportions = (shares / shares.sum()).to(split.loss.x)
             self.sharing[batch.index] = proportions, BatchTally(batch.weight, self.keeps_cells)
-        sites.proportions, sums = self.sharing.get(batch.index, (None, None))
+        by_parameter, sums = self.sharing.get(batch.index, (None, None))
         sites.adds_norms = sums is not None and self.adds_norms
+        # With few columns, two such sums would show nothing, and they are costly on a vocabulary.
+        self.has_few_columns |= sites.columns <= FEW_COLUMNS
+        is_summed = sites.adds_norms or sites.columns > FEW_COLUMNS
+        sites.proportions = by_parameter if is_summed else None
         super().draw(split, bar)
         if self.tallies[batch.index].is_exact:
             self.sharing.pop(batch.index, None)
             return
         if is_pilot:
             self.profiles[batch.index] = profile(batch, split.separation, sites.variances)
-        if is_pilot and sums is not None:
+        if is_pilot and sums is not None and sites.sums_with_norms:
             sums.add(sites.sums_with_norms)
             sums.expected = self.tallies[batch.index].expected
+        elif is_pilot and sums is not None:  # as if of one column, which needs many samples
+            sums.expected = sites.variances.sum(0, keepdim=True).cpu().double()
 
     def _quick_sites(self, split: BatchSplit, may_share: bool) -> QuickSites:
         batch, layout = split.batch, split.separation.layout
@@ -153,7 +159,7 @@ class _QuickRemainder(Remainder):
             cotangents = [layout.scale(each, (copies == 0).to(each)) for each in cotangents]
         shared = None
         is_wide = all(isinstance(root, WideSoftmaxRoot) for root in split.roots)
-        if may_share and is_wide and layout.examples > FEW_COLUMNS:  # so nothing is enumerated
+        if may_share and is_wide:  # so nothing is enumerated
             known = split.norms["norms"].known_uses
             shared = shared_probe(batch, split.roots, split.separation, known, split.curved)
         separation, scale = split.separation_for_remainder, split.scales[0]
@@ -164,6 +170,7 @@ class _QuickRemainder(Remainder):
     def take_over_norms(self) -> None:
         """From here on its samples stand for the sum of both parts."""
         self.adds_norms, self.enumerates = True, 0
+        self.count = 0 if self.has_few_columns else self.count
         for index, (_, sums) in self.sharing.items():
             self.tallies[index], sums.borrowed = sums, self._norms.tallies[index].row_variances()
             self._norms.tallies[index].discard_samples()
@@ -190,7 +197,7 @@ class QuickTraceEstimator(TraceEstimator):
         if self.is_within(rtol):
             return
         is_stratified = self._stratify(rtol, budgets["remainder"])
-        if is_stratified or not self._is_sharing_cheaper():
+        if is_stratified or not self._is_sharing_cheaper(rtol):
             self._remainder.sharing.clear()
         elif self.loss.ranks.total(len(self._remainder.sharing)):
             self._remainder.take_over_norms()
@@ -225,9 +232,14 @@ class QuickTraceEstimator(TraceEstimator):
             self.held.sites.clear()
         return True
 
-    def _is_sharing_cheaper(self) -> bool:
-        """Compares the work for a given variance: of both parts in one probe, and of Neyman's."""
-        both = self._norms, self._remainder
+    def _is_sharing_cheaper(self, rtol: float) -> bool:
+        """Compares the work for a given variance: of both parts in one probe, and of Neyman's. Few
+        columns do not show that of the norms yet. They share if the remainder needs many probes."""
+        remainder = self._remainder
+        remainder.has_few_columns = bool(self.loss.ranks.total(remainder.has_few_columns))
+        if remainder.has_few_columns:
+            return remainder.variance * remainder.count > TRUSTED_COUNT * self.target(rtol)
+        both = self._norms, remainder
         together = sum(part.variance for part in both) * (self._remainder.cost + _SHARING_COST)
         return together < sum(math.sqrt(part.variance * part.cost) for part in both) ** 2
 

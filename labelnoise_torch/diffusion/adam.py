@@ -32,7 +32,9 @@ from .label_noise import LabelSkew, noise_constant
 from .step_rule import StepRule, Training
 from .steppers import FlowStepper
 
-_GROUPS = 4  # of probes, whose scatter gives the error
+_GROUPS, _STEP_GROUPS = 4, 2  # of probes, whose scatter gives the error: of a drift, and of a step
+_PROBE_RTOL = 0.1  # of the solve for a probe, by its last steps. What is left is far smaller
+_FIRST_SHARE = 1 / 8  # of the path, which the first step is taken to cover
 # With up to this many outputs for each probe, the means are sums, and have no error.
 _OUTPUTS_PER_PROBE, _EXACT_NUMBERS = 8, 2**26
 _OUTCOMES_PER_PROBE = 2
@@ -59,8 +61,9 @@ class AdamDynamics(Dynamics):
     """Adam's drift. It needs a frame from ``with_moments``, which also sets ``moments`` to that
     frame's ``v``.
 
-    The probes come from ``seed`` and stay the same along a path, which keeps the drift smooth.
-    ``rtol`` is the accuracy of its solves.
+    Where ``w`` and ``s`` are sampled, their probes come from ``seed``. A path takes a few fresh
+    ones for each step, and holds their terms through it: the drift is then smooth within a step,
+    and the errors of the steps average out.
     """
 
     def __init__(
@@ -69,7 +72,6 @@ class AdamDynamics(Dynamics):
         extra_drift: PointFunction | None,
         geometry: Geometry,
         training: Training,
-        rtol: float,
         seed: int,
     ) -> None:
         super().__init__(rule, extra_drift)
@@ -85,8 +87,11 @@ class AdamDynamics(Dynamics):
                 "the Hessian. Use one loss without class weights, smoothing or soft targets."
             )
         self._constant, self._skew = constant, LabelSkew(geometry, steps_per_epoch)
-        self._given_moments, self._rtol, self._seed = training.moments, rtol, seed
-        self._probes_in_group = math.ceil(training.probes / _GROUPS)
+        self._given_moments, self._seed = training.moments, seed
+        self._probes = _GROUPS * math.ceil(training.probes / _GROUPS)
+        self._shape = _GROUPS, self._probes // _GROUPS  # of the next probes: groups, and in each
+        self._draws = 0
+        self._held: Tensor | None = None  # the sampled terms, before they are projected
         self._shifts = sorted({group.forgetting / rule.rate for group in rule.groups})
 
     def variances(self, jacobian: Linearisation) -> Tensor:
@@ -123,11 +128,16 @@ class AdamDynamics(Dynamics):
         decay = self.rule.decay(torch.ones_like(stiffness), self._scales)
         return self._constant / 2 * self._scales * stiffness - decay
 
-    def _can_sum(self, frame: Frame) -> bool:
+    def can_sum(self, frame: Frame) -> bool:
         """Whether the outputs are few enough for ``w`` and ``s`` to be summed, and not sampled."""
         size = max(frame.derivatives.outputs, len(self._skew) // 2)
         fits = size * frame.x.numel() <= _EXACT_NUMBERS
-        return size <= (_OUTPUTS_PER_PROBE if fits else 1) * _GROUPS * self._probes_in_group
+        return size <= (_OUTPUTS_PER_PROBE if fits else 1) * self._probes
+
+    def draw_anew(self, share: float) -> None:
+        """For a step that covers this ``share`` of the path, and so gets that of the probes."""
+        self._shape = _STEP_GROUPS, max(round(share * self._probes / _STEP_GROUPS), 1)
+        self._draws, self._held = self._draws + 1, None
 
     def _summed(self, frame: ResidualFrame, shift: float) -> tuple[Tensor, Tensor]:
         """One group of vectors whose outer products add up to ``J``, and ``s``. Their shapes are
@@ -143,40 +153,46 @@ class AdamDynamics(Dynamics):
 
     def _sampled(self, frame: ResidualFrame, shift: float) -> tuple[Tensor, Tensor]:
         """The same for each of several groups, and right on average."""
-        x, root, each = frame.x[0], cast(Tensor, frame.scales).sqrt(), self._probes_in_group
-        require(2 * _GROUPS * each * len(x), x, "The probes of Adam's drift", "Lower probes=.")
-        generator = generator_for(x.device, self._seed, "adaptive")
-        jitters, skews = x.new_empty(_GROUPS, each, len(x)), x.new_zeros(_GROUPS, len(x))
-        for number, jitter in enumerate(jitters.flatten(0, 1)):
+        x, root, (groups, each) = frame.x[0], cast(Tensor, frame.scales).sqrt(), self._shape
+        require(2 * groups * each * len(x), x, "The probes of Adam's drift", "Lower probes=.")
+        generator = generator_for(x.device, self._seed, "adaptive", self._draws)
+        jitters, skews = x.new_empty(groups, each, len(x)), x.new_zeros(groups, len(x))
+        for jitter in jitters.flatten(0, 1):
             # The covariance of this target is A S Aᵀ + shift, so that of the move is J.
             target = frame.image(root[None] * signs(x.shape, x, generator))
             target += math.sqrt(shift) * signs(target[0].shape, x, generator)
-            atol, key = self._rtol * math.sqrt(target.numel()), ("jitter", shift, number)
-            jitter.copy_(frame.least_norm(target, shift, atol=atol, key=key)[0])
+            jitter.copy_(frame.least_norm(target, shift, atol=0, rtol=_PROBE_RTOL)[0])
         count = _OUTCOMES_PER_PROBE * each
-        outcomes = self._skew.sample(_GROUPS * count, generator) if len(self._skew) else ()
+        outcomes = self._skew.sample(groups * count, generator) if len(self._skew) else ()
         for number, outcome in enumerate(outcomes):
-            atol = self._rtol * outcome.norm().item() / math.sqrt(shift)
-            response = frame.least_norm(
-                outcome[None], shift, atol=atol, key=("skew", shift, number)
-            )
+            response = frame.least_norm(outcome[None], shift, atol=0, rtol=_PROBE_RTOL)
             skews[number // count] += frame.linearisation.transpose(outcome).square_() * response[0]
         return jitters.div_(math.sqrt(each)), skews.mul_(shift / count)
 
     def tangent_drifts(self, frame: Frame) -> tuple[Tensor, Tensor]:
-        frame, rule, c = cast(ResidualFrame, frame), self.rule, self._constant
-        means, root = self._summed if self._can_sum(frame) else self._sampled, self.moments.sqrt()
+        frame = cast(ResidualFrame, frame)
+        if self._held is None:
+            gradient, moves = self._slope_and_moves(frame)
+            self._held = None if self.can_sum(frame) else moves.mean(0, keepdim=True)
+        else:
+            gradient, moves = frame.linearisation.trace_gradient(self._scales), self._held
+        total = moves - self._constant / 4 * frame.push(gradient)
+        estimates = frame.tangent(total[None], key="adam")[0]
+        if len(estimates) > 1:
+            self.stderr = (estimates.var(0).sum() / len(estimates)).sqrt().item()
+        return torch.zeros_like(frame.x), estimates.mean(0, keepdim=True)
+
+    def _slope_and_moves(self, frame: ResidualFrame) -> tuple[Tensor, Tensor]:
+        """``T[S]``, and the terms of ``w`` and ``s`` from each group of probes."""
+        rule, c, root = self.rule, self._constant, self.moments.sqrt()
+        means = self._summed if self.can_sum(frame) else self._sampled
         gain = torch.where(root > 0, 1 / (root * (root + rule.eps)), 0)
         shifts, moves = rule.flat(lambda group: group.forgetting / rule.rate), []
         for shift in self._shifts:  # each serves the parameters that have it
             jitters, skews = means(frame, shift)
             gradient, sums = frame.linearisation.diagonal_slopes(self._scales, jitters)
             moves.append((c**2 / 4 * sums + skews / 2) * gain * shifts * (shifts == shift))
-        total = sum(moves, -c / 4 * frame.push(gradient))
-        estimates = frame.tangent(total[None], key="adam")[0]
-        if len(estimates) > 1:
-            self.stderr = (estimates.var(0).sum() / len(estimates)).sqrt().item()
-        return torch.zeros_like(frame.x), estimates.mean(0, keepdim=True)
+        return gradient, sum(moves[1:], moves[0])
 
 
 class AdamStepper(FlowStepper):
@@ -196,6 +212,7 @@ class AdamStepper(FlowStepper):
     def __init__(
         self, dynamics: AdamDynamics, frame: Frame, end: float, rtol: float, bar: tqdm
     ) -> None:
+        dynamics.draw_anew(_FIRST_SHARE)
         super().__init__(dynamics, frame, end, rtol, bar, BOGACKI_SHAMPINE)
         self.moments, self._slowing = dynamics.moments, torch.ones_like(frame.x[0])
         self._first_targets = dynamics.variances(frame.linearisation)
@@ -203,6 +220,8 @@ class AdamStepper(FlowStepper):
         if end:
             self._freeze_at_rest()
             self.step = self._first_step()
+            if not dynamics.can_sum(frame):
+                self.step = min(self.step, 2 * _FIRST_SHARE * end)
 
     def _at_stage(self, frame: Frame, stage: int, step: float) -> Frame:
         rule, nodes = self.dynamics.rule, self._tableau.nodes[: stage + 1]
@@ -233,7 +252,8 @@ class AdamStepper(FlowStepper):
             self._exit(0, _TOO_FAST)
 
     def _freeze_at_rest(self) -> None:
-        """Choose anew which fast parameters are frozen: those that are nearest to their rest."""
+        """Choose anew which fast parameters are frozen: those that are nearest to their rest. The
+        next step gets its velocity from that, and from fresh probes."""
         rates, was_frozen = self.dynamics.rates(self.frame), self._slowing < 1
         # The usual rate is a mean of roots, weighted by the noise, so dying units have no say.
         weights = self._targets[0] * (rates > 0)
@@ -251,4 +271,6 @@ class AdamStepper(FlowStepper):
             self._slowing = torch.ones_like(rates)
             self._slowing[frozen] = _CREEP / self._end / rates[frozen]
             self.frame = self.dynamics.with_moments(self.frame, self.moments, self._slowing)
+        if len(frozen) or was_frozen.any() or (self.time and not self.dynamics.can_sum(self.frame)):
+            self.dynamics.draw_anew(min(self.step, self._end - self.time) / self._end)
             self.velocity = self.dynamics.velocity(self.frame)

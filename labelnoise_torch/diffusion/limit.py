@@ -212,7 +212,7 @@ def _prepare(
     extra = None if training.extra_drift is None else at_each_row(training.extra_drift, x.dtype)
     dynamics: Dynamics
     if rule.is_adaptive:
-        dynamics = AdamDynamics(rule, extra, geometry, training, rtol, seed)
+        dynamics = AdamDynamics(rule, extra, geometry, training, seed)
     elif isinstance(noise, LabelNoise):
         dynamics = LabelDynamics(rule, extra, geometry, training.batch_size)
     elif isinstance(noise, IsotropicNoise):

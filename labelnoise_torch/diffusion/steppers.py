@@ -33,6 +33,7 @@ _LOST_RANK = "the Hessian lost rank or gained it, or the manifold ended"
 _ESCAPED = "the path ran off to infinity"
 
 _LOW_ORDER_RTOL = 1e-3  # from here up, three stages are cheaper than six
+_OF_SAMPLING = 0.2  # the error that a step may have, against that of its probes
 _FIRST_MOVE = 0.05  # against the size of the point: short of where most manifolds bend
 _NEAR_ENOUGH = 0.5  # of the error allowed in a step, for the last correction after it
 # A flow whose step has shrunk to this share of its time has met a wall. Early on, its time counts
@@ -70,8 +71,8 @@ class _PathStepper(Stepper[State]):
 class FlowStepper(_PathStepper[tuple[Frame, list[Tensor]]]):
     """One deterministic path, from time 0 to ``end``. It stops if the noise gets a tangent part.
 
-    ``rtol`` bounds each step's error against the distance moved. The standard error of a sampled
-    drift adds up along the path, as its probes stay the same.
+    ``rtol`` bounds each step's error against the distance moved. A sampled drift has fresh probes
+    in each step, so their variances add up, and no step has to be far more accurate than they are.
     """
 
     growth = 6.0
@@ -97,7 +98,8 @@ class FlowStepper(_PathStepper[tuple[Frame, list[Tensor]]]):
         self.has_stopped = dynamics.is_random(frame)
         self._last_step: tuple[Tensor, float, list[Tensor]] | None = None  # start, size, slopes
         self._failure: AssumptionError | None = None  # of the last attempt
-        self._stderr, self._drift_stderr, self._mean_stderr = 0.0, dynamics.stderr, 0.0
+        self._variance = self._last_stderr = 0.0  # before the last step, and of that step's drift
+        self._last_start = 0.0
 
     def _first_step(self) -> float:
         speed = self.velocity.norm().item()
@@ -120,7 +122,8 @@ class FlowStepper(_PathStepper[tuple[Frame, list[Tensor]]]):
 
     def stderr_at(self, time: float) -> float:
         """The standard error of the point, at a time that it has just advanced to."""
-        return max(self._stderr - max(self.time - time, 0) * self._mean_stderr, 0)
+        covered = min(max(time, self._last_start), self.time) - self._last_start
+        return math.sqrt(self._variance + (covered * self._last_stderr) ** 2)
 
     def _tolerance(self, length: float) -> float:
         """The error allowed in a step of this length from here."""
@@ -137,6 +140,7 @@ class FlowStepper(_PathStepper[tuple[Frame, list[Tensor]]]):
         if self.has_stopped:
             return math.inf, None
         tolerance = self._tolerance((frame.x - self.frame.x).norm().item())
+        tolerance = max(tolerance, _OF_SAMPLING * step * self.dynamics.stderr)
         errors = self._error_weights * combine(self._tableau.error, slopes)
         return step * errors.norm().item() / tolerance, (frame, slopes)
 
@@ -172,9 +176,8 @@ class FlowStepper(_PathStepper[tuple[Frame, list[Tensor]]]):
         frame, slopes = state
         self._last_step = self.frame.x, step, slopes
         self.frame, self.velocity = frame, slopes[-1]
-        self._mean_stderr = (self._drift_stderr + self.dynamics.stderr) / 2
-        self._drift_stderr = self.dynamics.stderr
-        self._stderr += step * self._mean_stderr
+        self._variance = self.stderr_at(start := self.time - step) ** 2
+        self._last_start, self._last_stderr = start, self.dynamics.stderr
         if frame.x.norm() > ESCAPE * self._scale:
             self._exit(0, _ESCAPED)
 

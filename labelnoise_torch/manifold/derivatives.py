@@ -31,7 +31,7 @@ from ..objective import (
     has_second_derivative,
 )
 from ..support.graph import NOT_SMOOTH
-from ..support.internals import OperationWatcher
+from ..support.internals import watching_operations
 from .assumptions import AssumptionError, NoMinimiserError, has_kink
 
 T = TypeVar("T")
@@ -133,7 +133,7 @@ class Derivatives:
         with objective.at(x, higher_order=True) as loss:
             self.objective = objective.in_memory(loss)
             loss, cost, weights = loss.over(self.objective.batches), Cost(), dict[int, float]()
-            with OperationWatcher(cost.add):
+            with watching_operations(cost.add):
                 loss.visit(lambda batch: weights.update({batch.index: batch.weight}))
             total = sum(weights.values())
             if not total:

@@ -34,7 +34,7 @@ from ..objective import (
     take,
 )
 from ..support.failures import users_code
-from ..support.internals import OperationWatcher
+from ..support.internals import watching_operations
 from ..support.randomness import borrowed_global_state, generator_for
 from .batch_attributes import BatchAttributes
 from .budget import FEWEST_EXAMPLES, Budget, is_undercounted, recounted
@@ -274,7 +274,7 @@ class MonitoredLoss:
 def _cost_of(evaluate: Callable[[], BatchLoss], x: Tensor, scale: float) -> Cost | None:
     """That of a batch ``scale`` times as large as this one, unless training skips it."""
     counted, start = Cost(), time.perf_counter()
-    with OperationWatcher(counted.add):
+    with watching_operations(counted.add):
         if not evaluate().weight:
             return None
     if is_undercounted(counted, x, time.perf_counter() - start):  # which may have been the warm-up

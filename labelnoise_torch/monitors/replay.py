@@ -47,6 +47,7 @@ from .run import Run
 
 # A measurement holds the gathered weights, a working copy, and at least this many vectors.
 _COPIES, _VECTORS = 2, 8
+_COPIES_OF_ONE = 3  # of a tensor that is fetched, with its gradient and a temporary
 # How far a replayed loss may differ from the real one, whose kernels may be others: for a step in
 # float32, and for one in a lower precision.
 _SINGLE_RTOL, _HALF_RTOL = 1e-4, 2e-2
@@ -178,21 +179,26 @@ def gathered(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
-def require_room_to_gather(model: nn.Module, name: str) -> None:
-    """Raise unless a sharded model can be measured whole on each rank, by this monitor."""
+def require_room_to_gather(model: nn.Module, gatherer: str | None) -> None:
+    """Raise unless each rank has room for a sharded model: for all of it if a monitor is named as
+    the ``gatherer``, and else for its largest tensor."""
     parameters = list(model.parameters())
     if not any(map(is_sharded, parameters)):
         return
-    total = sum(p.numel() for p in parameters)
-    trainable = sum(p.numel() for p in parameters if p.requires_grad)
-    needed = torch.float32.itemsize * (_COPIES * total + _VECTORS * trainable)
-    device = parameters[0].device
+    if gatherer is None:
+        count = max(p.numel() for p in parameters)
+        numbers, what = _COPIES_OF_ONE * count, "The monitors gather one tensor at a time"
+        fix = "Remove the monitors, or split the largest layer."
+    else:
+        count = sum(p.numel() for p in parameters)
+        numbers = _COPIES * count + _VECTORS * sum(p.numel() for p in parameters if p.requires_grad)
+        what = f"{gatherer} gathers the whole model"
+        fix = "Remove that monitor. Those of the trace and the spectrum leave the model sharded."
+    needed, device = torch.float32.itemsize * numbers, parameters[0].device
     if needed > (usable := usable_bytes(device)):
         raise MemoryError(
-            f"{name} gathers a sharded model on each rank. This one has {total:,} parameters "
-            f"({trainable:,} trainable) and would take {needed / 2**30:,.1f} GiB, and the limit on "
-            f"{device} is {usable / 2**30:,.1f} GiB (half of its memory). Remove that monitor. "
-            "Those of the trace and the spectrum leave the model sharded."
+            f"{what} on each rank. Its {count:,} parameters would take {needed / 2**30:,.1f} GiB, "
+            f"and the limit on {device} is {usable / 2**30:,.1f} GiB (half of its memory). {fix}"
         )
 
 

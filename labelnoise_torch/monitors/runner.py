@@ -59,9 +59,8 @@ class MonitorRunner:
         reshard(run.model.modules())
         refuse_unmeasurable(run.model, run.weights())
         # Once a sharded model has been gathered for one monitor, the others are quicker on it too.
-        self._gatherers = [monitor for monitor in monitors if monitor.needs_whole_model]
-        for monitor in self._gatherers[:1]:
-            require_room_to_gather(run.model, monitor.name)
+        self._gatherer = next((each.name for each in monitors if each.needs_whole_model), None)
+        require_room_to_gather(run.model, self._gatherer)
         self.run, self.monitors = run, list(monitors)
         if run.is_checkable:
             for noisy in run.noisy_runs():
@@ -426,7 +425,7 @@ class MonitorRunner:
         """Inside, the run is as it was at the snapshot."""
         if loss.failure is not None:
             raise loss.failure.with_traceback(None)
-        with snapshot.restored(loss.is_replayed, gathers=bool(self._gatherers)):
+        with snapshot.restored(loss.is_replayed, gathers=self._gatherer is not None):
             with self.run.ranks.together():
                 pool = loss.pool(snapshot, is_preview)
             if loss.is_filling and not (is_preview or pool.has_all_data):

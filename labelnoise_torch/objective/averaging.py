@@ -36,7 +36,7 @@ from ..losses import (
 )
 from ..noise import LabelNoise
 from ..support.failures import Attempt
-from ..support.internals import OperationWatcher
+from ..support.internals import watching_operations
 from ..support.randomness import generator_for
 from ..support.rounding import is_rounding, rounding
 from .batch_loss import WEIGHTS, AveragedLoss, BatchLoss, Cost
@@ -307,9 +307,9 @@ def _find_pace(batch: _NoisyBatch) -> _Pace:
     """``vmap`` is used only if it gives the values and the gradient that plain passes give."""
     stacks = [torch.stack([law.scrambled(), law.extreme()]) for law in batch.laws]
     plain, both, one = Cost(), Cost(), Cost()
-    with OperationWatcher(plain.add_numbers):
+    with watching_operations(plain.add_numbers):
         truth = batch.one_by_one(stacks)
-    with OperationWatcher(both.add_numbers):
+    with watching_operations(both.add_numbers):
         found = batch.vectorised(stacks)
     slow = _pace(False, plain.numbers // 2 + 1)
     if found is None or not is_rounding((found - truth).detach(), truth.detach()):
@@ -317,7 +317,7 @@ def _find_pace(batch: _NoisyBatch) -> _Pace:
     slope = _or_else(None, partial(batch.gradient, found[0]))
     if slope is None or not is_rounding(slope - batch.gradient(truth[0]), slope):
         return slow
-    with OperationWatcher(one.add_numbers):
+    with watching_operations(one.add_numbers):
         batch.vectorised([stack[:1] for stack in stacks])
     return _pace(True, max(both.numbers - one.numbers, 1))
 

@@ -282,7 +282,7 @@ def _reciprocal(slope: Tensor | None) -> float:
 
 @dataclass
 class Cost:
-    """What a forward pass costs, as counted by ``OperationWatcher(cost.add)``. torch's own
+    """What a forward pass costs, as counted by ``watching_operations(cost.add)``. torch's own
     ``FlopCounterMode`` hooks into modules, which breaks a loss that calls ``grad``."""
 
     flops: int = 0

@@ -19,7 +19,7 @@ from torch import Tensor
 from ..losses import perturb_stand_in
 from ..noise import LabelNoise
 from ..support.failures import users_code
-from ..support.internals import OperationWatcher
+from ..support.internals import watching_operations
 from ..support.progress import progress
 from ..support.randomness import generator_for, normal, rewound_generators
 from .averaging import Run, average
@@ -282,7 +282,7 @@ def cost_of_first_batch(loss: PointLoss) -> Cost:
         cost = Cost()
         index, batch = next(loss.batches(), (0, None))
         if batch is not None:
-            with OperationWatcher(cost.add):
+            with watching_operations(cost.add):
                 loss.evaluate(batch, index)
         return cost
 

@@ -26,8 +26,9 @@ from .stand_ins import on_demand
 
 # What a rank may ask: for a tensor, for its piece of the ``direction``, or to add to the ``sums``.
 _VALUE, _DIRECTION, _ADD = range(3)
-# Tensors that have been fetched stay while they are no more than this share of one rank's shards.
-_KEPT_SHARE = 1 / 8
+# Tensors that have been fetched stay while they are no more than this share of one rank's shards,
+# or than this many numbers.
+_KEPT_SHARE, _FEW = 1 / 8, 2**17
 
 
 class _Box(NamedTuple):
@@ -107,7 +108,7 @@ class Shards:
                 )
         self.direction: dict[int, Tensor] = {}
         self.sums: dict[int, Tensor] = {}
-        self._room = _KEPT_SHARE * sum(t.numel() for t in self._tensors) / self.ranks.size
+        self._room = max(_KEPT_SHARE * sum(t.numel() for t in own.values()) / self.ranks.size, _FEW)
         self._kept = OrderedDict[Hashable, Tensor]()
         self._asked = torch.empty(0, device=self.device)  # that this rank's request fills or sends
         self.ranks.serve = self._serve

@@ -255,6 +255,10 @@ class Matrix(Weight):
         """From the shape of ``δ`` to that of the output, as arranged by example."""
         return rows.reshape(like.shape)
 
+    def spread_of_inputs(self) -> Tensor:
+        """``Σ (a − mean a)²`` over the whole batch: ``(groups, 1, fan_in)``."""
+        return (self.input.detach().var(0, correction=0) * len(self.input))[None, None]
+
 
 class Table(Weight):
     """``weight[tokens]``, as in an embedding: ``a`` is one-hot, and is kept as its indices."""
@@ -337,7 +341,16 @@ class Kernel(Weight):
                 images = windows.narrow(axis, 0, length)[..., ::dilation]
         grid = range(3, 3 + len(self._grid))
         order = (0, 2, *range(grid.stop, images.dim()), 1, *grid)
-        return images.permute(order).reshape(len(images), self.groups, -1, self.positions).mT
+        positions = images.shape[1] * math.prod(self._grid)
+        return images.permute(order).reshape(len(images), self.groups, -1, positions).mT
+
+    def spread_of_inputs(self) -> Tensor:
+        """As for a ``Matrix``, where the batch counts as one example. Images are summed before they
+        are cut into patches: first their deviations from the mean image, and then that."""
+        variance, mean = torch.var_mean(self._input.detach(), 0, correction=0, keepdim=True)
+        within, means = (self._by_position(each, ALL, True)[0] for each in (variance, mean))
+        between = (means - means.mean(1, keepdim=True)).square()
+        return (within + between).sum(1, keepdim=True) * len(self._input)
 
     def inputs(self, examples: slice = ALL) -> Tensor:
         return self._by_position(self._input, examples, as_patches=not self._is_transposed)

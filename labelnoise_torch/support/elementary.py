@@ -17,7 +17,9 @@ from torch import Tensor
 
 from .devices import without_cudnn
 from .graph import kind
-from .internals import fused_weight_norm
+from .internals import OperationRunner, fused_weight_norm
+
+_FEWEST_CHANNELS, _LARGE = 8, 2**18  # of an input that is pooled with its channels last
 
 
 def _standardised(input: Tensor, dims: Sequence[int], eps: float) -> Tensor:
@@ -99,6 +101,26 @@ def _max_pool(with_indices: Callable[..., Any], input: Tensor, *args: Any, **opt
     return with_indices(input, *args, **{**options, "return_indices": True})[0]
 
 
+def _max_pool_2d(input: Tensor, *args: Any, **options: Any) -> Tensor:
+    """On a CPU, pooling can be half of a small network's forward pass. With the channels last it
+    takes a third of that time, copies included."""
+    is_large = input.dim() == 4 and input.shape[1] >= _FEWEST_CHANNELS and input.numel() >= _LARGE
+    is_slow = is_large and input.is_cpu and input.is_contiguous()
+    with OperationRunner(_with_channels_last) if is_slow else nullcontext():
+        return _max_pool(F.max_pool2d_with_indices, input, *args, **options)
+
+
+def _with_channels_last(operation: Any, args: tuple, options: dict) -> Any:
+    if operation is not torch.ops.aten.max_pool2d_with_indices.default:
+        return operation(*args, **options)
+    pieces = args[0].split(max(_LARGE // args[0][0].numel(), 1))  # that stay in the cache
+    found = (
+        operation(each.contiguous(memory_format=torch.channels_last), *args[1:], **options)
+        for each in pieces
+    )
+    return tuple(torch.cat([e.contiguous() for e in own]) for own in zip(*found, strict=True))
+
+
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """MPS has a kernel of its own, whose node no per-example rule can read."""
     if not input.is_mps:
@@ -136,6 +158,7 @@ WRITTEN_OUT: dict[Any, Callable[..., Tensor]] = {
 SECOND_ORDER: dict[Any, Callable[..., Tensor]] = {
     **WRITTEN_OUT,
     F.linear: _linear,
+    F.max_pool2d: _max_pool_2d,
     F.batch_norm: _native_batch_norm,
     torch.cudnn_batch_norm: _cudnn_batch_norm,
     F.embedding: _dense(F.embedding),

@@ -6,7 +6,8 @@ that is built from one. A node's "kind" is the name of its class, such as ``Addm
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -123,19 +124,23 @@ class Graph:
 
     def curved_parameters(self, has_batch_statistics: bool) -> set[int]:
         """The parameters in which the roots are not known to be piecewise linear."""
-        curved = 0
+        return set(members(reduce(or_, self.curved_by_node(has_batch_statistics).values(), 0)))
+
+    def curved_by_node(self, has_batch_statistics: bool) -> dict[Node, int]:
+        """For each node that may be curved, the parameters in which it is, as in ``below``."""
+        curved = {}
         for node, inputs in self.inputs.items():
             name = kind(node)
             if name in LINEAR or name in KINKED or not inputs:
                 continue
-            if name in BILINEAR and not (name in BATCH_NORMS and has_batch_statistics):
+            if name in BATCH_NORMS and has_batch_statistics:
+                curved[node] = self.below[inputs[0]]
+            elif name in BILINEAR:
                 first, second = ((*inputs, None)[place] for place in BILINEAR[name])
-                curved |= self.below[first] & self.below[second]
-            elif name in ("DivBackward0", "DivBackward1"):
-                curved |= self.below[node] if (*inputs, None)[1] is not None else 0
-            else:
-                curved |= self.below[node]
-        return set(members(curved))
+                curved[node] = self.below[first] & self.below[second]
+            elif name not in ("DivBackward0", "DivBackward1") or (*inputs, None)[1] is not None:
+                curved[node] = self.below[node]
+        return curved
 
 
 def backward(

@@ -127,14 +127,15 @@ def marks_of_last_seeding() -> list[object]:
     return [getattr(tracker, "manual_seed_all_cb", None) for tracker in trackers]
 
 
-class OperationWatcher(TorchDispatchMode):
-    """Inside, ``watch(operation, args, kwargs, result)`` follows every elementary operation."""
+class OperationRunner(TorchDispatchMode):
+    """Inside, ``run(operation, args, kwargs)`` computes every elementary operation. That is below
+    autograd, which records the operation as it was called."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, watch: Callable[[Any, tuple, dict, Any], None]) -> None:
+    def __init__(self, run: Callable[[Any, tuple, dict], Any]) -> None:
         super().__init__()
-        self._watch = watch
+        self._run = run
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -143,9 +144,17 @@ class OperationWatcher(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self._watch(func, args, kwargs or {}, result)
+        return self._run(func, args, kwargs or {})
+
+
+def watching_operations(watch: Callable[[Any, tuple, dict, Any], None]) -> OperationRunner:
+    """Inside, ``watch(operation, args, kwargs, result)`` follows every elementary operation."""
+
+    def run(operation: Any, args: tuple, kwargs: dict) -> Any:
+        watch(operation, args, kwargs, result := operation(*args, **kwargs))
         return result
+
+    return OperationRunner(run)
 
 
 def can_wrap_tensors() -> bool:

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import labelnoise_torch as ln
@@ -11,6 +12,7 @@ from labelnoise_torch import accelerators
 
 from .layers import FROM_THE_ZOO, LAYERS, build_layers, flat, repeated, shares_of
 from .test_coverage import CASES, truth_of
+from .test_drawn import true_shares
 from .zoo import cross_entropy
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -25,6 +27,9 @@ IS_HALVED = {
 @pytest.mark.parametrize("name", dict.fromkeys([*LAYERS, *FROM_THE_ZOO, *IS_HALVED]))
 def test_the_shortcuts_change_no_sample(name):
     model, batch = build_layers(name)
+    for norm in model.modules():
+        if isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d):  # likewise for the layer before it
+            norm.register_forward_pre_hook(lambda _, inputs: inputs[0].clone())
     # Behind a frozen layer nothing is known in closed form, so both routes draw the same probes.
     model = nn.Sequential(model, nn.Linear(3, 3).requires_grad_(False))
     objective = ln.Objective(model, repeated(batch), loss_fn=cross_entropy)
@@ -62,3 +67,83 @@ def test_the_last_layer_of_a_very_sure_model_does_not_round_to_zero():
     truth = (2 * others * (x.square().sum(-1) + 1)).mean().item()
     found = ln.hessian_trace(objective, probes=5)
     assert found.value == pytest.approx(truth, rel=1e-4, abs=0) and found.stderr == 0
+
+
+def normalised(*layers, shape):
+    """Each norm takes the statistics of the batch, and has weights other than 1."""
+    model = nn.Sequential(*layers, nn.Flatten(), nn.LazyLinear(3))
+    x, y = torch.randn(12, *shape) + 1, torch.arange(12) % 3
+    model(x)
+    for norm in model:
+        if isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d):
+            norm.running_mean = norm.running_var = None
+            for parameter in norm.parameters():
+                nn.init.uniform_(parameter, 0.5, 2)
+    return model, x, y
+
+
+BEFORE_A_NORM = {
+    "linear": lambda: normalised(nn.Linear(4, 5), nn.BatchNorm1d(5, eps=0.1), nn.ReLU(), shape=[4]),
+    "grouped": lambda: normalised(
+        nn.Conv2d(4, 6, 2, 2, 1, groups=2), nn.BatchNorm2d(6), nn.ReLU(), shape=[4, 3, 4]
+    ),
+    "dilated": lambda: normalised(
+        nn.Conv1d(2, 3, 2, dilation=2), nn.BatchNorm1d(3, affine=False), nn.ReLU(), shape=[2, 6]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BEFORE_A_NORM)
+@pytest.mark.parametrize("scale", [None, "weights"])
+def test_the_remainder_before_a_batch_norm_is_exact(name, scale):
+    model, x, y = BEFORE_A_NORM[name]()
+    objective = ln.Objective(model, (x, y), criterion=F.cross_entropy, parameters="0.weight")
+    blocks = ln.hessian_trace(objective, method="exact", scale=scale).value
+    of_norms = ln.hessian_trace(objective, method="exact", scale=scale, matrix="gauss_newton").value
+    whole = ln.Objective(model, (x, y), criterion=F.cross_entropy)
+    # One seed gives both the same probes of the norms.
+    found, less = (
+        ln.hessian_trace(whole, rtol=0, probes=3, seed=0, scale=scale, matrix=matrix).by_parameter
+        for matrix in ("hessian", "gauss_newton")
+    )
+    assert found["0.weight"] - less["0.weight"] == pytest.approx(blocks - of_norms, rel=1e-6)
+    assert found["0.bias"] == pytest.approx(0, abs=1e-9)
+
+
+def test_a_layer_before_a_batch_norm_is_still_probed_for_the_curvature_further_on():
+    blocks = [nn.Conv1d(2, 4, 2), nn.BatchNorm1d(4), nn.Tanh(), nn.Conv1d(4, 3, 2)]
+    model, x, y = normalised(*blocks, nn.BatchNorm1d(3), nn.ReLU(), shape=[2, 5])
+    objective = ln.Objective(model, (x, y), criterion=F.cross_entropy)
+    found = ln.hessian_trace(objective, rtol=0, probes=77, seed=0)
+    for name, share in true_shares(model, lambda net: F.cross_entropy(net(x), y)).items():
+        assert abs(found.by_parameter[name] - share) <= 3 * found.by_parameter_stderr[name] + 1e-9
+    assert "Hutchinson on the remainder" in found.route and found.stderr < 0.1 * abs(found.value)
+
+
+@pytest.mark.parametrize("runs", [3, pytest.param(150, marks=pytest.mark.long)])
+def test_an_adapter_under_a_large_vocabulary(runs):
+    """Two sequences, whose remainder needs many probes. Those give the norms too, from a few rows
+    of the frozen last layer."""
+    model = nn.Sequential(nn.Linear(3, 6), nn.Tanh(), nn.Linear(6, 3100))
+    nn.init.normal_(model[2].weight)
+    x, y = torch.randn(2, 4, 3), torch.randint(3100, (2, 4))
+    shares = true_shares(model[0], lambda first: flat(model[1:](first(x)), y))
+    objective = ln.Objective(model, (x, y), criterion=flat, parameters="0")
+    found = [ln.hessian_trace(objective, rtol=0.1, seed=seed) for seed in range(runs)]
+    found = [each for each in found if each.stderr]  # or the run was exact
+    assert all("from the remainder's probes" in each.route for each in found) and found
+    misses = torch.tensor([(each.value - sum(shares.values())) / each.stderr for each in found])
+    assert (misses.abs() < 2).sum() >= 0.92 * len(found) - 1
+    assert misses.mean().abs() < 0.1 + 3 / runs**0.5
+
+
+def test_pooling_with_the_channels_last_changes_nothing():
+    model = nn.Sequential(nn.Conv2d(1, 8, 1), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(8, 2, 16))
+    x, y = torch.randn(40, 1, 32, 32).round(), torch.arange(40) % 2  # with many ties
+
+    def loss(model, batch):
+        return F.cross_entropy(model(batch[0]).view(-1, 2), batch[1])
+
+    expected = torch.autograd.grad(loss(model, (x, y)), list(model.parameters()))
+    found = ln.Objective(model, (x, y), loss_fn=loss).gradient()
+    assert found.equal(torch.cat([each.flatten() for each in expected]))

@@ -94,7 +94,16 @@ def test_lightning_under_fsdp2(ranks):
     assert found["series"][TRACE][0] == true_trace(Classifier().net)
     assert found["last"][TRACE] == true_trace(net_of(found["state"]))
     assert found["last"][key] == pytest.approx(ranks[0]["unsharded"]["last"][key], rel=1e-3)
-    assert "1,000,000,000,000 parameters" in ranks[0]["too large"]
+    for said, words in zip(ranks[0]["too large"], ("one tensor", "whole model"), strict=True):
+        assert "1,000,000,000,000 parameters" in said and words in said
+
+
+def test_the_distance_under_fsdp2_gathers_the_model(ranks):
+    found = ranks[0]["gathered"]
+    objective = ln.Objective(net := net_of(found["state"]), blobs(), criterion=F.cross_entropy)
+    excess = ln.Manifold(objective.under(FLIP)).distance().excess_loss
+    assert found["last"][TRACE] == true_trace(net) and not found["said"]
+    assert found["last"]["manifold/excess_loss"] == pytest.approx(float(excess), rel=1e-3)
 
 
 @pytest.mark.parametrize("name", ["loop", "sharded loop"])

@@ -113,17 +113,18 @@ def in_lightning():
     )
     results["unsharded"] = fit(Adam(), ln.SpectrumMonitor(9, rtol=1e-4))
     results["sharded"] = sharded(exact(2), ln.SpectrumMonitor(9, rtol=1e-4))
+    results["gathered"] = sharded(exact(9), ln.ManifoldDistanceMonitor(9))
     results["sharded, plain"] = sharded()
     return results
 
 
-def too_large():
+def too_large(monitor):
     """A sharded model of 10¹² weights, which all lie in one place in memory."""
     model, share = nn.Linear(1, 1, bias=False), torch.zeros(1, 1).expand(5 * 10**11, 1)
     mesh, shape = init_device_mesh("cpu", (2,)), {"shape": (10**12, 1), "stride": (1, 1)}
     model.weight = nn.Parameter(DTensor.from_local(share, mesh, [Shard(0)], **shape))
     try:
-        tracked(model, None, exact())
+        tracked(model, None, monitor)
     except MemoryError as error:
         return str(error)
 
@@ -165,7 +166,7 @@ def main(folder, stage):
         for name, is_sharded in {"loop": False, "sharded loop": True}.items():
             results[name] = [in_a_loop(is_watched, is_sharded) for is_watched in (False, True)]
         results["transformers"] = [in_transformers(folder, each) for each in ([], [exact(9)])]
-    results["too large"] = too_large()
+    results["too large"] = [too_large(each) for each in (exact(), ln.ManifoldDistanceMonitor())]
     results["slow"] = outlasting_the_timeout()
     torch.save(results, folder / f"{stage}_{RANK}.pt")
     dist.destroy_process_group()

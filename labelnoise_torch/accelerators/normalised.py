@@ -1,0 +1,176 @@
+"""A layer's remainder in the batch norm that follows it, in closed form.
+
+Batch norm is the only curved operation of a ReLU network, and the one right after a layer brings
+most of the variance of that layer's probes. Take the entry of a weight that multiplies the inputs
+``a``, at the ``n`` places of one channel. With ``x̂`` the standardised outputs, ``σ`` their
+deviation, and ``δ`` and ``u`` the gradients after and before the norm, its diagonal entry is
+
+    −(γ δ·x̂ (a·a − (Σa)² / n − (a·x̂)² / n) / σ + 2 (a·x̂) (a·u)) / (n σ)
+
+Its probe then enters after the norm, where it meets only the curvature further on. The layer's
+bias changes nothing, and needs no probe.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from ..objective import Check, CheckCache
+from ..per_example import Kernel, Matrix, Scale, Separation, Signs, Use, falling_back
+from ..support.graph import BATCH_NORMS, Graph, backward, filled, kind
+from ..support.internals import Node, output_shape, saved
+from ..support.randomness import generator_for, signs
+from ..support.rounding import SAME_DERIVATIVE
+
+_DIAGONAL = Check[bool]("the diagonal before a batch norm agrees with autograd")
+
+
+class Normalised(Use):
+    """The ``inner`` use of a weight, as seen from the output of the batch norm ``node``."""
+
+    def __init__(self, inner: Kernel | Matrix, node: Node) -> None:
+        self.inner, self.node, self.layout = inner, node, inner.layout
+        self.source, self.shape, x = inner.source, inner.shape, saved(node, "input").detach()
+        self._axes, by_channel = (0, *range(2, x.dim())), (1, -1) + (1,) * (x.dim() - 2)
+        self._inverse = saved(node, "result2").view(by_channel)
+        self._standard = (x - saved(node, "result1").view(by_channel)).mul_(self._inverse)
+        gamma = saved(node, "weight")
+        self._gain = self._inverse * (1 if gamma is None else gamma.detach().view(by_channel))
+
+    def gradients(self, delta: Tensor, examples: slice = slice(None)) -> Tensor:
+        return self.inner.gradients(self.passed_on(delta), examples)
+
+    def probe(self, like: Tensor, signs: Signs) -> Tensor:
+        return self.passed_on(self.inner.probe(like, signs)[0])[None]
+
+    def passed_on(self, change: Tensor) -> Tensor:
+        """The norm's derivative, which is symmetric, times a ``change`` in its shape."""
+        stretch = (change * self._standard).mean(self._axes, keepdim=True)
+        centred = change - change.mean(self._axes, keepdim=True)
+        return centred.addcmul_(self._standard, stretch, value=-1).mul_(self._gain)
+
+    @torch.no_grad()
+    def diagonal(self, delta: Tensor) -> Tensor:
+        """For the gradient ``delta`` after the norm, in the shape of the weight."""
+        use, count = self.inner, delta.numel() / delta.shape[1]
+
+        def with_inputs(outputs: Tensor) -> Tensor:
+            (found,) = backward([GradientEdge(use.node, 0)], [use.source], [outputs])
+            assert found is not None
+            return use.as_matrices(found)
+
+        def by_row(by_channel: Tensor) -> Tensor:
+            return by_channel.reshape(use.groups, use.fan_out, 1)
+
+        stretch, pull = with_inputs(self._standard), with_inputs(self.passed_on(delta))
+        along = by_row((delta * self._standard).sum(self._axes, keepdim=True) * self._gain)
+        spread = use.spread_of_inputs() - stretch.square() / count
+        found = (along * spread + 2 * stretch * pull) * by_row(self._inverse / -count)
+        return use.from_matrices(found)
+
+
+@dataclass
+class _AfterNorms(Scale):
+    """The ``plain`` scale, which also knows ``Normalised`` uses."""
+
+    plain: Scale
+
+    def times(self, place: int, tensor: Tensor) -> Tensor:
+        return self.plain.times(place, tensor)
+
+    def probe(self, place: int, use: Use, like: Tensor, signs: Signs) -> Tensor:
+        if not isinstance(use, Normalised):
+            return self.plain.probe(place, use, like, signs)
+        return use.passed_on(self.plain.probe(place, use.inner, like, signs)[0])[None]
+
+    def rough_norms(self, place: int, use: Use, delta: Tensor) -> Tensor:
+        if not isinstance(use, Normalised):
+            return self.plain.rough_norms(place, use, delta)
+        return self.plain.rough_norms(place, use.inner, use.passed_on(delta))
+
+    def probes_linearly(self, use: Use) -> bool:
+        return self.plain.probes_linearly(use)
+
+
+class NormalisedLayers:
+    """Those among the parameters at ``places``, in a batch that counts as one example.
+
+    Attributes:
+        uses: Their weights, by place.
+        known: The places whose remainder needs no probe at all.
+    """
+
+    def __init__(
+        self, graph: Graph, separation: Separation, places: Collection[int], checks: CheckCache
+    ) -> None:
+        self.uses: dict[int, Normalised] = {}
+        self.known: set[int] = set()
+        self.deltas: list[Tensor | None] = []  # at the ``edges``, once a first pass has found them
+        if separation.layout.examples == 1 and graph.kinds & BATCH_NORMS:
+            with falling_back():
+                self._find(graph, separation, places, checks)
+
+    def _find(
+        self, graph: Graph, separation: Separation, places: Collection[int], checks: CheckCache
+    ) -> None:
+        norms = (n for n in graph.inputs if kind(n) in BATCH_NORMS and saved(n, "training"))
+        after = {graph.inputs[n][0]: n for n in norms if graph.uses[graph.inputs[n][0]] == 1}
+        direct = {place: separation.direct[place] for place in places if place in separation.direct}
+        uses = {}
+        for place, use in direct.items():
+            is_layer = isinstance(use, Kernel | Matrix) and use.probes_apart
+            if is_layer and use.node in after:
+                found = Normalised(use, after[use.node])  # type: ignore[arg-type]
+                variant = kind(use.node), use.variant
+                if checks.verdict(_DIAGONAL, partial(_agrees_with_autograd, found), variant):
+                    uses[place] = found
+        curved = graph.curved_by_node(has_batch_statistics=True)
+        self.known = {
+            place
+            for place, use in uses.items()
+            if not any(mask >> place & 1 for node, mask in curved.items() if node is not use.node)
+        }
+        channels = {use.inner.node: output_shape(use.node)[1] for use in uses.values()}
+        self.known |= {
+            place
+            for place, use in direct.items()
+            if place not in uses and use.shape == (channels.get(use.node),)
+        }
+        self.uses = uses
+
+    @property
+    def edges(self) -> list[Any]:
+        return [GradientEdge(use.node, 0) for use in self.uses.values()]
+
+    def scale_for(self, scale: Scale) -> Scale:
+        return _AfterNorms(scale) if self.uses else scale
+
+    def shares(self, leaves: list[Tensor], scale: Scale) -> Tensor:
+        """Of each parameter, of shape ``(parameters, 1)``."""
+        found = leaves[0].new_zeros(len(leaves), 1)
+        for (place, use), delta in zip(self.uses.items(), self.deltas, strict=True):
+            if delta is not None:
+                leaf, diagonal = leaves[place], use.diagonal(delta.detach())
+                (placed,) = filled(backward([use.source], [leaf], [diagonal]), [leaf])
+                found[place] = scale.times(place, scale.times(place, placed)).sum()
+        return found
+
+
+def _agrees_with_autograd(use: Normalised) -> bool:
+    """On the largest entry of the diagonal, for a random gradient."""
+    like = saved(use.node, "input")
+    delta = signs(like.shape, like, generator_for(like.device, "rules"))
+    diagonal = use.diagonal(delta)
+    unit = (diagonal.abs() == diagonal.abs().max()).flatten()
+    unit = (unit & (unit.cumsum(0) == 1)).view(diagonal.shape).to(diagonal.dtype)
+    (gradient,) = backward([GradientEdge(use.node, 0)], [use.source], [delta], create_graph=True)
+    (column,) = backward([gradient], [use.source], [unit])
+    if column is None:
+        return False
+    found, expected = (diagonal * unit).sum(), (column * unit).sum()
+    return bool((found - expected).abs() <= SAME_DERIVATIVE * expected.abs())
