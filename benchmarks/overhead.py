@@ -9,9 +9,11 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from queue import SimpleQueue
 from threading import Thread
+from typing import Any
 
 import common
 import lightning as L
@@ -20,17 +22,35 @@ import torch
 import torch.nn.functional as F
 from matplotlib import pyplot
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from tqdm import tqdm
 
 import labelnoise_torch as ln
 
 FLIP, STD = 0.18, 1e-3
-VARIANTS = ("bare", "noise off", "label noise", "labels by hand", "isotropic", "isotropic by hand")
+VARIANTS = (
+    "bare",
+    "noise off",
+    "label noise",
+    "labels by hand",
+    "empty mode",
+    "isotropic",
+    "isotropic by hand",
+)
 # name: (network, the shape of an input, batch size, steps in a turn, turns)
 MODELS = {
     "demo network": (lambda: networks.mlp(64, 128, 128, 10, activation=nn.ReLU), (64,), 16, 9, 400),
     "ResNet-18": (lambda: networks.resnet18(3), (3, 32, 32), 32, 1, 100),
 }
+
+
+class EmptyMode(TorchFunctionMode):
+    """The least that it costs to intercept the loss."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: Any = None
+    ) -> Any:
+        return func(*args, **kwargs) if kwargs else func(*args)
 
 
 class Classifier(L.LightningModule):
@@ -43,7 +63,8 @@ class Classifier(L.LightningModule):
         if self.variant == "labels by hand":
             flipped = torch.rand(y.shape, device=y.device) < FLIP
             y = torch.where(flipped, (y + torch.randint_like(y, 1, 10)) % 10, y)
-        return F.cross_entropy(self.net(x), y)
+        with EmptyMode() if self.variant == "empty mode" else nullcontext():
+            return F.cross_entropy(self.net(x), y)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self.variant == "isotropic by hand":

@@ -6,6 +6,7 @@ of batch norm is a further tenth of the step.
 """
 
 import argparse
+import math
 import random
 import statistics
 from collections.abc import Callable
@@ -25,6 +26,7 @@ import labelnoise_torch as ln
 
 STEPS = 4  # in a turn, so that each turn of every=4 has one penalised step
 VARIANTS = ("bare", "every=4", "every=1", "SAM")
+BY_HAND = "by hand, every=4"  # on the MLP alone
 BASES = {"AdamW": (torch.optim.AdamW, {}), "SGD": (torch.optim.SGD, {"momentum": 0.9})}
 
 
@@ -49,6 +51,22 @@ MODELS = {
 }
 
 
+def loss_by_hand(net: nn.Sequential, x: Tensor, y: Tensor) -> Tensor:
+    """An MLP's loss with the penalty, from the layers' factors and with no check."""
+    inputs, outputs = [], []
+    for layer in net:
+        before, x = x, layer(x)
+        if isinstance(layer, nn.Linear):
+            inputs.append(before)
+            outputs.append(x)
+    p = x.detach().softmax(1)
+    probe = (2 * torch.randint_like(p, 2) - 1) * (p / len(x)).sqrt()
+    deltas = torch.autograd.grad(x, outputs, probe - p * probe.sum(1, True), create_graph=True)
+    pairs = zip(inputs, deltas, strict=True)
+    trace = sum((a.square().sum(1) + 1) @ delta.square().sum(1) for a, delta in pairs)
+    return F.cross_entropy(x, y) + 4e-4 * trace
+
+
 def turn_of(variant: str, base: str, net: nn.Module, batch: list[Tensor]) -> Callable[[], None]:
     kind, options = BASES[base]
     optimizer = (partial(SAM, base_optimizer=kind) if variant == "SAM" else kind)(
@@ -60,15 +78,19 @@ def turn_of(variant: str, base: str, net: nn.Module, batch: list[Tensor]) -> Cal
         optimizer = ln.NoisyOptimizer(optimizer, penalty=penalty, seed=0)
         context = optimizer.noisy
 
-    def gradient() -> None:
+    def gradient(is_by_hand: bool = False) -> None:
         optimizer.zero_grad()
         with context():
-            loss = F.cross_entropy(net(batch[0]), batch[1])
+            loss = (
+                loss_by_hand(net, *batch)
+                if is_by_hand
+                else F.cross_entropy(net(batch[0]), batch[1])
+            )
         loss.backward()
 
     def turn() -> None:
-        for _ in range(STEPS):
-            gradient()
+        for step in range(STEPS):
+            gradient(variant == BY_HAND and not step)
             optimizer.step(gradient if variant == "SAM" else None)
         optimizer.zero_grad()
 
@@ -79,15 +101,17 @@ def turn_of(variant: str, base: str, net: nn.Module, batch: list[Tensor]) -> Cal
 def compare(name: str, base: str, args: argparse.Namespace) -> dict:
     network, batch, count = MODELS[name]
     net, batch = network().to(args.device), [tensor.to(args.device) for tensor in batch()]
-    turns = {variant: turn_of(variant, base, net, batch) for variant in VARIANTS}
+    variants = (*VARIANTS, BY_HAND) if name == "MLP" else VARIANTS
+    turns = {variant: turn_of(variant, base, net, batch) for variant in variants}
     rounds = [
-        {v: common.timed(turns[v])[1] for v in random.sample(VARIANTS, len(VARIANTS))}
+        {v: common.timed(turns[v])[1] for v in random.sample(variants, len(variants))}
         for _ in tqdm(range(args.turns or count), f"{name}, {base}", leave=False)
     ]
     result = {"bare, ms": 1e3 * statistics.median(each["bare"] for each in rounds) / STEPS}
     result |= {
-        v: statistics.median(each[v] / each["bare"] for each in rounds) for v in VARIANTS[1:]
+        v: statistics.median(each[v] / each["bare"] for each in rounds) for v in variants[1:]
     }
+    result.setdefault(BY_HAND, math.nan)
     bare, penalised = (common.peak_megabytes(turns[v], args.device) for v in VARIANTS[:2])
     return result | {"bare, MB": bare, "penalised, MB": penalised}
 

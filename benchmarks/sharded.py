@@ -7,8 +7,8 @@ as the monitors do once one of them needs it whole.
 
 import argparse
 import math
-import os
 import tempfile
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -71,7 +71,7 @@ def cost(work: Callable, size: int) -> dict:
 
 def on_a_rank(rank: int, args: argparse.Namespace, folder: str) -> None:
     torch.set_num_threads(args.threads)
-    os.environ["TQDM_DISABLE"] = "1"
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module")
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=args.ranks)
     model, batches = problem(args)
     size, mesh = sum(p.nbytes for p in model.parameters()), init_device_mesh("cpu", (args.ranks,))
@@ -103,7 +103,11 @@ def on_a_rank(rank: int, args: argparse.Namespace, folder: str) -> None:
         "top eigenvalue, 8 products": partial(measure["top eigenvalue"], 8),
     }
     works = dict([*works.items()][:2]) if args.quick else works
-    found = {"costs": {name: cost(work, size) for name, work in works.items()}}
+    found: dict = {"costs": {}}
+    for name, work in works.items():
+        found["costs"][name], seconds = common.timed(partial(cost, work, size))
+        if not rank:
+            print(f"{name}: {found['costs'][name]}, {seconds:.0f} s", flush=True)
     found["values"] = {name: common.timed(partial(f, args.budget)) for name, f in measure.items()}
     torch.save(found, Path(folder, f"{rank}.pt"))
     dist.destroy_process_group()

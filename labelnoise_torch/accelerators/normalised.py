@@ -11,8 +11,8 @@ Its probe then enters after the norm, where it meets only the curvature further 
 bias changes nothing, and needs no probe.
 """
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -93,55 +93,20 @@ class _AfterNorms(Scale):
             return self.plain.rough_norms(place, use, delta)
         return self.plain.rough_norms(place, use.inner, use.passed_on(delta))
 
-    def probes_linearly(self, use: Use) -> bool:
-        return self.plain.probes_linearly(use)
 
-
+@dataclass
 class NormalisedLayers:
-    """Those among the parameters at ``places``, in a batch that counts as one example.
+    """Those of one batch.
 
     Attributes:
         uses: Their weights, by place.
         known: The places whose remainder needs no probe at all.
+        deltas: The gradients at the ``edges``, once a first pass has found them.
     """
 
-    def __init__(
-        self, graph: Graph, separation: Separation, places: Collection[int], checks: CheckCache
-    ) -> None:
-        self.uses: dict[int, Normalised] = {}
-        self.known: set[int] = set()
-        self.deltas: list[Tensor | None] = []  # at the ``edges``, once a first pass has found them
-        if separation.layout.examples == 1 and graph.kinds & BATCH_NORMS:
-            with falling_back():
-                self._find(graph, separation, places, checks)
-
-    def _find(
-        self, graph: Graph, separation: Separation, places: Collection[int], checks: CheckCache
-    ) -> None:
-        norms = (n for n in graph.inputs if kind(n) in BATCH_NORMS and saved(n, "training"))
-        after = {graph.inputs[n][0]: n for n in norms if graph.uses[graph.inputs[n][0]] == 1}
-        direct = {place: separation.direct[place] for place in places if place in separation.direct}
-        uses = {}
-        for place, use in direct.items():
-            is_layer = isinstance(use, Kernel | Matrix) and use.probes_apart
-            if is_layer and use.node in after:
-                found = Normalised(use, after[use.node])  # type: ignore[arg-type]
-                variant = kind(use.node), use.variant
-                if checks.verdict(_DIAGONAL, partial(_agrees_with_autograd, found), variant):
-                    uses[place] = found
-        curved = graph.curved_by_node(has_batch_statistics=True)
-        self.known = {
-            place
-            for place, use in uses.items()
-            if not any(mask >> place & 1 for node, mask in curved.items() if node is not use.node)
-        }
-        channels = {use.inner.node: output_shape(use.node)[1] for use in uses.values()}
-        self.known |= {
-            place
-            for place, use in direct.items()
-            if place not in uses and use.shape == (channels.get(use.node),)
-        }
-        self.uses = uses
+    uses: dict[int, Normalised] = field(default_factory=dict)
+    known: set[int] = field(default_factory=set)
+    deltas: list[Tensor | None] = field(default_factory=list)
 
     @property
     def edges(self) -> list[Any]:
@@ -159,6 +124,39 @@ class NormalisedLayers:
                 (placed,) = filled(backward([use.source], [leaf], [diagonal]), [leaf])
                 found[place] = scale.times(place, scale.times(place, placed)).sum()
         return found
+
+
+def normalised_layers(
+    graph: Graph, separation: Separation, places: Collection[int], checks: CheckCache
+) -> NormalisedLayers:
+    """Among the parameters at ``places``, if the batch counts as one example."""
+    if separation.layout.examples > 1 or not graph.kinds & BATCH_NORMS:
+        return NormalisedLayers()
+    direct = {place: separation.direct[place] for place in places if place in separation.direct}
+    with falling_back():
+        uses = dict(_before_norms(graph, direct, checks))
+        curved = graph.curved_by_node(has_batch_statistics=True)
+        last = {
+            place
+            for place, use in uses.items()
+            if not any(mask >> place & 1 for node, mask in curved.items() if node is not use.node)
+        }
+        channels = {use.inner.node: output_shape(use.node)[1] for use in uses.values()}
+        biases = {place for place, use in direct.items() if use.shape == (channels.get(use.node),)}
+        return NormalisedLayers(uses, last | biases)
+    return NormalisedLayers()
+
+
+def _before_norms(
+    graph: Graph, direct: dict[int, Use], checks: CheckCache
+) -> Iterator[tuple[int, Normalised]]:
+    norms = (n for n in graph.inputs if kind(n) in BATCH_NORMS and saved(n, "training"))
+    after = {graph.inputs[n][0]: n for n in norms if graph.uses[graph.inputs[n][0]] == 1}
+    for place, use in direct.items():
+        if isinstance(use, Kernel | Matrix) and use.probes_apart and use.node in after:
+            found, variant = Normalised(use, after[use.node]), (kind(use.node), use.variant)
+            if checks.verdict(_DIAGONAL, partial(_agrees_with_autograd, found), variant):
+                yield place, found
 
 
 def _agrees_with_autograd(use: Normalised) -> bool:

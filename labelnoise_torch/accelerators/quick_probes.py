@@ -4,14 +4,15 @@
 * a table that is also the last layer is probed at its look-up, for each example on its own;
 * a layer before a batch norm is probed after it (``normalised.py``);
 * a probe can give a sample of ``tr G`` too. It is carried to the outputs anyway, and
-  ``‖Sᵀ J v‖²`` scatters no more than a probe of the norms does.
+  ``‖Sᵀ J v‖²`` scatters no more than a probe of the norms does. With a large vocabulary it stops
+  before the last layer (``sampled_head.py``).
 """
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -107,6 +108,8 @@ class QuickSites(ProbeSites):
     With a ``shared`` probe, setting ``proportions`` turns its samples of ``tr G`` on. They have no
     rows of their own, and are spread over the parameters in those proportions. If ``adds_norms``,
     every sample is the sum of both parts. Otherwise such sums collect in ``sums_with_norms``.
+
+    The closed forms of ``normalised`` layers cost a few probes to set up, and hold for one scale.
     """
 
     def __init__(
@@ -118,27 +121,20 @@ class QuickSites(ProbeSites):
         scale: Scale,
         shortcuts: Shortcuts,
         shared: SharedProbe | None = None,
+        normalised: NormalisedLayers | None = None,
     ) -> None:
         self._shortcuts, self.shared = shortcuts, shared
         self.proportions: Tensor | None = None
         self.adds_norms = False
         self.sums_with_norms: list[Tensor] = []
-        self._normalised = NormalisedLayers(
-            batch.output_graph, separation, places, shortcuts.checks
-        )
+        self._normalised = normalised or NormalisedLayers()
         places = sorted({*places} - self._normalised.known | {*(shared.places if shared else ())})
         self._tied = {p: tied for p, tied in tied_heads(batch, separation).items() if p in places}
         direct = separation.direct | {place: tied.table for place, tied in self._tied.items()}
         separation = replace(separation, direct=direct | self._normalised.uses)
-        super().__init__(batch.leaves, batch.outputs, cotangents, places, separation, scale)
-        self._known_in: dict[Scale, Tensor] = {}
-        self.in_scale(scale)
-
-    def in_scale(self, scale: Scale) -> Self:
-        if scale not in self._known_in:
-            self._known_in[scale] = self._normalised.shares(self.leaves, scale)
-        self._known = self._known_in[scale]  # what the probes leave out
-        return super().in_scale(self._normalised.scale_for(scale))
+        in_probes = self._normalised.scale_for(scale)
+        super().__init__(batch.leaves, batch.outputs, cotangents, places, separation, in_probes)
+        self._known = self._normalised.shares(self.leaves, scale)  # which the probes leave out
 
     @property
     def is_linear(self) -> bool:
@@ -195,9 +191,8 @@ class QuickSites(ProbeSites):
             self.may_halve = bool((half - full).norm() <= SAME_DERIVATIVE * full.norm())
         if self.proportions is None:
             return shares
-        both = shares + self.proportions[:, None] * self._norms(
-            probe, changes[: len(handles)], signs
-        )
+        norms = self._norms(probe, changes[: len(handles)], signs)
+        both = shares + self.proportions[:, None] * norms
         if self.adds_norms:
             return both
         self.sums_with_norms.append(both)

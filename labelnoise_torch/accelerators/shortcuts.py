@@ -108,7 +108,6 @@ class Shortcuts:
     """For passes over ``graph`` that need gradients at the ``kept`` nodes and the leaves alone."""
 
     def __init__(self, graph: Graph, kept: Collection[Node], checks: CheckCache) -> None:
-        self.checks = checks
         self._chains: list[Chain] = []
         self._forms: dict[Node, ClosedForm] = {}
         self._watched: list[Node] = []

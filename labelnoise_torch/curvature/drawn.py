@@ -80,7 +80,7 @@ class _Plan:
         of ``limit`` the draw would take all of the error that is allowed, and the nearer it gets
         the more probes are needed."""
         best, least, rate = None, _WORTHWHILE * len(guesses), float(_FEWEST_BY_CHANCE)
-        while (plan := cls.of(guesses, rate)).size < least:
+        while limit and (plan := cls.of(guesses, rate)).size < least:
             by_chance = plan.chances[plan.chances < 1].sum().item()
             room, rate = 1 - _CAUTION * plan.variance / limit, rate * _RATE_STEP
             if by_chance >= _FEWEST_BY_CHANCE and plan.size < least * room:
@@ -123,7 +123,7 @@ class DrawnEstimator(QuickTraceEstimator):
         self.weight = loss.ranks.total(data.weight)
         self._chances = [plan.chances[own][examples[places]] for _, places in batches]
         self._difficulties = [data.signs[:2, examples[places]] for _, places in batches]
-        self._plan, self._counts = plan, (int(is_drawn.sum()), len(is_drawn))
+        self._plan, self._count = plan, int(is_drawn.sum())
         self.draw_variance = self.misfit = 0.0
         for part in self.parts:
             part.keeps_cells = True
@@ -149,7 +149,8 @@ class DrawnEstimator(QuickTraceEstimator):
         found = self.by_example()
         if any(len(own.values) != len(self._chances[index]) for index, own in found.items()):
             raise _NoOwnTraceError
-        return ExampleTraces.joined(found.values()), _joined([self._chances[i] for i in found])
+        chances = [self._plan.chances[:0], *(self._chances[index] for index in found)]
+        return ExampleTraces.joined(found.values()), torch.cat(chances)
 
     def _of_draw(self, values: Tensor, variances: Tensor, chances: Tensor) -> Tensor:
         """The widened variance of the sum of each row of ``values``, less that of the probes."""
@@ -193,13 +194,8 @@ class DrawnEstimator(QuickTraceEstimator):
         return sample_stderr([columns], self.loss.ranks, chances, self.weight)
 
     def route(self) -> str:
-        return "{}, on {:,} of {:,} examples, drawn by importance".format(
-            super().route(), *self._counts
-        )
-
-
-def _joined(vectors: list[Tensor]) -> Tensor:
-    return torch.cat([torch.zeros(0, dtype=torch.float64, device="cpu"), *vectors])
+        total = len(self._plan.chances)
+        return f"{super().route()}, on {self._count:,} of {total:,} examples, drawn by importance"
 
 
 def drawn_estimate(

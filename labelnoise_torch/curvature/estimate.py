@@ -27,8 +27,8 @@ class Estimate:
 
     Attributes:
         value: The estimate.
-        stderr: The error from the probes, widened where they are few: ``value ± 2 stderr`` is a 95%
-            interval for the trace on these data.
+        stderr: The error from the probes, and from any draw of examples, widened where they are
+            few: ``value ± 2 stderr`` is a 95% interval for the trace on all these data.
         converged: Whether ``stderr ≤ rtol · |value|`` was reached within the budget.
         by_parameter: The share of each trainable parameter, by name. They add up to ``value``.
         route: How it was computed, in words.
@@ -37,7 +37,7 @@ class Estimate:
             It is NaN where there are no two examples or batches whose traces can be told apart.
         rtol: The relative error that was asked for.
         scale: ``"weights"`` for the relative trace, and ``None`` for the plain one.
-        by_parameter_stderr: The error of each share, from the probes.
+        by_parameter_stderr: The same error, for each share.
 
     >>> import torch, labelnoise_torch as ln
     >>> bowl = ln.Objective.from_function(lambda x: x[0] ** 2 + 3 * x[1] ** 2, torch.zeros(2))

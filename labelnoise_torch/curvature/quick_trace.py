@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from ..accelerators.hard_examples import HardSites, Profile, hard_sites, profile, worthwhile_plan
 from ..accelerators.last_layer import last_layer_norms
+from ..accelerators.normalised import normalised_layers
 from ..accelerators.quick_probes import QuickSites, shared_probe
 from ..accelerators.shortcuts import Shortcuts
 from ..losses import WideSoftmaxRoot
@@ -163,9 +164,11 @@ class _QuickRemainder(Remainder):
             known = split.norms["norms"].known_uses
             shared = shared_probe(batch, split.roots, split.separation, known, split.curved)
         separation, scale = split.separation_for_remainder, split.scales[0]
-        return QuickSites(
-            batch, cotangents, split.curved, separation, scale, split.shortcuts, shared
+        normalised = normalised_layers(
+            batch.output_graph, separation, split.curved, split.loss.checks
         )
+        accelerated = split.shortcuts, shared, normalised
+        return QuickSites(batch, cotangents, split.curved, separation, scale, *accelerated)
 
     def take_over_norms(self) -> None:
         """From here on its samples stand for the sum of both parts."""

@@ -19,7 +19,7 @@ from ..per_example import squared_norms
 from ..support.failures import Attempt
 from ..support.graph import kind
 from ..support.internals import UnreadableError, saved
-from ..support.nested import tensors_in
+from ..support.nested import mapped, tensors_in
 from .gauss_newton import is_network_alone, output_gradients
 
 # How a guess is mixed from the rows of ``signs_of_trace``. Each has a share of its own, so that an
@@ -146,8 +146,9 @@ def screened(loss: PointLoss) -> Screened | None:
         weights.append(batch.weight)
         sizes[batch.index] = batch_size(batch.batch)
         size += sum(each.numel() * each.element_size() for each in tensors_in(batch.batch))
-        if size <= _KEPT_BYTES:
-            kept[batch.index] = batch.batch
+        if size <= _KEPT_BYTES and not isinstance(loss.data, list):
+            # A copy, as each tensor from a loader's worker keeps a file open.
+            kept[batch.index] = mapped(batch.batch, Tensor, _copy)
         else:
             kept.clear()
 
@@ -157,3 +158,7 @@ def screened(loss: PointLoss) -> Screened | None:
         return None
     source = loss.over([kept.get(index) for index in range(max(kept) + 1)]) if kept else loss
     return Screened(torch.cat(known, 1), sum(weights), sizes, size / sum(sizes.values()), source)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.is_leaf and tensor.requires_grad)

@@ -56,8 +56,9 @@ def hessian_trace(
         x: The point; by default the model's parameters.
         rtol: Stop once ``stderr ≤ rtol · |value|``. With 0, the whole budget is spent.
         method: ``"auto"`` splits ``H = G + R``: ``tr G = mean ‖Jᵢᵀ Sᵢ‖²`` comes from per-example
-            gradient norms and ``tr R`` from Hutchinson probes. For a loss of unknown form it uses
-            XTrace. The others are ``"hutchinson"``, ``"xtrace"`` and ``"exact"``.
+            gradient norms and ``tr R`` from Hutchinson probes. Of many examples it probes only
+            some, which a forward pass picks. For a loss of unknown form it uses XTrace. The
+            others are ``"hutchinson"``, ``"xtrace"`` and ``"exact"``.
         probes: The budget, for each of the two parts. Running out gives ``converged=False``.
         seed: Fixes the probes. Without one they are fresh at every call.
         matrix: ``"hessian"``, or ``"gauss_newton"`` for ``tr G`` alone, which is quicker.

@@ -71,7 +71,8 @@ class LimitingDiffusion:
             stepped. Its rates, weight decay and ``v`` count, and ``η`` is its largest rate. By
             default, SGD with one rate.
         probes: How many random vectors estimate the part of Adam's drift that is sampled on a
-            problem with many outputs. Four times as many halve its error.
+            problem with many outputs. A path spreads them over its steps, with two for each at
+            least. Four times as many halve the error.
 
     >>> import labelnoise_torch as ln
     >>> motor = ln.problems.Motor(k=4)
@@ -158,7 +159,8 @@ class LimitingDiffusion:
             paths: How many to draw. Without tangent noise they are all the same.
             rtol: The accuracy of a step: by default 1e-5 for a flow and 0.02 for a diffusion. From
                 1e-3 up, a large float32 network is differentiated in float32, unless it is
-                ill-conditioned. All else is computed in float64.
+                ill-conditioned. All else is computed in float64. Where Adam's drift is sampled,
+                a step is only as accurate as its probes make worthwhile.
             observe: A function of a point, to record in its place.
             seed: Fixes the paths, and the probes of Adam's drift.
             max_steps: The most steps of the gradient flow to ``Φ(x)``. Running out raises

@@ -19,7 +19,7 @@ from .vectors import WHOLE, Product, Space
 
 # Vectors that are held before a restart, and the fewest with which restarts still make progress.
 _BASIS_SIZE, _SMALLEST_BASIS = 30, 4
-_SHARDED_BASIS = 8  # where memory is short enough to shard, and all ranks need the same
+_SHARDED_BASIS = 8  # as a model is sharded only where memory is short
 # In fewer steps, a large null space can pass for the top eigenvalue.
 _FEWEST_STEPS = 5
 _PRINTED = 4  # eigenvalues that fit one short line
@@ -153,8 +153,10 @@ def largest_eigenpairs(
     values, residuals, vectors = [], [], like.new_empty(0, len(like))
     floor, converged = 0.0, True
     # A large model gets a shorter basis, and more restarts.
-    fitting = usable_bytes(like.device) // (2 * like.numel() * like.element_size())
-    capacity = _SHARDED_BASIS if space.size else max(min(_BASIS_SIZE, fitting - k), _SMALLEST_BASIS)
+    own = [usable_bytes(like.device), 2 * like.numel() * like.element_size()]
+    usable, each = space.total(torch.tensor(own, device="cpu")).tolist()
+    most = _SHARDED_BASIS if space.size else _BASIS_SIZE
+    capacity = max(min(most, usable // each - k), _SMALLEST_BASIS)
     with progress("eigenvalues", unit=" products") as bar:
         for _ in range(k):
             start, spent, is_done = normal(like.shape, like, generator), 0, False

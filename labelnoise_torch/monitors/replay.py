@@ -115,21 +115,31 @@ class TrainingSnapshot:
                 snapshot.restore()
             values = self._values = dict(self._copies)
             undo.callback(values.clear)
-            if any(map(is_sharded, tensors := [*run.model.parameters(), *run.model.buffers()])):
-                self._shards = shards = Shards(tensors, self.weights, self._copies, run.ranks)
-                undo.callback(setattr, self, "_shards", None)
-                undo.callback(setattr, run.ranks, "serve", None)
-                values |= shards.stand_ins()
-                if gathers:
-                    with run.ranks.together():
-                        values |= {key: each.clone() for key, each in shards.stand_ins().items()}
-                    self._shards = None
+            self._serve_shards(gathers, undo)
             run.mute(self.progress, is_checked, undo)
             drop_distributed_hooks(run.model.modules())
             undo.enter_context(without_barriers())
-            reached = (each for each in snapshot.values.values() if isinstance(each, Tensor))
-            self.shapes = {each.shape for each in reached if not each.requires_grad}
+            tensors = (each for each in snapshot.values.values() if isinstance(each, Tensor))
+            self.shapes = {each.shape for each in tensors if not each.requires_grad}
             yield
+
+    def _serve_shards(self, gathers: bool, undo: ExitStack) -> None:
+        run = self.run
+        tensors = [*run.model.parameters(), *run.model.buffers()]
+        if not any(map(is_sharded, tensors)):
+            return
+        shards = Shards(tensors, self.weights, self._copies, run.ranks)
+        undo.callback(shards.forget)
+        undo.callback(setattr, run.ranks, "serve", None)
+        if gathers:
+            with run.ranks.together():
+                self._values |= {
+                    id(each): shards.fetch(each) for each in filter(is_sharded, tensors)
+                }
+        else:
+            self._values |= shards.stand_ins()
+            self._shards = shards
+            undo.callback(setattr, self, "_shards", None)
 
     def model_state(self) -> ModelState:
         """Inside ``restored``: the model in the modes of training, with dropout still on."""

@@ -8,7 +8,8 @@ It appears at four scales. To follow a measurement, read these in turn:
     batch_loss.py   ``BatchLoss``, its value and graph on one batch
 
 They call on the checks, which ``checks.py`` lists, and on the files that run the user's code
-without changing it: ``recorder.py``, ``model_state.py``, ``isolation.py`` and ``snapshot.py``.
+without changing it: ``recorder.py``, ``model_state.py``, ``isolation.py`` and ``snapshot.py``. Only
+a sharded model needs ``shards.py``, ``sketch.py`` and ``sharded_hessian.py``.
 """
 
 from .averaging import GROUPS

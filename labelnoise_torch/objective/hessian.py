@@ -176,21 +176,14 @@ def differenced(
     for size, tolerance in _STEPS if centre.dtype == torch.float64 else _STEPS[-1:]:
         step = size * reach
         ahead, behind = gradient_at(step).sub_(centre), gradient_at(-step / 2).sub_(centre).mul_(-2)
-        is_smooth = norm(ahead - behind) <= tolerance * norm(ahead + behind) + slack
         # A step that float32 kernels round away changes nothing, which looks smooth too.
-        if is_smooth and (norm(ahead) or size == _STEPS[-1][0]):
-            return ahead.add_(behind, alpha=2).div_(3 * step)
+        has_moved = norm(ahead) or size == _STEPS[-1][0]
+        # In place, as these vectors may be all that a rank has room for.
+        gap, total = norm(ahead.sub_(behind)), norm(ahead.add_(behind, alpha=2))
+        if has_moved and gap <= tolerance * total + slack:
+            return ahead.add_(behind).div_(3 * step)
+        del ahead, behind
     return None
-
-
-def too_rough(loss: PointLoss, reason: str) -> Exception:
-    """The error for differences that have failed, given the ``reason`` that they were needed."""
-    if loss.checks.autograd_gives_nan:
-        return NotFiniteDerivativeError()
-    return RuntimeError(
-        f"{reason}, and the gradient is too rough for finite differences. Write that operation "
-        "in plain torch operations."
-    )
 
 
 class _FiniteDifferences:
@@ -222,11 +215,14 @@ class _FiniteDifferences:
             return torch.zeros_like(v)
         reach = (x.norm().item() or 1.0) / v.norm().item()
         found = differenced(lambda step: self._gradient(x + step * v.to(x.dtype)), centre, reach)
-        if found is None:
-            raise too_rough(
-                self._loss, f"One of {self._operations} has no usable second derivative"
-            )
-        return found.to(v.dtype)
+        if found is not None:
+            return found.to(v.dtype)
+        if self._loss.checks.autograd_gives_nan:
+            raise NotFiniteDerivativeError
+        raise RuntimeError(
+            f"One of {self._operations} has no usable second derivative, and the gradient is too "
+            "rough for finite differences. Write that operation in plain torch operations."
+        )
 
     def has_true_gradient(self) -> bool:
         """Whether the loss really changes along autograd's gradient as that gradient says."""

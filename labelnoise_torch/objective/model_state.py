@@ -10,7 +10,7 @@ submodule with two names holding plain tensors, and is wrong under activation ch
 import copy
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from typing import Any
@@ -196,9 +196,10 @@ class ModelState:
                 "be measured. Measure in one process, on batches of the total size, or pass "
                 "batch_statistics=False for the figure with running statistics."
             )
-        with _released():
+        with _released(), ExitStack() as undo:
             if self.shards:
                 reshard(self.own_modules)
+                undo.callback(self.shards.release)
             self._refuse_stale()
             held = HeldModel(self, leaves, is_functional)
             _held.set(held)

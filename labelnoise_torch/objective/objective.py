@@ -52,7 +52,7 @@ class Objective:
         weight_fn: ``weight_fn(batch)`` gives the weight of a batch in the mean over the data. By
             default it is the count that the loss divides by, which is found and checked.
         distributed: Whether ``data`` is this rank's share of the data. Every rank then has to make
-            the same calls, and gets the result for the data of all.
+            the same calls, and gets the result for the data of all. A sharded model needs this.
 
     >>> model = nn.Linear(1, 1, bias=False)
     >>> data = torch.tensor([[1.0], [3.0]]), torch.zeros(2, 1)
@@ -244,7 +244,7 @@ def spec_of(objective: Objective, may_be_sharded: bool = False) -> ObjectiveSpec
     """The loss in the modes that the model is in now. All ranks call this together."""
     plain = plain_spec_of(objective, may_be_sharded)
     if plain.state.shards:
-        plain.state.shards.forget()  # as training has moved on
+        plain.state.shards.forget()
     with plain.ranks.together():
         return objective._specs.present().under(objective._noise)
 

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from ..support.devices import is_sharded
 from ..support.internals import place_of_shard
 from .ranks import Ranks, Request
-from .stand_ins import on_demand
+from .stand_ins import FEWEST_SHARED, on_demand
 
 # What a rank may ask: for a tensor, for its piece of the ``direction``, or to add to the ``sums``.
 _VALUE, _DIRECTION, _ADD = range(3)
@@ -109,7 +109,7 @@ class Shards:
         self.direction: dict[int, Tensor] = {}
         self.sums: dict[int, Tensor] = {}
         self._room = max(_KEPT_SHARE * sum(t.numel() for t in own.values()) / self.ranks.size, _FEW)
-        self._kept = OrderedDict[Hashable, Tensor]()
+        self._kept, self._small = OrderedDict[Hashable, Tensor](), dict[int, Tensor]()
         self._asked = torch.empty(0, device=self.device)  # that this rank's request fills or sends
         self.ranks.serve = self._serve
 
@@ -118,12 +118,19 @@ class Shards:
 
     def stand_ins(self) -> dict[int, Tensor]:
         """For the sharded tensors, by ``id``."""
-        reads = ((t, partial(self.kept, id(t), t, partial(self.fetch, t))) for t in self._tensors)
         return {
-            id(each): on_demand(read, each.shape, each.dtype, self.device)
-            for each, read in reads
-            if is_sharded(each)
+            id(each): on_demand(partial(self.value, each), each.shape, each.dtype, self.device)
+            for each in filter(is_sharded, self._tensors)
         }
+
+    def value(self, tensor: Tensor) -> Tensor:
+        """The whole of it, which must not be written. Small ones are fetched only once: they are
+        copied whenever the model is put in place, also after the other ranks have given up."""
+        if tensor.numel() >= FEWEST_SHARED:
+            return self.kept(id(tensor), tensor, partial(self.fetch, tensor))
+        if id(tensor) not in self._small:
+            self._small[id(tensor)] = self.fetch(tensor)
+        return self._small[id(tensor)]
 
     def kept(self, key: Hashable, like: Tensor, make: Callable[[], Tensor]) -> Tensor:
         """What ``make`` gives, which is as large as ``like``. The latest few are kept."""
@@ -134,8 +141,14 @@ class Shards:
         self._kept.move_to_end(key)
         return self._kept[key]
 
-    def forget(self) -> None:
+    def release(self) -> None:
+        """Let go of what is ``kept``."""
         self._kept.clear()
+
+    def forget(self) -> None:
+        """All that has been fetched, as the weights may have changed."""
+        self.release()
+        self._small.clear()
 
     def own_part(self, tensor: Tensor, like: Tensor | None = None) -> Tensor:
         """The entries of ``tensor`` that this rank owns, or those of one that is sharded alike."""

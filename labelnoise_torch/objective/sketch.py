@@ -69,7 +69,7 @@ class Sketch:
 
     def _piece(self, parameter: Tensor, dtype: torch.dtype) -> Tensor:
         if parameter.numel() <= _TILE:
-            return self.shards.fetch(parameter).reshape(-1).to(dtype)
+            return self.shards.value(parameter).reshape(-1).to(dtype)
         return torch.full((_TILE,), _usual_size(parameter), dtype=dtype, device=self.shards.device)
 
     def leaves_at(self, x: Tensor, shift: Shift | None) -> list[Tensor]:

@@ -15,7 +15,7 @@ from ..support.nested import tensors_in
 
 _aten = torch.ops.aten
 # A smaller weight is quicker to copy once than to go through Python at each use.
-_FEWEST_SHARED = 2**16
+FEWEST_SHARED = 2**16
 # The numbers of a matrix that are widened at once for a product.
 _BLOCK = {"cpu": 2**22}
 _DEFAULT_BLOCK = 2**26
@@ -34,11 +34,11 @@ _MAKING = (_aten.new_empty, _aten.new_zeros, _aten.new_ones, _aten.new_full)
 
 def stand_in(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """What ``weight.to(dtype, copy=True)`` gives, without the copy where that pays."""
-    if isinstance(weight, _Shared) and is_unwritten(weight) and weight.numel() >= _FEWEST_SHARED:
+    if isinstance(weight, _Shared) and is_unwritten(weight) and weight.numel() >= FEWEST_SHARED:
         return _Shared.over(weight.memory.renewed(), weight.layout_in(dtype))
     is_dense = type(weight) is Tensor and weight.layout == torch.strided
     is_plain = is_dense and not weight.is_quantized and not weight.is_nested
-    if is_plain and weight.numel() >= _FEWEST_SHARED and can_wrap_tensors():
+    if is_plain and weight.numel() >= FEWEST_SHARED and can_wrap_tensors():
         return _Shared.of(weight, dtype, is_private=False)
     return weight.to(dtype, copy=True)
 

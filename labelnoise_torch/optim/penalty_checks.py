@@ -18,7 +18,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from ..losses import widened
 from ..support.failures import Attempt, our_code, users_code
-from ..support.graph import BILINEAR, KINKED, LINEAR, Graph, backward, kind, kinds
+from ..support.graph import BATCH_NORMS, BILINEAR, KINKED, LINEAR, Graph, backward, kind, kinds
 from ..support.internals import Node, function_of, unit_gradients
 from ..support.nested import METADATA, tensors_in
 from ..support.rounding import SAME_VALUE, epsilon
@@ -50,6 +50,7 @@ _COMMON = kinds(
 )
 _SAFE = LINEAR | KINKED | frozenset(BILINEAR) | {"AccumulateGrad"}
 _MASKING = kinds("NanToNum Where MaskedFill IndexPut")
+_PIECEWISE_LINEAR = _SAFE - _MASKING - BATCH_NORMS  # whose backward passes only multiply and add
 _PRODUCTS = kinds("Mul")
 _PASSING_ON = _PRODUCTS | kinds("Add Sub Rsub Neg")
 
@@ -257,6 +258,8 @@ def drop_undefined_slopes(parts: Sequence[Tensor], forward: Graph) -> None:
     padded windows, and of a saturated ``logaddexp`` or Mish. Such an entry cannot move the loss, so
     its part of the gradient is zero.
     """
+    if forward.kinds <= _PIECEWISE_LINEAR:
+        return
     made = Graph([part.grad_fn for part in parts], [], stop=forward.inputs)
     unsafe: set[Node] = set()
     # A forward pass with masks may hold a NaN itself, as the softmax of a masked row does.

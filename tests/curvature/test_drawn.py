@@ -131,6 +131,20 @@ def test_a_loader_that_is_too_large_to_keep_is_read_again(monkeypatch):
     assert ln.hessian_trace(objective, rtol=0.03, seed=0) == kept
 
 
+def test_a_loader_may_refill_one_tensor():
+    model, x, y = classifier()
+
+    class Refilled(Stream):
+        def __iter__(self):
+            buffers = [each.clone() for each in self.batches[0]]
+            for batch in self.batches:
+                yield tuple(map(torch.Tensor.copy_, buffers, batch))
+
+    data = DataLoader(Refilled(batches(x, y)), batch_size=None)
+    found = ln.hessian_trace(ln.Objective(model, data, criterion=F.cross_entropy), rtol=0.03)
+    assert DRAWN in found.route and agrees(found, true_trace(model, x, y), 0.03)
+
+
 def one_hot(labels):
     return F.one_hot(labels, 3).float()
 

@@ -196,6 +196,21 @@ def test_the_sampled_drift_is_as_far_off_as_it_says(tmp_path):
     assert torch.equal(ln.Trajectory.load(tmp_path / "path.pt").stderr, path.stderr)
 
 
+@pytest.mark.long
+def test_a_sampled_path_of_several_steps_is_as_far_off_as_it_says():
+    model, data = mlp(5, 24, 3), (torch.randn(18, 5), torch.arange(18) % 3)
+    fit(model, lambda: F.cross_entropy(model(data[0]), data[1], label_smoothing=0.3))
+    objective = ln.Objective(model, data, criterion=F.cross_entropy)
+    options = {"batch_size": 4, "optimizer": Adam(model.parameters(), 0.005, (0.9, 0.99))}
+    exact, sampled = (ln.LimitingDiffusion(objective, FLIP, probes=n, **options) for n in (16, 4))
+    truth, time = exact.simulate([0.01], rtol=1e-3).points[0, 0], 0.01
+    paths = [sampled.simulate([time], seed=seed) for seed in range(8)]
+    errors = torch.stack([path.points[0, 0] - truth for path in paths])
+    claimed = torch.cat([path.stderr for path in paths]).square().mean().sqrt()
+    assert 0.7 < errors.square().sum(1).mean().sqrt() / claimed < 1.4
+    assert errors.mean(0).norm() < 1.5 * claimed / math.sqrt(8)
+
+
 @pytest.mark.parametrize("name", ["label", "smoothed", "isotropic", "correlated", "unknown loss"])
 def test_several_rates_are_plain_sgd_in_other_variables(name, as_if_large):
     model, data, _ = classifier()

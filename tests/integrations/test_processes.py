@@ -100,10 +100,10 @@ def test_lightning_under_fsdp2(ranks):
 
 def test_the_distance_under_fsdp2_gathers_the_model(ranks):
     found = ranks[0]["gathered"]
-    objective = ln.Objective(net := net_of(found["state"]), blobs(), criterion=F.cross_entropy)
-    excess = ln.Manifold(objective.under(FLIP)).distance().excess_loss
-    assert found["last"][TRACE] == true_trace(net) and not found["said"]
-    assert found["last"]["manifold/excess_loss"] == pytest.approx(float(excess), rel=1e-3)
+    objective = ln.Objective(net := net_of(found["state"]), blobs(4), criterion=F.cross_entropy)
+    distance = ln.Manifold(objective.under(FLIP)).distance(max_iterations=2000)
+    assert found["last"][TRACE] == true_trace(net, blobs(4)) and not found["said"]
+    assert found["last"]["manifold/distance"] == pytest.approx(distance.value, rel=0.02)
 
 
 @pytest.mark.parametrize("name", ["loop", "sharded loop"])

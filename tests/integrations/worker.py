@@ -87,9 +87,9 @@ class Adam(ShardedAdam):
         pass
 
 
-def sharded(*monitors):
+def sharded(*monitors, **options):
     strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
-    return fit(ShardedAdam(), *monitors, strategy=strategy)
+    return fit(ShardedAdam(), *monitors, strategy=strategy, **options)
 
 
 def in_lightning():
@@ -113,7 +113,7 @@ def in_lightning():
     )
     results["unsharded"] = fit(Adam(), ln.SpectrumMonitor(9, rtol=1e-4))
     results["sharded"] = sharded(exact(2), ln.SpectrumMonitor(9, rtol=1e-4))
-    results["gathered"] = sharded(exact(9), ln.ManifoldDistanceMonitor(9))
+    results["gathered"] = sharded(exact(9), ln.ManifoldDistanceMonitor(9), data=loader(4, 2))
     results["sharded, plain"] = sharded()
     return results
 
