@@ -6,6 +6,7 @@ that of the Gauss-Newton matrix, of which BackPACK gives the diagonal.
 
 import argparse
 import copy
+import dataclasses
 import statistics
 import warnings
 from functools import partial
@@ -20,7 +21,8 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import labelnoise_torch as ln
-from labelnoise_torch.curvature import trace_methods
+from labelnoise_torch.curvature import drawn, screening, trace_methods
+from labelnoise_torch.objective import PointLoss
 
 Batches = list[tuple[Tensor, Tensor]]
 
@@ -85,6 +87,20 @@ def speed(model: nn.Module, batches: Batches, args: argparse.Namespace) -> dict:
     }
 
 
+def traces(model: nn.Module, batches: Batches, args: argparse.Namespace) -> list[ln.Estimate]:
+    """With one seed after another. The forward pass depends on none, so it is made once."""
+    objective, kept = ln.Objective(model, batches, criterion=F.cross_entropy), []
+
+    def once(loss: PointLoss) -> screening.Screened:
+        kept[:] = kept or [screening.screened(loss), loss.checksums()]
+        loss.checksums = lambda: kept[1]
+        return dataclasses.replace(kept[0], source=loss)
+
+    seeds = tqdm(range(args.seed, args.seed + args.runs), "coverage", leave=False)
+    with mock.patch.object(drawn, "screened", once):
+        return [copy.copy(ln.hessian_trace(objective, seed=seed)) for seed in seeds]
+
+
 def main() -> None:
     options = common.parser(__doc__)
     common.add_data_options(options)
@@ -92,7 +108,7 @@ def main() -> None:
     options.add_argument("--epochs", type=int, default=5, help="of training")
     options.add_argument("--sizes", type=int, nargs="*", default=[64, 256], help="of timed batches")
     options.add_argument("--turns", type=int, default=3, help="of each timing")
-    options.add_argument("--runs", type=int, default=100, help="that are compared with the truth")
+    options.add_argument("--runs", type=int, default=200, help="that are compared with the truth")
     args = common.parse(options, generated=True, examples=128, epochs=1, turns=1, runs=2)
     warnings.simplefilter("ignore")
     x, y = common.images(args, args.examples)
@@ -102,9 +118,7 @@ def main() -> None:
     if times:
         header = ["batch", *next(iter(times.values()))]
         common.print_table(header, [[size, *row.values()] for size, row in times.items()])
-    objective = ln.Objective(model, in_batches(x, y, 256), criterion=F.cross_entropy)
-    seeds = tqdm(range(args.seed, args.seed + args.runs), "coverage", leave=False)
-    found = [copy.copy(ln.hessian_trace(objective, seed=seed)) for seed in seeds]
+    found = traces(model, in_batches(x, y, 256), args)
     misses = [each.value / truth - 1 for each in found]
     figure, ax = pyplot.subplots(figsize=(5, 3.4), layout="constrained")
     if found:

@@ -10,7 +10,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -56,12 +55,7 @@ class SharedProbe:
     roots: Sequence[Root]
     tied: dict[int, TiedHead]
     layout: Layout
-
-    @cached_property
-    def head(self) -> SampledHead | None:
-        is_plain = len(self.outputs) == 1 and not self.tied and self.layout.axis == 0
-        is_plain &= not self.layout.interleaved
-        return SampledHead.of(self.outputs[0], self.roots[0]) if is_plain else None
+    head: SampledHead | None
 
     def norms(self, changes: Sequence[Tensor], probe: Probe, signs: Signs) -> Tensor:
         """``‖Sᵀ J v‖²`` for each example, given the ``changes`` ``J v`` of the outputs, or that of
@@ -99,7 +93,11 @@ def shared_probe(
     if known.intersection(curved) or not all(u.probes_apart for u in separation.direct.values()):
         return None
     places = sorted({*separation.direct, *tied} - known)
-    return SharedProbe(places, batch.outputs, roots, tied, separation.layout)
+    layout, head = separation.layout, None
+    if len(roots) == 1 and not tied and layout == Layout(layout.examples):
+        probed = {separation.direct[place].node for place in places}
+        head = SampledHead.of(batch.outputs[0], roots[0], probed)
+    return SharedProbe(places, batch.outputs, roots, tied, layout, head)
 
 
 class QuickSites(ProbeSites):

@@ -6,6 +6,8 @@ of the class estimate that without bias, and read only their own rows of ``W``.
 """
 
 import math
+from collections.abc import Collection
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +17,7 @@ from torch.autograd.graph import GradientEdge
 from ..losses import Root, WideSoftmaxRoot
 from ..per_example import Signs, chunks, falling_back
 from ..support.graph import kind, kinds
-from ..support.internals import output_shape, saved
+from ..support.internals import Node, output_shape, saved
 
 # With so many draws for each position, they add about a tenth to the variance of a probe.
 _DRAWS = 96
@@ -29,12 +31,16 @@ class SampledHead:
     """``input`` is the place of ``h`` in the graph, and ``rows`` has those of ``W``."""
 
     def __init__(self, input: GradientEdge, rows: Tensor, root: WideSoftmaxRoot) -> None:
-        self.input, self._rows = input, rows
-        self._totals = root.weights.reshape(-1, len(rows)).cumsum_(1)
+        self.input, self._rows, self._root = input, rows, root
+
+    @cached_property
+    def _totals(self) -> Tensor:
+        return self._root.weights.reshape(-1, len(self._rows)).cumsum_(1)
 
     @classmethod
-    def of(cls, outputs: Tensor, root: Root) -> "SampledHead | None":
-        """If the ``outputs`` are those of one matrix product, in their order."""
+    def of(cls, outputs: Tensor, root: Root, probed: Collection[Node]) -> "SampledHead | None":
+        """If the ``outputs`` are those of one matrix product, in their order. It must not be among
+        the ``probed`` nodes, whose own change would be missed."""
         if not isinstance(root, WideSoftmaxRoot) or outputs.shape[-1] < _FEWEST_CLASSES:
             return None
         with falling_back():
@@ -45,7 +51,7 @@ class SampledHead:
             if (slot := _INPUT_SLOT.get(kind(node))) is None or output_shape(node) != shape:
                 return None
             below, number = node.next_functions[slot]  # type: ignore[union-attr]
-            if below is not None and (not slot or saved(node, "alpha") == 1):
+            if below is not None and node not in probed and (not slot or saved(node, "alpha") == 1):
                 return cls(GradientEdge(below, number), saved(node, "mat2").detach().T, root)
         return None
 

@@ -75,16 +75,17 @@ class _Plan:
         return cls(chances, (guesses.square() * (1 / chances - 1)).sum().item())
 
     @classmethod
-    def cheapest(cls, guesses: Tensor, limit: float) -> "_Plan | None":
+    def cheapest(cls, guesses: Tensor, limit: float, of_probes: float = 1.0) -> "_Plan | None":
         """The one that needs the least work, or ``None`` if that saves little. At a ``variance``
         of ``limit`` the draw would take all of the error that is allowed, and the nearer it gets
-        the more probes are needed."""
+        the more probes are needed. That counts by the share ``of_probes`` in the variance."""
         best, least, rate = None, _WORTHWHILE * len(guesses), float(_FEWEST_BY_CHANCE)
         while limit and (plan := cls.of(guesses, rate)).size < least:
             by_chance = plan.chances[plan.chances < 1].sum().item()
             room, rate = 1 - _CAUTION * plan.variance / limit, rate * _RATE_STEP
-            if by_chance >= _FEWEST_BY_CHANCE and plan.size < least * room:
-                best, least = plan, plan.size / room
+            work = plan.size * (1 - of_probes + of_probes / room) if room > 0 else math.inf
+            if by_chance >= _FEWEST_BY_CHANCE and work < least:
+                best, least = plan, work
         return best
 
     @property
@@ -108,8 +109,10 @@ class DrawnEstimator(QuickTraceEstimator):
 
     Attributes:
         draw_variance: What the draw adds, widened. The other variances include it.
-        misfit: As this draw shows it.
+        misfit: As this draw shows it, or ``least_misfit`` if that is more.
     """
+
+    least_misfit = _LEAST_MISFIT
 
     def __init__(
         self, data: Screened, plan: _Plan, start: int, matrix: str, scale: str | None, seed: int
@@ -149,6 +152,8 @@ class DrawnEstimator(QuickTraceEstimator):
         found = self.by_example()
         if any(len(own.values) != len(self._chances[index]) for index, own in found.items()):
             raise _NoOwnTraceError
+        if any(own.any() for index, own in enumerate(self._difficulties) if index not in found):
+            raise _NoOwnTraceError  # the loss has skipped a batch, perhaps for its size
         chances = [self._plan.chances[:0], *(self._chances[index] for index in found)]
         return ExampleTraces.joined(found.values()), torch.cat(chances)
 
@@ -166,7 +171,7 @@ class DrawnEstimator(QuickTraceEstimator):
         (_, values, variances), chances = self._columns()
         unit = self._plan.variance * self.size**2
         found = self._of_draw(values[None], variances[None], chances).item()
-        self.draw_variance = max(found, _LEAST_MISFIT * unit)
+        self.draw_variance = max(found, self.least_misfit * unit)
         self.variance += self.draw_variance
         self.misfit = self.draw_variance / unit if unit else math.inf
 
@@ -222,16 +227,21 @@ def drawn_estimate(
     room, plan = min(ranks.gather(room)), _Plan.cheapest(guesses, limit)
     if plan is not None and plan.size > _LARGE_DRAW:
         plan = _Plan.of(guesses, _FIRST_DRAW)
+    misfit = _LEAST_MISFIT
     for attempt in count():
         if plan is None or plan.size > room:
             break
         with on_guessed_batches(PeerFailedError) as trial, ranks.together(anew=True):
             estimator = DrawnEstimator(data, plan, start, matrix, scale, mix(seed, attempt))
+            # Or a draw that has missed the outliers which an earlier one met would be believed.
+            estimator.least_misfit = misfit
             if estimate(estimator, rtol, budgets):
                 return estimator
         if ranks.total(trial.error is not None) or not estimator.is_futile(rtol):
             break
-        plan = _Plan.cheapest(guesses, rtol**2 / estimator.misfit)
+        of_probes = 1 - estimator.draw_variance / estimator.variance.item()
+        misfit = estimator.misfit
+        plan = _Plan.cheapest(guesses, rtol**2 / misfit, of_probes)
         del estimator
     return None
 

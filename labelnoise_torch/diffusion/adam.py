@@ -34,7 +34,6 @@ from .steppers import FlowStepper
 
 _GROUPS, _STEP_GROUPS = 4, 2  # of probes, whose scatter gives the error: of a drift, and of a step
 _PROBE_RTOL = 0.1  # of the solve for a probe, by its last steps. What is left is far smaller
-_FIRST_SHARE = 1 / 8  # of the path, which the first step is taken to cover
 # With up to this many outputs for each probe, the means are sums, and have no error.
 _OUTPUTS_PER_PROBE, _EXACT_NUMBERS = 8, 2**26
 _OUTCOMES_PER_PROBE = 2
@@ -134,6 +133,12 @@ class AdamDynamics(Dynamics):
         fits = size * frame.x.numel() <= _EXACT_NUMBERS
         return size <= (_OUTPUTS_PER_PROBE if fits else 1) * self._probes
 
+    @property
+    def longest_share(self) -> float:
+        """Of a path, for one step. Held terms lag by half a step, which the step's error does not
+        show. This makes the lag shrink as the error of the probes does."""
+        return self._probes**-0.5
+
     def draw_anew(self, share: float) -> None:
         """For a step that covers this ``share`` of the path, and so gets that of the probes."""
         self._shape = _STEP_GROUPS, max(round(share * self._probes / _STEP_GROUPS), 1)
@@ -212,16 +217,16 @@ class AdamStepper(FlowStepper):
     def __init__(
         self, dynamics: AdamDynamics, frame: Frame, end: float, rtol: float, bar: tqdm
     ) -> None:
-        dynamics.draw_anew(_FIRST_SHARE)
+        dynamics.draw_anew(dynamics.longest_share)
         super().__init__(dynamics, frame, end, rtol, bar, BOGACKI_SHAMPINE)
+        if not dynamics.can_sum(frame):
+            self.longest = dynamics.longest_share * end
         self.moments, self._slowing = dynamics.moments, torch.ones_like(frame.x[0])
         self._first_targets = dynamics.variances(frame.linearisation)
         self._targets, self._short_steps = [self._first_targets], 0
         if end:
             self._freeze_at_rest()
             self.step = self._first_step()
-            if not dynamics.can_sum(frame):
-                self.step = min(self.step, 2 * _FIRST_SHARE * end)
 
     def _at_stage(self, frame: Frame, stage: int, step: float) -> Frame:
         rule, nodes = self.dynamics.rule, self._tableau.nodes[: stage + 1]
@@ -272,5 +277,5 @@ class AdamStepper(FlowStepper):
             self._slowing[frozen] = _CREEP / self._end / rates[frozen]
             self.frame = self.dynamics.with_moments(self.frame, self.moments, self._slowing)
         if len(frozen) or was_frozen.any() or (self.time and not self.dynamics.can_sum(self.frame)):
-            self.dynamics.draw_anew(min(self.step, self._end - self.time) / self._end)
+            self.dynamics.draw_anew(self.choose_step(self._end - self.time) / self._end)
             self.velocity = self.dynamics.velocity(self.frame)

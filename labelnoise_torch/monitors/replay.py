@@ -128,11 +128,12 @@ class TrainingSnapshot:
         tensors = [*run.model.parameters(), *run.model.buffers()]
         if not any(map(is_sharded, tensors)):
             return
-        shards = Shards(tensors, self.weights, self._copies, run.ranks)
+        is_alone = run.ranks.size == 1  # as in a Tracker with distributed=False on every rank
+        shards = Shards(tensors, self.weights, self._copies, None if is_alone else run.ranks)
         undo.callback(shards.forget)
-        undo.callback(setattr, run.ranks, "serve", None)
-        if gathers:
-            with run.ranks.together():
+        undo.callback(setattr, shards.ranks, "serve", None)
+        if gathers or is_alone:
+            with shards.ranks.together():
                 self._values |= {
                     id(each): shards.fetch(each) for each in filter(is_sharded, tensors)
                 }

@@ -151,6 +151,11 @@ def _check_second_derivative(loss: PointLoss, batch: BatchLoss) -> bool:
     return False
 
 
+def has_true_gradient(loss: PointLoss, batch: BatchLoss) -> bool:
+    """Whether the loss really changes along autograd's gradient as that gradient says."""
+    return _FiniteDifferences(loss, batch).has_true_gradient()
+
+
 def _has_second_pass(batch: BatchLoss) -> bool:
     """Whether one runs through every unfamiliar operation, to the smallest parameter below it."""
     graph, leaves = batch.graph, batch.leaves
@@ -225,7 +230,6 @@ class _FiniteDifferences:
         )
 
     def has_true_gradient(self) -> bool:
-        """Whether the loss really changes along autograd's gradient as that gradient says."""
         x = self._loss.nearby_point().to(self._centre[0].dtype)
         gradient = self._gradient(x)
         if not (slope := gradient.norm().item()) > 0:

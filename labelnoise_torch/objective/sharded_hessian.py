@@ -23,25 +23,41 @@ from .hessian import (
     NotFiniteDerivativeError,
     differenced,
     has_second_derivative,
+    has_true_gradient,
     refuse_jumps,
 )
 from .point_loss import PointLoss
 
 _RUNS_IN_FLOAT64 = Check[bool]("runs in float64")
+_DETACHES_IDLY = Check[bool]("its detached values have no gradient anyway", lasts=lambda _: False)
+_WAYS_OUT = (
+    "Load a checkpoint into an unsharded model, or add a ManifoldDistanceMonitor, with which the "
+    "monitors gather it."
+)
 
 
-def _prepare(loss: PointLoss, batch: BatchLoss) -> bool:
-    """Note the caveats of this batch, and say whether it can be evaluated in float64."""
+def _check(loss: PointLoss, batch: BatchLoss) -> None:
+    """Raise where differences would not give the Hessian that one process gets."""
 
-    def check() -> bool:
+    def runs_in_float64() -> bool:
         with Attempt(RuntimeError, TypeError) as attempt, loss.moved(loss.x.double()) as there:
             there.evaluate(batch.batch, batch.index)
         return attempt.error is None
 
     refuse_jumps(batch)
-    has_second_derivative(loss, batch)
+    if not loss.checks.verdict(_RUNS_IN_FLOAT64, runs_in_float64):
+        raise ValueError(f"This sharded model would have to run in float64, and fails. {_WAYS_OUT}")
+    is_idle = partial(has_true_gradient, loss, batch)  # as the maximum in a softmax is
+    if batch.stops_gradients and not loss.checks.verdict(_DETACHES_IDLY, is_idle):
+        raise ValueError(
+            "The loss stops some gradients. The finite differences of a sharded model cannot hold "
+            f"those values fixed. {_WAYS_OUT}"
+        )
+
+
+def _note_caveats(loss: PointLoss, batch: BatchLoss) -> None:
+    has_second_derivative(loss, batch)  # whose check finds a surrogate gradient
     loss.caveats.add(BY_DIFFERENCES)
-    return loss.checks.verdict(_RUNS_IN_FLOAT64, check)
 
 
 def _checked(slope: Tensor | None, centre_size: Tensor) -> Tensor:
@@ -50,7 +66,7 @@ def _checked(slope: Tensor | None, centre_size: Tensor) -> Tensor:
     if slope is None:
         raise RuntimeError(
             "The gradient of this sharded model is too rough for finite differences. Measure fewer "
-            "examples, or load a checkpoint into an unsharded model."
+            f"examples. Or: {_WAYS_OUT}"
         )
     return slope
 
@@ -60,7 +76,9 @@ def sharded_probe(
 ) -> Callable[[str | None, torch.Generator], Tensor]:
     """For one batch of this rank: a function that draws signs ``v``, in a scale, and sums
     ``v ∘ Hv`` over each parameter. No ``v`` is kept, as each piece is drawn anew from its seed."""
-    x = loss.x.double() if _prepare(loss, batch) else loss.x
+    _check(loss, batch)
+    _note_caveats(loss, batch)
+    x = loss.x.double()
     data, index, size = batch.batch, batch.index, (loss.x.square().mean().sqrt().item() or 1.0)
 
     def probe(scale: str | None, generator: torch.Generator) -> Tensor:
@@ -103,10 +121,11 @@ class ShardedHessian:
     def __init__(self, loss: PointLoss) -> None:
         assert loss.state.sketch is not None
         self._shards, self._parameters = loss.state.sketch.shards, loss.state.parameters
-        self._loss, is_narrow = loss, list[bool]()
-        loss.visit(lambda batch: is_narrow.append(not _prepare(loss, batch)))
+        self._loss, self._x = loss, loss.x.double()
+        if (first := loss.first()) is not None:
+            _check(loss, first)
+            _note_caveats(loss, first)
         loss.release()
-        self._x = loss.x if loss.ranks.total(any(is_narrow)) else loss.x.double()
         parts = [self._shards.own_part(p) for p in self._parameters]
         self._sizes = [part.numel() for part in parts]
         self.like = loss.x.new_zeros(()).expand(sum(self._sizes))
@@ -138,6 +157,8 @@ class ShardedHessian:
             whole.add_(shards.fetch_direction(parameters[place]), alpha=step)
 
         def add(batch: BatchLoss) -> None:
+            if not step:
+                _check(self._loss, batch)
             weights.append(batch.weight)
             batch.each_gradient(
                 lambda n, gradient: shards.add(parameters[n], weights[-1] * gradient)

@@ -103,7 +103,7 @@ def _max_pool(with_indices: Callable[..., Any], input: Tensor, *args: Any, **opt
 
 def _max_pool_2d(input: Tensor, *args: Any, **options: Any) -> Tensor:
     """On a CPU, pooling can be half of a small network's forward pass. With the channels last it
-    takes a third of that time, copies included."""
+    takes under half of that time, copies included."""
     is_large = input.dim() == 4 and input.shape[1] >= _FEWEST_CHANNELS and input.numel() >= _LARGE
     is_slow = is_large and input.is_cpu and input.is_contiguous()
     with OperationRunner(_with_channels_last) if is_slow else nullcontext():
@@ -113,12 +113,15 @@ def _max_pool_2d(input: Tensor, *args: Any, **options: Any) -> Tensor:
 def _with_channels_last(operation: Any, args: tuple, options: dict) -> Any:
     if operation is not torch.ops.aten.max_pool2d_with_indices.default:
         return operation(*args, **options)
-    pieces = args[0].split(max(_LARGE // args[0][0].numel(), 1))  # that stay in the cache
-    found = (
-        operation(each.contiguous(memory_format=torch.channels_last), *args[1:], **options)
-        for each in pieces
-    )
-    return tuple(torch.cat([e.contiguous() for e in own]) for own in zip(*found, strict=True))
+    images, results = args[0], list[Tensor]()
+    step = max(_LARGE // images[0].numel(), 1)  # so many stay in the cache
+    for start in range(0, len(images), step):
+        piece = images[start : start + step].contiguous(memory_format=torch.channels_last)
+        found = operation(piece, *args[1:], **options)
+        results = results or [each.new_empty(len(images), *each.shape[1:]) for each in found]
+        for result, each in zip(results, found, strict=True):
+            result[start : start + step] = each
+    return tuple(results)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

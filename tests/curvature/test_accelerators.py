@@ -137,6 +137,18 @@ def test_an_adapter_under_a_large_vocabulary(runs):
     assert misses.mean().abs() < 0.1 + 3 / runs**0.5
 
 
+def test_the_bias_of_a_frozen_last_layer_keeps_its_share():
+    model = nn.Sequential(nn.Linear(3, 6), nn.Tanh(), nn.Linear(6, 3100))
+    nn.init.normal_(model[2].weight)
+    x, y = torch.randn(2, 4, 3), torch.randint(3100, (2, 4))
+    first = true_shares(model[0], lambda first: flat(model[1:](first(x)), y))["bias"]
+    last = (1 - model(x).softmax(-1).square().sum(-1)).mean().item()
+    objective = ln.Objective(model, (x, y), criterion=flat, parameters="*.bias")
+    found = ln.hessian_trace(objective, rtol=0, probes=600, seed=0)
+    assert "from the remainder's probes" in found.route
+    assert abs(found.value - first - last) < 3 * found.stderr < last
+
+
 def test_pooling_with_the_channels_last_changes_nothing():
     model = nn.Sequential(nn.Conv2d(1, 8, 1), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(8, 2, 16))
     x, y = torch.randn(40, 1, 32, 32).round(), torch.arange(40) % 2  # with many ties

@@ -200,6 +200,13 @@ def test_sequences_of_several_lengths():
     assert DRAWN in found.route and agrees(found, true_trace(model, x, y), 0.03)
 
 
+def test_a_batch_that_the_loss_skips_for_its_size_is_not_lost():
+    model, x, y = classifier()
+    options = {"criterion": F.cross_entropy, "weight_fn": lambda batch: len(batch[0]) == 1000}
+    found = ln.hessian_trace(ln.Objective(model, batches(x, y), **options), rtol=0.03)
+    assert abs(found.value - true_trace(model, x, y)) < 4 * found.stderr + 1e-4
+
+
 def refuses_small_batches(model, batch):
     assert len(batch[0]) == 1000
     return F.cross_entropy(model(batch[0]), batch[1])

@@ -69,6 +69,10 @@ def test_what_needs_the_whole_model_is_refused(quick, call, words):
     assert all(words in each["refusals"][call] for each in quick)
 
 
+def test_differences_are_refused_where_the_loss_stops_gradients(quick):
+    assert "stops some gradients" in quick[0]["refusals"]["detached"]
+
+
 def test_a_failure_on_one_rank_ends_the_work_of_all(quick):
     said = [each["refusals"]["failure"] for each in quick]
     assert "fault of the user's" in said.pop(1) and all("on rank 1" in each for each in said)
@@ -84,6 +88,13 @@ def test_monitors_leave_training_as_it_is(long):
     for key in ("trace", "relative_trace", "top_eigenvalue", "preconditioned_eigenvalue"):
         assert last[f"curvature/{key}"] == pytest.approx(alone[f"curvature/{key}"], rel=0.01)
     assert "curvature/root_diagonal" not in last
+
+
+@pytest.mark.long
+def test_a_tracker_whose_ranks_each_measure_alone_gathers_the_model(long):
+    case, found = CASES["relu"], long[0]["in_training"]["alone"]
+    objective = ln.Objective(case.model(), case.batches(), criterion=F.cross_entropy)
+    assert agree((found["curvature/trace"], 0), ln.hessian_trace(objective, rtol=0))
 
 
 @pytest.mark.long

@@ -62,7 +62,10 @@ def in_training():
     for is_watched in (False, True):
         model = sharded(case.model(), dtype=None)
         found[is_watched] = trained(model, is_watched, [(x, y)]), shards_of(model)
-    return found
+    model, everything = sharded(case.model()), case.batches()
+    monitors = [ln.HessianTraceMonitor(rtol=0, probes=12)]
+    options = {"criterion": F.cross_entropy, "data": everything, "distributed": False}
+    return found | {"alone": ln.Tracker(model, monitors, **options).measure()}
 
 
 def refusals():
@@ -75,7 +78,11 @@ def refusals():
             raise KeyError("a fault of the user's")
         return F.cross_entropy(outputs, labels)
 
+    def with_a_detached_target(outputs, labels):
+        return F.mse_loss(outputs[1:], outputs[:-1].detach())
+
     calls = {
+        "detached": lambda: ln.top_eigenvalues(objective_of(case, model, with_a_detached_target)),
         "alone": lambda: ln.Objective(model, case.batches(), criterion=F.cross_entropy),
         "diagonal": lambda: ln.hessian_diagonal(objective),
         "point": objective.point,
