@@ -49,7 +49,7 @@ def relative(args: argparse.Namespace) -> list[list]:
             (model, batches), budget = trace_cases.trained(name, args), None
             objective = objective_of(model, batches[0])
         else:
-            budget = trace_large.MODELS[name].probes
+            budget = 12 if name == "distilgpt2-lora" else trace_large.MODELS[name].probes
             objective = objective_of(*trace_large.trained(trace_large.MODELS[name], args))
 
         def trace(scale: str | None, seed: int, o: Any = objective, **options: Any) -> ln.Estimate:

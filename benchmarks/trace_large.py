@@ -91,7 +91,7 @@ _LLAMA = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 1
 _LLAMA |= {"num_key_value_heads": 8, "vocab_size": 128_256, "tie_word_embeddings": True}
 ON_ANY_DEVICE = {
     "distilgpt2": Large(_pretrained, partial(_tokens, 48), 4, 0),
-    "distilgpt2-lora": Large(_adapter, partial(_tokens, 48), 4, 20, 1e-3, probes=12),
+    "distilgpt2-lora": Large(_adapter, partial(_tokens, 48), 4, 20, 1e-3),
     "batch-norm-cnn": Large(
         partial(networks.cnn, norm=nn.BatchNorm2d), common.images, 64, 200, 3e-3, None, True
     ),

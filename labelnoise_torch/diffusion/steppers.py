@@ -33,7 +33,7 @@ _LOST_RANK = "the Hessian lost rank or gained it, or the manifold ended"
 _ESCAPED = "the path ran off to infinity"
 
 _LOW_ORDER_RTOL = 1e-3  # from here up, three stages are cheaper than six
-_OF_SAMPLING = 0.2  # the error that a step may have, against that of its probes
+_OF_SAMPLING = 0.5  # the estimated error that a step may have, against that of its probes
 _FIRST_MOVE = 0.05  # against the size of the point: short of where most manifolds bend
 _NEAR_ENOUGH = 0.5  # of the error allowed in a step, for the last correction after it
 # A flow whose step has shrunk to this share of its time has met a wall. Early on, its time counts

@@ -4,7 +4,6 @@ import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
@@ -72,12 +71,7 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
 
 def base_named(value: object, *names: str) -> type | None:
     """The class of ``value`` with one of these names. Lightning's two packages each have one."""
-    return _base_named(type(value), names)  # type: ignore[arg-type]
-
-
-@lru_cache(maxsize=1024)  # as every training step asks
-def _base_named(kind: type, names: tuple[str, ...]) -> type | None:
-    return next((base for base in kind.__mro__ if base.__name__ in names), None)
+    return next((base for base in type(value).__mro__ if base.__name__ in names), None)
 
 
 @contextmanager

@@ -59,7 +59,9 @@ def test_a_table_that_is_also_the_last_layer():
     )
 
 
-@pytest.mark.parametrize("method", ["exact", "xtrace", "hutchinson"])
+@pytest.mark.parametrize(
+    "method", ["exact", "xtrace", pytest.param("hutchinson", marks=pytest.mark.long)]
+)
 def test_method_at_another_point(method):
     model, batch, hessian = with_hessian("tanh")
     objective, x = ln.Objective(model, batch, loss_fn=cross_entropy), flat(trainable(model))

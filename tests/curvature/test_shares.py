@@ -81,7 +81,9 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.long) if n == "weight decay" else n for n in LOSSES]
+)
 def test_a_shuffling_loader_with_a_short_last_batch(name):
     model, data = mlp(4, 4, 3), examples(9)
     loader = DataLoader(TensorDataset(*data), batch_size=4, shuffle=True)

@@ -179,6 +179,7 @@ class Factored(nn.Module):
         return (sensors * (self.factor @ self.factor.T)).sum((1, 2))
 
 
+@pytest.mark.long
 def test_matrix_sensing_simulates_from_a_matrix_of_low_rank(as_if_large):
     u, sensors = F.normalize(torch.randn(4, 1), dim=0), torch.randn(9, 4, 4)
     data = sensors, (sensors * (u @ u.T)).sum((1, 2))

@@ -35,7 +35,7 @@ def layer_norm_classifier():
 
 
 @pytest.mark.parametrize(
-    "case", [0, "classifier", *(pytest.param(n, marks=pytest.mark.long) for n in (1, 2))]
+    "case", [0, *(pytest.param(n, marks=pytest.mark.long) for n in ("classifier", 1, 2))]
 )
 def test_derivatives_agree_with_finite_differences_of_the_projection(case):
     objective = layer_norm_classifier()[1] if case == "classifier" else random_manifold(case)

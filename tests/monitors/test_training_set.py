@@ -89,9 +89,8 @@ def test_a_forward_pass_finds_the_hard_examples_where_it_is_cheap(clock):
     model, batches, layers = confident_classifier()
     scored, even = costing(2e-6, 2e-5), costing(1e-5, 0)
     assert_honest(scored, sum(layers), 0.03)
-    relative = ln.hessian_trace(
-        ln.Objective(model, batches, criterion=F.cross_entropy), scale="weights"
-    )
+    objective = ln.Objective(model, batches, criterion=F.cross_entropy)
+    relative = ln.hessian_trace(objective, rtol=0, probes=4, scale="weights")
     assert_honest(scored, relative.value, 0.05, RELATIVE)
     assert scored[EXAMPLES].max() < 8192 < even[EXAMPLES].min()
     for name, share in zip("01", layers, strict=True):
@@ -157,6 +156,7 @@ def test_texts_weigh_by_their_tokens(clock):
     assert_honest(found, diagonal_blocks(model, hessian, "weights").sum().item(), 0.25, RELATIVE)
 
 
+@pytest.mark.long
 def test_a_loss_that_sums_has_the_trace_of_a_mean_batch(clock):
     def loss_fn(model, batch):
         return F.mse_loss(clock.charged(model(batch[0]), 0.025), batch[1], reduction="sum")
@@ -166,6 +166,7 @@ def test_a_loss_that_sums_has_the_trace_of_a_mean_batch(clock):
     assert_honest(points(Line().net, batches, loss_fn, 14), 20 * trace_of(x), 0.1)
 
 
+@pytest.mark.long
 def test_sorted_batches_are_not_taken_for_independent_examples(clock):
     def loss_fn(model, batch):  # the text keeps batches from being cut
         return F.mse_loss(clock.charged(model(batch[0]), 0.025), batch[1])

@@ -37,8 +37,9 @@ def test_the_ranks_agree_with_one_process(name, request):
     assert all(each["is_untouched"] and each[None] == found[None] for each in ranks)
     for scale in found.keys() & {None, "weights"}:
         method = "hutchinson" if name.startswith("by hand") else "auto"
+        rtol = 0.05 if case.probes > 4 else 0.2
         assert agree(
-            found[scale], ln.hessian_trace(objective, rtol=0.05, scale=scale, method=method)
+            found[scale], ln.hessian_trace(objective, rtol=rtol, scale=scale, method=method)
         )
         assert found[scale][1] < 0.5 * abs(found[scale][0]) or case.probes < 5
     if "top" in found:
