@@ -53,7 +53,7 @@ def measurements(objective: ln.Objective, args: argparse.Namespace) -> dict[str,
         found = ln.top_eigenvalues(objective, rtol=0.01, max_iterations=products, seed=args.seed)
         return found.values.item(), found.residuals.item()
 
-    return {"trace": trace, "top eigenvalue": top}
+    return {"trace": trace} if args.trace_only else {"trace": trace, "top eigenvalue": top}
 
 
 def cost(work: Callable, size: int) -> dict:
@@ -99,9 +99,9 @@ def on_a_rank(rank: int, args: argparse.Namespace, folder: str) -> None:
         "trace, 12 probes": partial(measure["trace"], 12),
         "trace monitor, 2 probes": monitored,
         "the same, gathered": gathered,
-        "top eigenvalue, 1 product": partial(measure["top eigenvalue"], 1),
-        "top eigenvalue, 8 products": partial(measure["top eigenvalue"], 8),
     }
+    for products in () if args.trace_only else (1, 8):
+        works[f"top eigenvalue, {products} products"] = partial(measure["top eigenvalue"], products)
     works = dict([*works.items()][:2]) if args.quick else works
     found: dict = {"costs": {}}
     for name, work in works.items():
@@ -116,9 +116,10 @@ def on_a_rank(rank: int, args: argparse.Namespace, folder: str) -> None:
 def main() -> None:
     options = common.parser(__doc__)
     options.add_argument("--ranks", type=int, default=4, help="processes")
-    options.add_argument("--width", type=int, default=1024, help="of the model")
+    options.add_argument("--width", type=int, default=512, help="of the model")
     options.add_argument("--layers", type=int, default=4, help="of the model")
-    options.add_argument("--budget", type=int, default=24, help="of probes, and of products")
+    options.add_argument("--budget", type=int, default=12, help="of probes, and of products")
+    options.add_argument("--trace-only", action="store_true", help="leave the eigenvalue out")
     args = common.parse(options, ranks=2, width=96, layers=1, budget=2)
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(
