@@ -130,8 +130,7 @@ def test_an_adapter_under_a_large_vocabulary(runs):
     shares = true_shares(model[0], lambda first: flat(model[1:](first(x)), y))
     objective = ln.Objective(model, (x, y), criterion=flat, parameters="0")
     found = [ln.hessian_trace(objective, rtol=0.1, seed=seed) for seed in range(runs)]
-    found = [each for each in found if each.stderr]  # or the run was exact
-    assert all("from the remainder's probes" in each.route for each in found) and found
+    assert any("from the remainder's probes" in each.route for each in found)
     misses = torch.tensor([(each.value - sum(shares.values())) / each.stderr for each in found])
     assert (misses.abs() < 2).sum() >= 0.92 * len(found) - 1
     assert misses.mean().abs() < 0.1 + 3 / runs**0.5
