@@ -206,9 +206,11 @@ def _exact(loss: PointLoss, request: Request) -> list[Measured]:
         }
         named, errors = loss.state.named(shares), loss.state.named(torch.zeros_like(shares))
         value, passes = shares.sum().item(), len(loss.x)
-        exact = Estimate(value, 0.0, True, named, "exact", passes, by_parameter_stderr=errors)
         of_sample = sample_stderr(columns.values(), loss.ranks)
-        found.append(Measured(replace(exact, sample_stderr=of_sample), columns))
+        exact = Estimate(
+            value, 0.0, True, named, "exact", passes, of_sample, by_parameter_stderr=errors
+        )
+        found.append(Measured(exact, columns))
     return found
 
 
@@ -229,9 +231,8 @@ def _add_label_error(found: Measured, objective: ObjectiveSpec, x: Tensor, seed:
     def shares_and_total(loss: PointLoss) -> Tensor:
         def on_batch(batch: BatchLoss) -> Tensor:
             probe, generator = whole_probe(loss, batch), generator_for(x.device, seed, "labels")
-            return torch.stack([probe(before.scale, generator) for _ in range(_LABEL_PROBES)]).mean(
-                0
-            )
+            samples = [probe(before.scale, generator) for _ in range(_LABEL_PROBES)]
+            return torch.stack(samples).mean(0)
 
         shares = loss.mean(on_batch, x.new_zeros(len(loss.leaves)))
         return torch.cat([shares, shares.sum()[None]])

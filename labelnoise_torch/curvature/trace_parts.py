@@ -424,7 +424,7 @@ class TraceEstimator(Estimator[BatchSplit]):
         return found
 
     def sample_stderr(self) -> float:
-        return sample_stderr([*self.by_example().values()], self.loss.ranks)
+        return sample_stderr(self.by_example().values(), self.loss.ranks)
 
     def share_variances(self) -> Tensor:
         """The widened variance of each parameter's share. All ranks call this together."""
