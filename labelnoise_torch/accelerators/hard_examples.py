@@ -2,9 +2,6 @@
 
 In a trained network a few examples bring nearly all the variance of the remainder. Each copy gets
 its own probe, so one pass gives an example as many probes as it has copies: stratified sampling.
-
-Their main directions can also be taken exactly, so that probes are left with the rest. That is
-Hutch++ (Meyer, Musco, Musco and Woodruff), for each example on its own.
 """
 
 import math
@@ -19,16 +16,13 @@ from ..per_example import (
     WATCHED_PROBES,
     Layout,
     Separation,
-    Signs,
-    dealt_out,
     scale_named,
-    separate,
+    separate_alike,
+    wiring_of,
 )
-from ..support import randomness
-from ..support.graph import backward, filled
 from ..support.internals import output_shape
 from ..support.rounding import SAME_VALUE
-from .quick_probes import QuickSites
+from .deflation import DeflatingSites
 from .shortcuts import Shortcuts
 
 # The plans that are compared: the rows of the new batch and its examples, as shares of the batch.
@@ -38,13 +32,11 @@ _PLANS = [
 _SMALLEST_BATCH = 16  # of fewer examples, an eighth is nothing to choose from
 # Starting one layer's work costs as much as computing this many of its outputs.
 _CPU_LAUNCH, _ACCELERATOR_LAUNCH = 13_000, 2_000_000
-_SET_UP = 3.0  # the cost of building the new batch, in its probes
+_SET_UP = 8.0  # the cost of building a stratum and of its first full passes, in its probes
 # A target below this share of one probe's variance is out of any budget's reach.
 _LOWEST_TARGET = 1e-6
 # A batch of another size runs other kernels, whose rounding adds up over the layers.
 _COPY_RTOL = 10 * SAME_VALUE
-# An example with fewer directions than this would gain too little for the work of projecting.
-_FEWEST_DIRECTIONS = 8
 
 
 @dataclass(frozen=True)
@@ -103,79 +95,21 @@ def worthwhile_plan(
     # Neyman's allocation between the two strata, for each plan. Each needs a pilot of its own.
     effort = (hard * cost).sqrt() + easy.sqrt()
     passes = [(effort * v.sqrt() / target).clamp_min(WATCHED_PROBES) for v in (hard / cost, easy)]
-    work, plan = (cost * (_SET_UP + passes[0]) + 1 + passes[1]).min(0)
+    work, plan = (cost * (_SET_UP + passes[0]) + _SET_UP + passes[1]).min(0)
     return (int(plan), cost[plan].item()) if work < whole / target - WATCHED_PROBES else None
-
-
-class HardSites(QuickSites):
-    """On a batch of copies, in which those of one example are neighbours.
-
-    Directions are vectors in the space of the signs that make up a probe. A matrix of them has a
-    row for each copy, so a pass treats as many directions as an example has copies.
-    """
-
-    _shape: torch.Size | None = None  # of such a matrix, once there are directions to leave out
-    _bases: list[tuple[slice, Tensor]]  # an example's rows, and its orthonormal main directions
-
-    def deflate(self, copies: Tensor, passes: int, signs: Signs) -> list[Tensor]:
-        """Spend ``passes`` to find the main directions, and as many to measure them.
-
-        Returns samples whose sum is their exact share, or none if this would not pay.
-        """
-        if self.columns == 1 or not self.is_linear or copies.max() * passes < _FEWEST_DIRECTIONS:
-            return []
-        images = [self._image(signs) for _ in range(passes)]
-        self._shape, self._bases, start = images[0].shape, [], 0
-        for count in copies[copies > 0].tolist():
-            rows, start = slice(start, start + count), start + count
-            if _FEWEST_DIRECTIONS <= count * passes <= self._shape[1]:
-                sketch = torch.cat([each[rows] for each in images])
-                self._bases.append((rows, torch.linalg.qr(sketch.T).Q.T))
-        exact = []
-        for number in range(passes):
-            vectors = torch.zeros_like(images[0])
-            for rows, basis in self._bases:
-                # Each copy counts for one over the number of copies, which the length makes up for.
-                vectors[rows] = basis.chunk(passes)[number] * (rows.stop - rows.start) ** 0.5
-            with torch.no_grad():
-                probe = self.draw(dealt_out(vectors))
-                exact.append(self.shares(probe, self.images(probe)))
-        return exact
-
-    def sample(self, signs: Signs, number: int) -> Tensor:
-        if self._shape is None:
-            return super().sample(signs, number)
-        vectors = signs(self._shape)
-        for rows, basis in self._bases:
-            vectors[rows].addmm_(vectors[rows] @ basis.T, basis, alpha=-1)
-        return super().sample(dealt_out(vectors), number)
-
-    def _image(self, signs: Signs) -> Tensor:
-        """``Rv`` for a random ``v``, carried back to the signs from which ``v`` was made."""
-        drawn: list[Tensor] = []
-
-        def watched(shape: Sequence[int]) -> Tensor:
-            drawn.append(signs(shape).requires_grad_())
-            return drawn[-1]
-
-        probe = self.draw(watched)
-        pairs = zip(self.gradients, self.images(probe), strict=True)
-        images = filled([image for g, image in pairs if g is not None], probe.cotangents)
-        found = filled(backward(probe.cotangents, drawn, images), drawn)
-        return torch.cat([each.flatten(1) for each in found], 1)
 
 
 def hard_sites(
     loss: PointLoss,
     batch: BatchLoss,
-    layout: Layout,
+    original: Separation,
     cotangents: list[Tensor],
     copies: Tensor,
     scale: str | None,
-) -> HardSites | None:
-    """On a batch of the ``copies``, or ``None`` unless it gives their examples' outputs, and keeps
-    them apart. ``layout`` and ``cotangents`` are those of the outputs of ``batch``."""
-    members = torch.repeat_interleave(copies)
+) -> DeflatingSites | None:
+    """On a batch of the ``copies``, or ``None`` unless it gives their examples' outputs in the same
+    way. ``original`` is the separation of ``batch``, and ``cotangents`` belong to its outputs."""
+    members, layout = torch.repeat_interleave(copies), original.layout
 
     def picked(tensor: Tensor) -> Tensor:
         return layout.arrange(tensor.detach())[members].flatten(0, 1)
@@ -188,15 +122,15 @@ def hard_sites(
             return None
         if not (found - expected).norm() <= _COPY_RTOL * expected.norm():
             return None
-    generator = randomness.generator_for(loss.x.device, "copies")
-    random = [randomness.signs(outputs.shape, loss.x, generator) for outputs in copied.outputs]
-    separation = separate(copied, random, loss.checks, generator, remember=False)[0]
+    if original.outcome is None or wiring_of(copied) != wiring_of(batch):
+        return None
+    separation = separate_alike(copied, original.outcome.resized(len(members)), loss.checks)
     if separation.pooled or separation.layout != Layout(len(members)):
         return None
     shares = 1 / copies[members].to(loss.x)
     cotangents = [separation.layout.scale(picked(each), shares) for each in cotangents]
     shortcuts = Shortcuts(copied.output_graph, separation.nodes, loss.checks)
     curved = sorted(copied.output_graph.curved_parameters(copied.has_batch_statistics))
-    return HardSites(
+    return DeflatingSites(
         copied, cotangents, curved, separation, scale_named(scale, copied.leaves), shortcuts
     )

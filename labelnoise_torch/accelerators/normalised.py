@@ -22,12 +22,28 @@ from torch.autograd.graph import GradientEdge
 
 from ..objective import Check, CheckCache
 from ..per_example import Kernel, Matrix, Scale, Separation, Signs, Use, falling_back
+from ..support.failures import our_code
 from ..support.graph import BATCH_NORMS, Graph, backward, filled, kind
 from ..support.internals import Node, output_shape, saved
 from ..support.randomness import generator_for, signs
 from ..support.rounding import SAME_DERIVATIVE
 
 _DIAGONAL = Check[bool]("the diagonal before a batch norm agrees with autograd")
+
+
+class _SymmetricBackward(torch.autograd.Function):
+    """The backward of a ``node`` in its first input, which is its own transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, change: Tensor, node: Node) -> Tensor:
+        ctx.node = node
+        below = GradientEdge(*node.next_functions[0])
+        return filled(backward([GradientEdge(node, 0)], [below], [change.detach()]), [change])[0]
+
+    @staticmethod
+    @our_code
+    def backward(ctx: Any, change: Tensor) -> tuple[Tensor, None]:
+        return _SymmetricBackward.apply(change, ctx.node), None
 
 
 class Normalised(Use):
@@ -50,9 +66,7 @@ class Normalised(Use):
 
     def passed_on(self, change: Tensor) -> Tensor:
         """The norm's derivative, which is symmetric, times a ``change`` in its shape."""
-        stretch = (change * self._standard).mean(self._axes, keepdim=True)
-        centred = change - change.mean(self._axes, keepdim=True)
-        return centred.addcmul_(self._standard, stretch, value=-1).mul_(self._gain)
+        return _SymmetricBackward.apply(change, self.node)
 
     @torch.no_grad()
     def diagonal(self, delta: Tensor) -> Tensor:
@@ -88,6 +102,9 @@ class _AfterNorms(Scale):
             return self.plain.probe(place, use, like, signs)
         return use.passed_on(self.plain.probe(place, use.inner, like, signs)[0])[None]
 
+    def probes_linearly(self, use: Use) -> bool:
+        return self.plain.probes_linearly(use.inner if isinstance(use, Normalised) else use)
+
     def rough_norms(self, place: int, use: Use, delta: Tensor) -> Tensor:
         if not isinstance(use, Normalised):
             return self.plain.rough_norms(place, use, delta)
@@ -100,12 +117,14 @@ class NormalisedLayers:
 
     Attributes:
         uses: Their weights, by place.
-        known: The places whose remainder needs no probe at all.
+        last: The places of those that meet no more curvature, whose remainder needs no probe.
+        biases: The places of their biases, which change nothing.
         deltas: The gradients at the ``edges``, once a first pass has found them.
     """
 
     uses: dict[int, Normalised] = field(default_factory=dict)
-    known: set[int] = field(default_factory=set)
+    last: set[int] = field(default_factory=set)
+    biases: set[int] = field(default_factory=set)
     deltas: list[Tensor | None] = field(default_factory=list)
 
     @property
@@ -143,7 +162,7 @@ def normalised_layers(
         }
         channels = {use.inner.node: output_shape(use.node)[1] for use in uses.values()}
         biases = {place for place, use in direct.items() if use.shape == (channels.get(use.node),)}
-        return NormalisedLayers(uses, last | biases)
+        return NormalisedLayers(uses, last, biases)
     return NormalisedLayers()
 
 

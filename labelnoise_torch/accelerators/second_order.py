@@ -141,6 +141,15 @@ def _norm(node: Node) -> ClosedForm:
     return ClosedForm(x, (len(axes), weight is None), at)
 
 
+@torch.enable_grad()
+def weighted_curvature(node: Node, delta: Tensor) -> Tensor:
+    """``δ f″`` of an elementwise operation."""
+    source = [GradientEdge(*edge) for edge in node.next_functions if edge[0]][:1]
+    (gradient,) = backward([GradientEdge(node, 0)], source, [delta], create_graph=True)
+    (curvature,) = backward([gradient], source, [torch.ones_like(delta)])
+    return torch.zeros_like(delta) if curvature is None else curvature
+
+
 class Chain(NamedTuple):
     """A run of elementwise operations on one tensor, such as a GELU that is written out. It leads
     from the anchor of its ``form`` to the node ``last``, and ``slope`` is its ``f′``."""

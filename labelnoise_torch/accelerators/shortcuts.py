@@ -29,7 +29,7 @@ from ..support.graph import Graph, backward, kind, kinds
 from ..support.internals import Node, output_shape
 from ..support.randomness import generator_for, signs
 from ..support.rounding import SAME_DERIVATIVE
-from .second_order import Chain, ClosedForm, closed_form, find_chains
+from .second_order import Chain, ClosedForm, closed_form, find_chains, weighted_curvature
 
 _CHAIN = Check[bool]("a chain agrees with autograd")
 _FORM = Check[bool]("a closed form agrees with autograd")
@@ -67,7 +67,7 @@ class Ledger:
         """A hook for a node that has no closed form, while the gradients are formed."""
         gradients = [get_gradient_edge(g) for g in own if g is not None and g.requires_grad]
         if kind(node) in _UNARY and len(gradients) == 1:
-            curvature = cache(partial(_curvature, node, incoming[0].detach()))
+            curvature = cache(partial(weighted_curvature, node, incoming[0].detach()))
             self._watched.append((gradients, lambda t: (t * curvature(), t)))
         elif kind(node) in _PRODUCTS and len(gradients) == 2:
             product, delta = _PRODUCTS[kind(node)], incoming[0].detach()
@@ -93,15 +93,6 @@ class Ledger:
                 self.enter(*factors(*own))
         terms, self._terms, self.is_open, self.is_half = self._terms, [], False, False
         return torch.stack([start, *terms]).sum(0)
-
-
-@torch.enable_grad()
-def _curvature(node: Node, delta: Tensor) -> Tensor:
-    """``δ f″`` of an elementwise operation."""
-    source = [GradientEdge(*edge) for edge in node.next_functions if edge[0]][:1]
-    (gradient,) = backward([GradientEdge(node, 0)], source, [delta], create_graph=True)
-    (curvature,) = backward([gradient], source, [torch.ones_like(delta)])
-    return torch.zeros_like(delta) if curvature is None else curvature
 
 
 class Shortcuts:

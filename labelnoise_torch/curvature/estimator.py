@@ -65,9 +65,9 @@ class Part(ABC, Generic[Split]):
         """Its mean over the batches of all ranks, which have this total ``weight``, and the widened
         variance of that. It also sets ``variance`` and ``widened``."""
 
-    def most(self, is_held: bool) -> float:
-        """The highest count that its ``variance`` so far can justify."""
-        return math.inf
+    def toward(self, need: float, is_held: bool) -> float:
+        """Its next count, if at its ``variance`` so far it would ``need`` so many probes."""
+        return need
 
     def feasible(self, count: int, budget: int) -> int:
         """The count nearest to this one to which it can grow in one round."""
@@ -206,7 +206,7 @@ def _toward(
     counts = {}
     for part, need in needs.items():
         budget = budgets[part.name]
-        count = math.ceil(min(estimator.margin * need, part.most(estimator.is_held), budget))
+        count = math.ceil(min(part.toward(estimator.margin * need, estimator.is_held), budget))
         if count > part.count and (count := part.feasible(count, budget)) > part.count:
             counts[part] = count
     first = {part: count for part, count in counts.items() if part.goes_first and estimator.is_held}

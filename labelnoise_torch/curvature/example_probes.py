@@ -23,7 +23,8 @@ from torch import Tensor
 
 from .. import accelerators
 from ..accelerators.last_layer import last_layer_norms
-from ..accelerators.quick_probes import QuickSites, shared_probe
+from ..accelerators.quick_probes import QuickSites
+from ..accelerators.shared_probe import shared_probe
 from ..accelerators.shortcuts import Shortcuts
 from ..objective import BatchLoss, PointLoss, batch_size
 from ..per_example import (
@@ -142,7 +143,6 @@ class Prober:
         sites = QuickSites(batch, cotangents, curved, separation, scales[0], shortcuts, shared)
         if sites.may_halve is False:
             return None
-        sites.adds_norms = True
         draw_signs = partial(signs, like=like, generator=self._generator)
 
         def draw() -> list[Tensor]:

@@ -107,7 +107,9 @@ def route_of(done: Set[str], matrix: str) -> str:
             words.append("the last layer in closed form")
         if "pooled" in done:
             words.append(f"whole-batch {reduction} where examples interact or cannot be told apart")
-        if "remainder" in done:
+        if done >= {"remainder", "closed"}:
+            words.append("the remainder in closed form")
+        elif "remainder" in done:
             kind = "deflated, " if "deflated" in done else ""
             kind += "stratified " if "hard" in done else ""
             words.append(f"{kind}Hutchinson on the remainder")

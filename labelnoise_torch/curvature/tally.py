@@ -80,16 +80,16 @@ class BatchTally:
         columns: The tally of each column's sum over the parameters.
         passes: Those that count against the budget. ``set_up_passes`` do not.
         expected: A forecast of each column's variance in one sample, where there is one.
+        least: If not 0, a sample has at least this variance and the ``expected``, at any count.
         enumerated: The directions that are known exactly, and that the samples leave out.
-        borrowed: The ``row_variances`` of other samples, on which the rows of these rest.
     """
 
     def __init__(self, weight: float, keeps_cells: bool = False) -> None:
         self.weight, self.is_exact, self._keeps_cells = weight, False, keeps_cells
         self.passes = self.set_up_passes = 0
         self.expected: Tensor | None = None
+        self.least = 0.0
         self.enumerated: Tensor | None = None
-        self.borrowed: Tensor | float = 0.0
         self._known_rows = self._known_columns = torch.zeros((), dtype=torch.float64, device="cpu")
         self._known_cells = self._known_rows
         self.discard_samples()
@@ -149,7 +149,7 @@ class BatchTally:
         if self.rows.count < self.columns.count:
             variances = variances + variances.sum() * self._proportions().square()
         variances = self.weight**2 * variances + (math.inf if self.rows.count < 2 else 0)
-        return torch.stack([variances, variances.square() / freedom]) + self.borrowed
+        return torch.stack([variances, variances.square() / freedom])
 
     def by_column(self) -> tuple[Tensor, Tensor]:
         """The weighted value of each column, and the variance of that."""
@@ -171,14 +171,14 @@ class BatchTally:
             return (0.0 if self.is_exact else math.inf), 0.0
         variances = self.weight**2 * columns.variance()
         variance = variances.sum().item()
-        if columns.count < TRUSTED_COUNT:
-            floor = 0.0 if self.is_trusted or self.expected is None else self.expected.sum().item()
-            size = columns.mean.square().sum().item()
-            if columns.squares.sum() <= SAME_VALUE**2 * size:
-                floor = max(floor, size)  # with few directions, the same signs can be drawn twice
-            floor *= self.weight**2 / columns.count
-            if variance < floor:
-                return floor, floor**2 / TRUSTED_COUNT
+        floor, size = self.least, columns.mean.square().sum().item()
+        if self.expected is not None and (self.least or not self.is_trusted):
+            floor = max(floor, self.expected.sum().item())
+        if columns.count < TRUSTED_COUNT and columns.squares.sum() <= SAME_VALUE**2 * size:
+            floor = max(floor, size)  # with few directions, the same signs can be drawn twice
+        floor *= self.weight**2 / columns.count
+        if variance < floor:
+            return floor, floor**2 / max(columns.count, TRUSTED_COUNT)
         return variance, variances.square().sum().item() / (columns.count - 1)
 
     def bound_for_squares(self) -> float:

@@ -54,7 +54,7 @@ from .gauss_newton import (
     remainder_terms,
     route_of,
 )
-from .tally import TRUSTED_COUNT, BatchTally, fill
+from .tally import FEW_COLUMNS, TRUSTED_COUNT, BatchTally, fill
 
 # The names under which parts get their budgets. Only ``quick_trace.py`` has one for hard examples.
 NORMS = ("norms", "concave")
@@ -67,6 +67,16 @@ _LEAST_SKEW_FACTOR = 0.25  # below which that correction would grow without limi
 # The most that a round may multiply the probes, and how far beyond the need it aims. Another round
 # over streamed data repeats its forward passes, so there it is bolder.
 _HELD_GROWTH, _STREAMED_GROWTH, _STREAMED_MARGIN = 4, 16, 1.3
+# A plan for the norms looks so many directions ahead, and allows for a variance that is so many
+# times its forecast.
+_AHEAD, _CAUTION = 12, 4
+# Probes that are kept for the rest, so that their variance can be judged: of many examples or few.
+_FEWEST_PROBES = {False: 2, True: 4}
+# Enumerating more discards the probes so far, so it has to cut the variance to this share.
+_WORTHWHILE = 0.7
+# The squared cosine between the gradients of two directions. It was 0.2 to 0.6 in trained networks,
+# and with this value two errors still cover two probes that agree by chance where it is 1.
+_OVERLAP = 0.4
 
 WholeProbe = Callable[[str | None, torch.Generator], Tensor]  # from a scale to (parameters,)
 
@@ -102,7 +112,8 @@ class BatchSplit:
         whole: Probes the whole matrix, if the batch is not split. It then has nothing else.
     """
 
-    shortcuts: Any  # which ``quick_trace.accelerate`` sets
+    shortcuts: Any  # which ``quick_trace.py`` sets
+    shared: Any = None
 
     def __init__(
         self,
@@ -199,14 +210,18 @@ class TracePart(Part[BatchSplit]):
         bar: tqdm,
     ) -> None:
         """Bring the ``tallies`` of one batch up to ``count``, as ``tally.fill`` does."""
-        index = split.batch.index
 
         def seeded(number: int) -> Sequence[Tensor]:
-            self._drawn[index] += 1
-            split.generator.manual_seed(mix(self.seed, index, self.name, self._drawn[index]))
+            self.seed_signs(split)
             return sample(number)
 
         fill(tallies, seeded, self.count, bar)
+
+    def seed_signs(self, split: BatchSplit) -> None:
+        """For the next probe of this batch."""
+        index = split.batch.index
+        self._drawn[index] += 1
+        split.generator.manual_seed(mix(self.seed, index, self.name, self._drawn[index]))
 
     def by_column(self, index: int) -> tuple[Tensor, Tensor]:
         values, variances = self.tallies[index].by_column()
@@ -234,10 +249,10 @@ class TracePart(Part[BatchSplit]):
     ) -> tuple[float, float]:
         return variance, widened_variance(variance, freedom)
 
-    def most(self, is_held: bool) -> float:
+    def toward(self, need: float, is_held: bool) -> float:
         if self._is_bounded and self.count < TRUSTED_COUNT:  # a bound can be far too high
-            return self.count + 1 if is_held else TRUSTED_COUNT
-        return self._growth(is_held)
+            return min(need, self.count + 1 if is_held else TRUSTED_COUNT)
+        return min(need, self._growth(is_held))
 
     def _growth(self, is_held: bool) -> int:
         return (_HELD_GROWTH if is_held else _STREAMED_GROWTH) * self.count + 4
@@ -255,7 +270,10 @@ class Norms(TracePart):
     def __init__(self, name: str) -> None:
         super().__init__(name, cost=1.0, pilot=2)
         self.follower: Norms | None = None
-        self._is_wide = False
+        self._is_wide = self._is_small = False
+        self._sizes: dict[int, float] = {}  # for each batch, the mean that its variance goes with
+        self._forecasts: dict[int, Tensor] = {}
+        self._ahead: list[float] = []  # their sum on all ranks, over the variance of the mean
 
     def start_round(self, count: int) -> None:
         super().start_round(count)
@@ -270,6 +288,7 @@ class Norms(TracePart):
         tallies = [part.tally(split.batch) for part in parts]
         for part in parts:
             part._is_wide |= norms.is_wide
+            part._is_small |= _is_small(norms)
         if is_new:
             for tally, known in zip(tallies, norms.known, strict=True):
                 tally.add_exact(known)
@@ -278,10 +297,11 @@ class Norms(TracePart):
             self._enumerate(norms, tallies, bar)
         if not tallies[0].is_exact:
             self.probe(split, tallies, lambda _: norms.sample(tallies[0].enumerated).unbind(), bar)
+        for part, known in zip(parts, norms.known, strict=True):
+            part._look_ahead(norms, split.batch.index, known)
 
     def _enumerate(self, norms: ExampleNorms, tallies: list[BatchTally], bar: tqdm) -> None:
-        done, first = tallies[0].enumerated, tallies[0]
-        more = norms.worth_enumerating(done, first.columns.count, self.count - first.passes)
+        done, more = tallies[0].enumerated, self._worth_enumerating(norms, tallies[0])
         if more is not None:
             totals = torch.zeros((), device="cpu")
             for result in norms.enumerated(more):
@@ -294,17 +314,56 @@ class Norms(TracePart):
                 tally.passes += more.shape[1]
                 tally.enumerated = done
         for tally in tallies:
-            tally.is_exact = norms.width == (0 if done is None else done.shape[1])
+            tally.is_exact = not norms.left_after(done)
+
+    def _worth_enumerating(self, norms: ExampleNorms, tally: BatchTally) -> Tensor | None:
+        """All the directions that are left, if the passes of this round suffice. Else the heaviest,
+        if probes of the light rest would then scatter less than more probes of all."""
+        left, passes = norms.left_after(tally.enumerated), self.count - tally.passes
+        most = left if left <= passes else passes - _FEWEST_PROBES[_is_small(norms)]
+        if most < 1 or (most < left and norms.is_wide):
+            return None
+        directions, pairs = norms.heaviest(tally.enumerated, most)
+        if most == left:
+            return directions
+        pairs = pairs.sum(0)
+        lowest, place = (pairs[1:] / (passes - torch.arange(1, most + 1, device="cpu"))).min(0)
+        pays = lowest < _WORTHWHILE * pairs[0] / (tally.columns.count + passes)
+        return directions[:, : int(place) + 1] if pays else None
+
+    def _look_ahead(self, norms: ExampleNorms, index: int, known: Tensor) -> None:
+        """Forecast the variance of one probe of this batch, after 0 to ``_AHEAD`` more directions.
+
+        Where one example has most of it, a few probes can agree by chance. So the tally is also
+        told what to expect of each.
+        """
+        tally = self.tallies[index]
+        found = self._forecasts[index] = torch.zeros(_AHEAD + 1, dtype=torch.float64, device="cpu")
+        self._sizes[index] = tally.weight * tally.rows.mean.sum().item()
+        if tally.is_exact or tally.columns.count < 2 or norms.is_wide:
+            return
+        ahead = min(norms.left_after(tally.enumerated), _AHEAD)
+        traces = tally.by_column()[0] / tally.weight - known.sum(0).cpu()
+        gains = (traces / norms.weights().sum(1).cpu()).nan_to_num(0.0, 0.0, 0.0)
+        variances = 2 * _OVERLAP * gains[:, None] ** 2 * norms.heaviest(tally.enumerated, ahead)[1]
+        tally.expected = variances[:, 0]
+        if not _is_small(norms):
+            self._sizes[index] = tally.weight * traces.sum().item()
+        shares = (variances.sum(0) / variances[:, 0].sum()).nan_to_num(1.0)
+        found[: ahead + 1] = shares * tally.variance()[0] * tally.columns.count
 
     def _with_widened(
         self, loss: PointLoss, variance: float, freedom: float
     ) -> tuple[float, float]:
         """Squares are skewed, and have a bound on their variance for when samples are few."""
-        mean = sum(tally.weight * tally.rows.mean.sum().item() for tally in self.tallies.values())
+        mean = sum(self._sizes.values())
         bound = sum(tally.bound_for_squares() for tally in self.tallies.values())
-        own = torch.tensor([mean, bound, self._is_wide], dtype=torch.float64, device="cpu")
-        mean, bound, wide = loss.ranks.sum(own).tolist()
-        self._is_wide = wide > 0
+        flags = self._is_wide, self._is_small
+        own = torch.tensor([mean, bound, *flags], dtype=torch.float64, device="cpu")
+        ahead = sum(self._forecasts.values(), own.new_zeros(_AHEAD + 1))
+        mean, bound, wide, small, *forecast = loss.ranks.sum(torch.cat([own, ahead])).tolist()
+        self._is_wide, self._is_small = wide > 0, small > 0
+        self._ahead = [each / variance for each in forecast] if variance else []
         if freedom < TRUSTED_COUNT - 1 and bound > variance:
             variance, freedom, self._is_bounded = bound, TRUSTED_COUNT, True
         widened = widened_variance(variance, freedom)
@@ -312,9 +371,19 @@ class Norms(TracePart):
             widened /= max(1 - _SKEW * math.sqrt(widened) / mean, _LEAST_SKEW_FACTOR) ** 2
         return variance, widened
 
-    def most(self, is_held: bool) -> float:
+    def toward(self, need: float, is_held: bool) -> float:
+        if self._is_wide:
+            return super().toward(need, is_held)
         # Enumerating needs several passes at once, which single steps would never offer.
-        return self._growth(is_held) if is_held and not self._is_wide else super().most(is_held)
+        most = min(need, self._growth(is_held)) if is_held else super().toward(need, is_held)
+        for number, share in enumerate(self._ahead[1:], 1):
+            probes = _CAUTION * share * need / self.count if share else 0
+            most = min(most, self.count + number + max(probes, _FEWEST_PROBES[self._is_small]))
+        return most
+
+
+def _is_small(norms: ExampleNorms) -> bool:
+    return norms.layout.examples <= FEW_COLUMNS
 
 
 class Remainder(TracePart):
@@ -327,13 +396,18 @@ class Remainder(TracePart):
         super().__init__(name, cost=2.0, pilot=WATCHED_PROBES)
 
     def draw(self, split: BatchSplit, bar: tqdm) -> None:
-        if not split.curved or (tally := self.tally(split.batch)).is_exact:
+        tally = self.tallies.get(split.batch.index)
+        if not split.curved or (tally and tally.is_exact):
             return
         if self.name not in split.sites:
-            split.sites[self.name] = split.remainder_sites()
+            if (built := self.sites_of(split)) is None:
+                return
+            split.sites[self.name] = built
         sites = split.sites[self.name]
+        if tally is None:
+            self.begin(split, sites, tally := self.tally(split.batch), bar)
         may_enumerate = self.enumerates and sites.is_linear
-        if may_enumerate and sites.width() <= max(self.count, self.enumerates):
+        if not sites.edges or (may_enumerate and sites.width() <= max(self.count, self.enumerates)):
             tally.discard_samples()
             tally.is_exact = True
             for result in sites.enumerated():
@@ -343,6 +417,13 @@ class Remainder(TracePart):
         self.probe(split, [tally], lambda number: [sites.sample(split.signs, number)], bar)
         if tally.expected is None:
             tally.expected = sites.variances.view(sites.columns, -1).sum(1).cpu().double()
+
+    def sites_of(self, split: BatchSplit) -> ProbeSites | None:
+        """``None`` if the batch lacks this part."""
+        return split.remainder_sites()
+
+    def begin(self, split: BatchSplit, sites: ProbeSites, tally: BatchTally, bar: tqdm) -> None:
+        """Give a new ``tally`` what the probes leave out."""
 
 
 class Whole(TracePart):
@@ -446,7 +527,8 @@ class TraceEstimator(Estimator[BatchSplit]):
     def route(self) -> str:
         """What was done on any rank, in words."""
         own = self._notes | {part.name for part in self.parts if part.tallies}
-        norms = [t for part in self.parts if part.name in NORMS for t in part.tallies.values()]
-        if not all(tally.is_exact for tally in norms):
-            own.add("sampled")
-        return route_of(own.union(*self.loss.ranks.gather(own)), self._matrix)
+        for part in self.parts:
+            if not all(tally.is_exact for tally in part.tallies.values()):
+                own.add("sampled" if part.name in NORMS else "probed")
+        done = own.union(*self.loss.ranks.gather(own))
+        return route_of(done if "probed" in done else done | {"closed"}, self._matrix)

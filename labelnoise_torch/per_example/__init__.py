@@ -26,5 +26,6 @@ from .separation import (
     separate,
     separate_alike,
     undivided,
+    wiring_of,
 )
 from .sites import falling_back

@@ -19,8 +19,9 @@ under its *place*, its index among the trainable parameters.
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import product
 from typing import Generic, TypeVar
@@ -42,10 +43,6 @@ from .separation import Deltas, Outcome, separate, separate_alike
 
 T = TypeVar("T")
 
-# Probes that are kept for the directions that are left, so that their variance can be judged.
-_FEWEST_PROBES = 4
-# Enumerating more discards the probes so far, so it has to cut the variance to this share.
-_WORTHWHILE = 0.7
 # A sequence with more directions than this has no few that hold most of its curvature.
 _MOST_TO_SORT = 256
 # In a graph of these, one pass under vmap serves all directions, in under half the time.
@@ -91,18 +88,23 @@ class ExamplePasses(ABC, Generic[T]):
         else:
             self.separation, deltas = separate_alike(batch, outcome, checks), Deltas()
         # The check has made a pass with random signs, which serves as the first probe.
-        self._spare_deltas = None if self.separation.pooled else deltas
-        self._nodes = self.separation.nodes
-        # Pooled parameters tie the examples' estimates together, so the batch counts as one.
-        self.layout = Layout(1) if self.separation.pooled else self.separation.layout
-        self.width = sum(self._sizes) // self.layout.examples
+        self._spare_deltas: Deltas | None = deltas
         # For passes that build no graph. An accelerator may put a quicker one here.
         self.backward: Callable[..., list[Tensor | None]] = backward
+
+    @property
+    def layout(self) -> Layout:
+        """Pooled parameters tie the examples' estimates together, so the batch counts as one."""
+        return Layout(1) if self.separation.pooled else self.separation.layout
+
+    @property
+    def width(self) -> int:
+        return sum(self._sizes) // self.layout.examples
 
     def sample(self, without: Tensor | None = None) -> T:
         """The result for random signs on all directions, or on all but those left out."""
         deltas, self._spare_deltas = self._spare_deltas, None
-        if not deltas or without is not None:
+        if not deltas or without is not None or self.separation.pooled:
             return self._pass(self._random(without))
         with torch.no_grad():
             return self._reduce(deltas, {})
@@ -120,8 +122,8 @@ class ExamplePasses(ABC, Generic[T]):
 
     def _pass(self, cotangents: list[Tensor], create_graph: bool = False) -> T:
         """One backward pass from the ``cotangents`` of the outputs, and its reduction."""
-        places = self.separation.pooled
-        edges = [GradientEdge(node, 0) for node in self._nodes]
+        places, nodes = self.separation.pooled, self.separation.nodes
+        edges = [GradientEdge(node, 0) for node in nodes]
         run = partial(backward, create_graph=True) if create_graph else self.backward
         pooled, leaves = dict[int, Tensor](), [self._leaves[place] for place in places]
 
@@ -138,7 +140,7 @@ class ExamplePasses(ABC, Generic[T]):
                 hooks.enter_context(leaf.register_hook(partial(reduce_at_once, place)))
             found = run(self._outputs, [*edges, *leaves], cotangents)
         with torch.set_grad_enabled(create_graph):
-            return self._reduce(dict(zip(self._nodes, found, strict=False)), pooled)
+            return self._reduce(dict(zip(nodes, found, strict=False)), pooled)
 
     def _of_pooled(self, place: int, gradient: Tensor) -> Tensor:
         """What ``_reduce`` needs of the whole batch's gradient of a pooled parameter."""
@@ -206,6 +208,18 @@ class ExampleNorms(ExamplePasses[Tensor]):
         """Stop sampling some uses, each with its place and its ``(scales, examples)`` norms."""
         self._known, self.known_uses = known, frozenset(use for _, use, _ in known)
 
+    def hand_over(self, places: Collection[int]) -> None:
+        """Leave these parameters, which include all the pooled, to other probes."""
+        own = self.separation
+        self.separation = replace(
+            own,
+            direct={place: use for place, use in own.direct.items() if place not in places},
+            tied={place: uses for place, uses in own.tied.items() if place not in places},
+            pooled=[],
+        )
+        if self.is_all_known:
+            self._spare_deltas = None
+
     @property
     def known(self) -> Tensor:
         """What the results leave out, in their shape."""
@@ -222,33 +236,33 @@ class ExampleNorms(ExamplePasses[Tensor]):
         """Whether the roots are made for sampling, so that enumerating a few would not help."""
         return any(isinstance(root, WideSoftmaxRoot) for root in self._roots)
 
-    def worth_enumerating(self, done: Tensor | None, probes: int, passes: int) -> Tensor | None:
-        """The directions to enumerate after those ``done``, with so many ``probes`` drawn so far
-        and ``passes`` left to spend. ``None`` if more probes are the better use of those.
+    def left_after(self, done: Tensor | None) -> int:
+        """The directions of each example that are not among those ``done``."""
+        return self.width - (0 if done is None else done.shape[1])
 
-        If the passes suffice, that is all directions, which makes the result exact. Otherwise it
-        may be the heaviest. Of a thousand classes, a few hold most of an example's curvature, and a
-        pass for each of them leaves only the light rest to the probes.
+    def weights(self) -> Tensor:
+        """Those of the directions: ``(examples, width)``."""
+        return torch.cat([root.weights.reshape(-1) for root in self._roots])[self._directions()]
+
+    def heaviest(self, done: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
+        """The ``count`` heaviest directions of each example after those ``done``. Then, for what is
+        left without the first 0 to ``count`` of them, ``Σ wₖ wₗ`` over each two different ones.
+
+        The variance of a probe goes with that sum. So in a trained classifier, each direction that
+        is left out takes most of the variance along.
         """
-        left = self.width - (0 if done is None else done.shape[1])
-        most = left if left <= passes else passes - _FEWEST_PROBES
-        if most < 1 or (most < left and self.is_wide):
-            return None
-        numbers = self._directions()
-        weights = torch.cat([root.weights.reshape(-1) for root in self._roots])
+        numbers, weights = self._directions(), self.weights()
         if done is not None:
-            weights[done] = -1
-        weights = weights[numbers]
-        heaviest, places = weights.topk(most)
-        if most < left:
-            # An example's probes scatter in proportion to the weight that is left to them.
-            total = weights.clamp_min_(0).sum(1, keepdim=True).cpu().double()
-            rest = (total - heaviest.cpu().double().cumsum(1)).square().sum(0)
-            lowest, place = (rest / (passes - torch.arange(1, most + 1, device="cpu"))).min(0)
-            if lowest >= _WORTHWHILE * total.square().sum() / (probes + passes):
-                return None
-            places = places[:, : int(place) + 1]
-        return numbers.gather(1, places)
+            weights[torch.isin(numbers, done)] = -1
+        first, places = weights.topk(count)
+        others = weights.scatter_(1, places, 0).clamp_min_(0)
+        rest, squares = (
+            torch.stack([others.sum(1), others.square().sum(1)]).cpu().double()[..., None]
+        )
+        first = first.cpu().double().flip(1)  # from the lightest, so that no sum cancels
+        lighter = torch.cat([rest, first], 1).cumsum(1)[:, :-1]
+        pairs = torch.cat([(rest.square() - squares).clamp_min(0), 2 * first * lighter], 1)
+        return numbers.gather(1, places), pairs.cumsum(1).flip(1)
 
     def _reduce(self, deltas: Deltas, pooled: dict[int, Tensor]) -> Tensor:
         found = [self._of_uses(scale, deltas) for scale in self.scales]

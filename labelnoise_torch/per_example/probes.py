@@ -20,7 +20,7 @@ from torch.autograd.graph import GradientEdge
 
 from ..support.graph import backward
 from ..support.internals import Node
-from .factors import Signs, Use, dots
+from .factors import Matrix, Signs, Use, dots
 from .scales import Scale
 from .separation import Separation
 
@@ -31,11 +31,14 @@ WATCHED_PROBES = 2
 @dataclass
 class Probe:
     """One ``v``. ``pieces`` has each parameter's part, by its place. The ``cotangents`` of the
-    ``gradients`` carry them all into the second pass."""
+    ``gradients`` carry them all into the second pass. An accelerator may add ``terms`` of some
+    shares that no image shows, and the ``classes`` that stand for a vocabulary."""
 
     pieces: dict[int, Tensor] = field(default_factory=dict)
     gradients: list[Tensor] = field(default_factory=list)
     cotangents: list[Tensor] = field(default_factory=list)
+    terms: dict[int, Tensor] = field(default_factory=dict)
+    classes: Tensor = field(init=False)
 
 
 def _cast(signs: Signs, dtype: torch.dtype) -> Signs:
@@ -83,6 +86,7 @@ class ProbeSites:
         self.columns = self._examples if is_apart else 1
         self.gradients = self.first_pass(outputs, cotangents)
         self._variances: dict[int, Tensor] = {}
+        self._diagonals: dict[int, Tensor] = {}  # as the first probe shows them
 
     def in_scale(self, scale: Scale) -> Self:
         """Change the scale of the probes that follow."""
@@ -103,7 +107,7 @@ class ProbeSites:
         """``v ∘ Rv``, summed for each parameter and column. ``number`` counts earlier samples."""
         probe = self.draw(signs)
         images = self.images(probe)
-        self.watch(images, number)
+        self.watch(probe, images, number)
         return self.shares(probe, images)
 
     @torch.no_grad()
@@ -159,7 +163,7 @@ class ProbeSites:
         for place, use, image in self._by_use(images):
             if (piece := probe.pieces.get(place)) is not None:
                 row = dots(use.layout.arrange(image).sum_to_size(piece.shape), piece)
-                rows[place] = row.sum_to_size(self.columns)
+                rows[place] = (row + probe.terms.get(place, 0)).sum_to_size(self.columns)
         for place, image in self._by_leaf(images):
             if place in probe.pieces:
                 rows[place] = (image * probe.pieces[place]).sum()[None]
@@ -168,15 +172,22 @@ class ProbeSites:
     @property
     def variances(self) -> Tensor:
         """What each example adds to the variance of one sample, roughly: ``(examples,)``."""
-        return torch.stack(list(self._variances.values())).mean(0)
+        return torch.stack(list(self._variances.values())).mean(0).clamp_min_(0)
 
-    def watch(self, images: list[Tensor | None], number: int) -> None:
-        """Note the ``variances`` of the first samples. That of ``vᵀRv`` is about ``2 ‖Rv‖²``."""
+    def watch(self, probe: Probe, images: list[Tensor | None], number: int) -> None:
+        """Note the ``variances`` of the first samples. That of ``vᵀRv`` is about ``2 ‖Rv‖²``, less
+        the part of the diagonal. That is large only where each output has a sign of its own."""
         if number >= WATCHED_PROBES:
             return
         total = self.leaves[0].new_zeros(self._examples)
         for place, use, image in self._by_use(images):
             total += self._scale.rough_norms(place, use, image)
+            if isinstance(use, Matrix) and use.positions == 1 and place in probe.pieces:
+                diagonal = use.layout.arrange(image) * probe.pieces[place]
+                if not number:
+                    self._diagonals[place] = diagonal
+                elif place in self._diagonals:
+                    total -= WATCHED_PROBES * dots(self._diagonals.pop(place), diagonal)
         for place, image in self._by_leaf(images):
             total += self._scale.times(place, image).square().sum() / self._examples
         self._variances[number] = 2 * total

@@ -93,26 +93,28 @@ class Outcome:
     rejected: list[int]
     layouts: dict[int, Layout]
 
+    def resized(self, examples: int) -> "Outcome":
+        """For a graph with the same wiring and another number of examples."""
+        layouts = {number: replace(own, examples=examples) for number, own in self.layouts.items()}
+        return Outcome(replace(self.layout, examples=examples), self.rejected, layouts)
+
 
 def separate(
     batch: BatchLoss,
     cotangents: Sequence[Tensor],
     checks: CheckCache,
     generator: torch.Generator,
-    remember: bool = True,
 ) -> tuple[Separation, Deltas]:
     """The separation, and the ``δ`` of the ``cotangents``, which the check needed anyway.
 
-    The full check costs two backward passes. With ``remember``, the next graph of the same form
-    gets only a short one. Nothing is drawn from ``generator``, so that the probes are the same
-    whichever check runs.
+    The full check costs two backward passes. The next graph of the same form gets only a short
+    one. Nothing is drawn from ``generator``, so that the probes are the same whichever check runs.
     """
 
     def find() -> tuple[Separation, Deltas]:
         seed, form = generator.initial_seed(), form_of(batch)
-        memory = checks if remember else CheckCache()
-        outcome = memory.known(_SEPARATION, form)
-        memory.forget(_SEPARATION, form)
+        outcome = checks.known(_SEPARATION, form)
+        checks.forget(_SEPARATION, form)
         found = None if outcome is None else _short_check(batch, cotangents, outcome, seed)
         if found is not None:
             (separation, deltas), is_lasting = found, True
@@ -123,7 +125,7 @@ def separate(
             # A gate that is still at zero would have hidden whatever lies behind it.
             is_lasting = bool(flows and torch.stack(flows).all())
         if is_lasting and outcome is not None:
-            memory.keep(_SEPARATION, outcome, form)
+            checks.keep(_SEPARATION, outcome, form)
         if separation.pooled and batch_size(batch.batch) == 1:
             return _undivided(batch), {}
         return replace(separation, outcome=outcome), deltas
@@ -325,10 +327,14 @@ def _watching_gradients(graph: Graph) -> Iterator[list[Tensor]]:
 
 def form_of(batch: BatchLoss) -> Hashable:
     """The same for batches of one shape, unless the model takes another path for one."""
-    graph = batch.output_graph
-    numbers: dict[Node, int] = {node: number for number, node in enumerate(graph.inputs)}
-    wiring = tuple((kind(node), *map(numbers.get, inputs)) for node, inputs in graph.inputs.items())
-    return hash(wiring), *(outputs.shape for outputs in batch.outputs)
+    return wiring_of(batch), *(outputs.shape for outputs in batch.outputs)
+
+
+def wiring_of(batch: BatchLoss) -> int:
+    """A hash of its operations and how they are connected, whatever their shapes."""
+    inputs = batch.output_graph.inputs
+    numbers: dict[Node, int] = {node: number for number, node in enumerate(inputs)}
+    return hash(tuple((kind(node), *map(numbers.get, own)) for node, own in inputs.items()))
 
 
 def _carried_over(

@@ -47,6 +47,17 @@ LAYERS = {
         lambda: image(nn.Conv2d(2, 2, 3), nn.BatchNorm2d(2, track_running_stats=False), nn.ReLU()),
         images,
     ),
+    "two batch norms": (
+        lambda: image(
+            *(nn.Conv2d(2, 2, 2), nn.BatchNorm2d(2, track_running_stats=False), nn.ReLU()),
+            *(
+                nn.Conv2d(2, 2, 1, groups=2),
+                nn.BatchNorm2d(2, track_running_stats=False),
+                nn.ReLU(),
+            ),
+        ),
+        images,
+    ),
     "a norm that is used twice": (lambda: around(*[nn.LayerNorm(4)] * 2), vectors),
     "a norm without weights": (lambda: around(nn.LayerNorm(4, elementwise_affine=False)), vectors),
 }

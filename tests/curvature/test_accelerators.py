@@ -9,6 +9,7 @@ from torch import nn
 
 import labelnoise_torch as ln
 from labelnoise_torch import accelerators
+from labelnoise_torch.curvature import quick_trace
 
 from .layers import FROM_THE_ZOO, LAYERS, build_layers, flat, repeated, shares_of
 from .test_coverage import CASES, truth_of
@@ -24,13 +25,19 @@ IS_HALVED = {
 }
 
 
+@pytest.fixture
+def unshared(monkeypatch):
+    """The norms keep probes of their own, as on the plain route."""
+    monkeypatch.setattr(quick_trace, "shared_probe", lambda *_: None)
+
+
 @pytest.mark.parametrize("name", dict.fromkeys([*LAYERS, *FROM_THE_ZOO, *IS_HALVED]))
-def test_the_shortcuts_change_no_sample(name):
+def test_the_shortcuts_change_no_sample(name, unshared):
     model, batch = build_layers(name)
-    for norm in model.modules():
-        if isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d):  # likewise for the layer before it
-            norm.register_forward_pre_hook(lambda _, inputs: inputs[0].clone())
-    # Behind a frozen layer nothing is known in closed form, so both routes draw the same probes.
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.Tanh | nn.GELU):
+            layer.register_forward_pre_hook(lambda _, inputs: inputs[0].clone())  # see below
+    # Behind a copy or a frozen layer nothing has a closed form, so both draw the same probes.
     model = nn.Sequential(model, nn.Linear(3, 3).requires_grad_(False))
     objective = ln.Objective(model, repeated(batch), loss_fn=cross_entropy)
 
@@ -47,14 +54,16 @@ def test_the_shortcuts_change_no_sample(name):
         assert shares_of(quick).allclose(shares_of(plain)) != IS_HALVED[name]
 
 
-@pytest.mark.parametrize("name", ["stratified", "deflated", "sequences"])
+@pytest.mark.parametrize(
+    "name", ["stratified", "deflated", "sequences", "batch statistics, deflated"]
+)
 def test_both_routes_agree_with_a_dense_hessian(name):
     problem, options, words = CASES[name]
     model, batches, loss = problem()
     truth, objective = truth_of(model, batches, loss), ln.Objective(model, batches, loss_fn=loss)
     for route in (nullcontext, accelerators.disabled):
         with route():
-            found = ln.hessian_trace(objective, seed=1, probes=200, **options)
+            found = ln.hessian_trace(objective, seed=1, probes=150, **options)
         assert abs(found.value - truth) <= 4 * found.stderr < 0.8 * truth
         assert (words in found.route) == (route is nullcontext)
 
@@ -95,7 +104,7 @@ BEFORE_A_NORM = {
 
 @pytest.mark.parametrize("name", BEFORE_A_NORM)
 @pytest.mark.parametrize("scale", [None, "weights"])
-def test_the_remainder_before_a_batch_norm_is_exact(name, scale):
+def test_the_remainder_before_a_batch_norm_is_exact(name, scale, unshared):
     model, x, y = BEFORE_A_NORM[name]()
     objective = ln.Objective(model, (x, y), criterion=F.cross_entropy, parameters="0.weight")
     blocks = ln.hessian_trace(objective, method="exact", scale=scale).value

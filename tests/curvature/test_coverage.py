@@ -27,7 +27,9 @@ def penalised(model, batch):
 
 
 def trained(examples=48, activation=nn.Tanh, steps=60, size=48, loss=classify, classes=10):
-    model, x = mlp(6, 12, classes, activation=activation), torch.randn(examples, 6)
+    # The remainder of a last hidden layer needs no probes.
+    hidden = [8, 6] if activation is nn.Tanh else [12]
+    model, x = mlp(6, *hidden, classes, activation=activation), torch.randn(examples, 6)
     y = torch.randint(classes, (examples,))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
     for _ in range(steps):
@@ -55,8 +57,8 @@ def graph(nodes, classes=3):
     return mlp(3, 6, classes, activation=nn.ReLU), [data], loss
 
 
-def with_batch_statistics():
-    return trained(32, size=16, activation=lambda: nn.BatchNorm1d(12, track_running_stats=False))
+def with_batch_statistics(size=16):
+    return trained(32, size=size, activation=lambda: nn.BatchNorm1d(12, track_running_stats=False))
 
 
 def concave():
@@ -95,6 +97,11 @@ CASES = {
     "few examples": (lambda: trained(4, nn.ReLU, 5, classes=4), {"rtol": 0.1}, "per-example"),
     "a graph": (lambda: graph(20, 4), {"rtol": 0.1}, "whole-batch"),
     "batch statistics": (with_batch_statistics, {"rtol": 0.1}, "whole-batch"),
+    "batch statistics, deflated": (
+        lambda: with_batch_statistics(32),
+        {"rtol": 0.02},
+        "deflated",
+    ),
     "a concave loss": (concave, {"rtol": 0.1}, "sampled"),
     "Hutchinson": (trained, {"rtol": 0.08, "method": "hutchinson"}, "Hutchinson"),
     "XTrace": (lambda: trained(loss=by_hand), {"rtol": 0.05}, "XTrace"),

@@ -54,12 +54,21 @@ def basis(sites):
 def summed_parts(split):
     norms, sites = split.norms["norms"], split.sites.get("remainder")
     remainder = [sites.sample(source, FULL_PASS) for source in basis(sites)] if sites else []
+    remainder += [sites.known] if hasattr(sites, "known") else []
     return (norms.known + sum(norms.enumerated()))[0].sum(1) + sum(r.sum(1) for r in remainder)
+
+
+# The accelerators have closed forms or shared probes for these.
+ACCELERATED = ["tied", "tanh", "GELU right after a layer", "weight_norm", "mixed_examples"]
+ACCELERATED += ["batch_statistics", "batch statistics on images", "two batch norms"]
 
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [*((name, TraceEstimator) for name in [*LAYERS, *FROM_THE_ZOO]), ("tied", QuickTraceEstimator)],
+    [
+        *((name, TraceEstimator) for name in [*LAYERS, *FROM_THE_ZOO]),
+        *((name, QuickTraceEstimator) for name in ACCELERATED),
+    ],
 )
 @SCALES
 def test_layers(name, kind, scale):

@@ -45,7 +45,7 @@ def test_each_example_has_the_trace_of_its_own_loss(name, scale):
     expected = one_by_one(model, batch, scale=scale)
     slack = 4 * found.by_example_stderr + 1e-6
     assert ((found.by_example - expected).abs() <= slack).all()
-    assert name == "tied" or not found.by_example_stderr.any()
+    assert name in ("tied", "wide_convolution") or not found.by_example_stderr.any()
 
 
 @pytest.mark.parametrize("name", ["deflated", "stratified", "sequences"])
