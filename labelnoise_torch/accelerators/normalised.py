@@ -9,11 +9,14 @@ deviation, and ``δ`` and ``u`` the gradients after and before the norm, its dia
 
 Its probe then enters after the norm, where it meets only the curvature further on. The layer's
 bias changes nothing, and needs no probe.
+
+After the last batch norm the examples no longer interact. So the layer before it has per-example
+gradients after all, whose factors are ``δ γ / σ`` and ``a − Σa / n − x̂ (a·x̂) / n``.
 """
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -21,7 +24,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from ..objective import Check, CheckCache
-from ..per_example import Kernel, Matrix, Scale, Separation, Signs, Use, falling_back
+from ..per_example import ALL, Kernel, Matrix, Scale, Separation, Signs, Use, falling_back
 from ..support.failures import our_code
 from ..support.graph import BATCH_NORMS, Graph, backward, filled, kind
 from ..support.internals import Node, output_shape, saved
@@ -29,6 +32,7 @@ from ..support.randomness import generator_for, signs
 from ..support.rounding import SAME_DERIVATIVE
 
 _DIAGONAL = Check[bool]("the diagonal before a batch norm agrees with autograd")
+_GRADIENTS = Check[bool]("an example's gradient before a batch norm agrees with autograd")
 
 
 class _SymmetricBackward(torch.autograd.Function):
@@ -58,7 +62,7 @@ class Normalised(Use):
         gamma = saved(node, "weight")
         self._gain = self._inverse * (1 if gamma is None else gamma.detach().view(by_channel))
 
-    def gradients(self, delta: Tensor, examples: slice = slice(None)) -> Tensor:
+    def gradients(self, delta: Tensor, examples: slice = ALL) -> Tensor:
         return self.inner.gradients(self.passed_on(delta), examples)
 
     def probe(self, like: Tensor, signs: Signs) -> Tensor:
@@ -86,6 +90,25 @@ class Normalised(Use):
         spread = use.spread_of_inputs() - stretch.square() / count
         found = (along * spread + 2 * stretch * pull) * by_row(self._inverse / -count)
         return use.from_matrices(found)
+
+
+class NormalisedByExample(Normalised):
+    """A convolution before a norm whose ``δ`` has the examples apart, as the ``inner`` layout has
+    them. It gives their gradients alone, and takes no probe."""
+
+    @cached_property
+    def _means(self) -> tuple[Tensor, Tensor]:
+        """Those of ``a`` and of ``x̂ a`` over the batch, in the shape of the weight's matrices."""
+        inputs, standard = self.inner.kept_inputs(ALL), self.inner.deltas(self._standard)
+        return inputs.mean((0, 2))[:, None], (standard.mT @ inputs).mean(0) / self.inner.positions
+
+    def gradients(self, delta: Tensor, examples: slice = ALL) -> Tensor:
+        use, (mean, stretch) = self.inner, self._means
+        deltas = use.deltas(delta * self._gain, examples)
+        along = (deltas * use.deltas(self._standard, examples)).sum(2)
+        found = (use.kept_inputs(ALL)[examples].mT @ deltas).mT
+        found.addcmul_(deltas.sum(2)[..., None], mean, value=-1)
+        return use.from_matrices(found.addcmul_(along[..., None], stretch, value=-1))
 
 
 @dataclass
@@ -119,25 +142,37 @@ class NormalisedLayers:
         uses: Their weights, by place.
         last: The places of those that meet no more curvature, whose remainder needs no probe.
         biases: The places of their biases, which change nothing.
-        deltas: The gradients at the ``edges``, once a first pass has found them.
     """
 
     uses: dict[int, Normalised] = field(default_factory=dict)
     last: set[int] = field(default_factory=set)
     biases: set[int] = field(default_factory=set)
-    deltas: list[Tensor | None] = field(default_factory=list)
 
     @property
     def edges(self) -> list[Any]:
         return [GradientEdge(use.node, 0) for use in self.uses.values()]
 
+    def by_example(self, separation: Separation, checks: CheckCache) -> dict[int, Use]:
+        """Uses for the ``last`` whose norm has a ``δ`` that the ``separation`` tells apart, if
+        writing their gradients out costs no more than the layer's output."""
+        layouts, found = {use.node: use.layout for use in separation.uses}, dict[int, Use]()
+        for place in self.last:
+            use = self.uses[place]
+            if isinstance(use.inner, Kernel) and layouts.get(use.node) == separation.layout:
+                inner = Kernel(use.inner.node, use.inner.slot, separation.layout)
+                if inner.fan_in <= inner.positions and inner.keeps(inner.fan_in):
+                    own = NormalisedByExample(inner, use.node)
+                    if checks.verdict(_GRADIENTS, partial(_has_own_gradient, own), inner.variant):
+                        found[place] = own
+        return found
+
     def scale_for(self, scale: Scale) -> Scale:
         return _AfterNorms(scale) if self.uses else scale
 
-    def shares(self, leaves: list[Tensor], scale: Scale) -> Tensor:
-        """Of each parameter, of shape ``(parameters, 1)``."""
+    def shares(self, deltas: list[Tensor | None], leaves: list[Tensor], scale: Scale) -> Tensor:
+        """Of shape ``(parameters, 1)``, given the gradients at the ``edges``."""
         found = leaves[0].new_zeros(len(leaves), 1)
-        for (place, use), delta in zip(self.uses.items(), self.deltas, strict=True):
+        for (place, use), delta in zip(self.uses.items(), deltas, strict=True):
             if delta is not None:
                 leaf, diagonal = leaves[place], use.diagonal(delta.detach())
                 (placed,) = filled(backward([use.source], [leaf], [diagonal]), [leaf])
@@ -191,3 +226,16 @@ def _agrees_with_autograd(use: Normalised) -> bool:
         return False
     found, expected = (diagonal * unit).sum(), (column * unit).sum()
     return bool((found - expected).abs() <= SAME_DERIVATIVE * expected.abs())
+
+
+@torch.no_grad()
+def _has_own_gradient(use: NormalisedByExample) -> bool:
+    """With a gradient at one example alone, autograd gives that example's own."""
+    delta = torch.zeros_like(saved(use.node, "input"))
+    first = use.layout.arrange(delta)[0]
+    first.copy_(signs(first.shape, delta, generator_for(delta.device, "rules")))
+    (expected,) = backward([GradientEdge(use.node, 0)], [use.source], [delta])
+    if expected is None:
+        return False
+    miss = use.gradients(delta, slice(0, 1))[0] - expected
+    return bool(miss.norm() <= SAME_DERIVATIVE * expected.norm())

@@ -57,7 +57,8 @@ class QuickSites(ProbeSites):
         separation = replace(separation, direct=direct | self._normalised.uses)
         in_probes = self._normalised.scale_for(scale)
         super().__init__(batch.leaves, batch.outputs, cotangents, places, separation, in_probes)
-        self.known = self._normalised.shares(self.leaves, scale).repeat(1, self.columns)
+        shares = self._normalised.shares(self._after_norms, self.leaves, scale)
+        self.known = shares.repeat(1, self.columns)
 
     @property
     def is_linear(self) -> bool:
@@ -77,7 +78,7 @@ class QuickSites(ProbeSites):
         groups = self.edges, around, self._normalised.edges
         wanted = [edge for group in groups for edge in group]
         found = iter(self._shortcuts.backward(outputs, wanted, cotangents, self._ledger))
-        own, at_heads, self._normalised.deltas = ([*islice(found, len(g))] for g in groups)
+        own, at_heads, self._after_norms = ([*islice(found, len(g))] for g in groups)
         self._overlaps: list[Tensor] = []
         self._before_heads: list[Tensor] = []  # the gradients at their inputs
         for tied, after, before in zip(

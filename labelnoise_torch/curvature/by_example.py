@@ -28,10 +28,11 @@ from ..objective import (
 from ..per_example import Layout
 from ..support.progress import progress
 from ..support.rounding import SAME_DERIVATIVE
+from .batch_split import BatchSplit
 from .estimator import estimate
 from .quick_trace import QuickTraceEstimator
 from .trace_methods import Request, traces_within
-from .trace_parts import BatchSplit, Norms, Remainder, TraceEstimator
+from .trace_parts import Norms, Remainder, TraceEstimator
 
 # Up to so many directions are always enumerated, and more once as many probes would be needed.
 _FEW_DIRECTIONS = 64

@@ -34,11 +34,11 @@ from ..support.internals import output_shape
 from ..support.memory import usable_bytes
 from ..support.randomness import generator_for, mix
 from ..support.rounding import SAME_DERIVATIVE
+from .batch_split import BatchSplit
 from .data_errors import ExampleTraces, example_weights, sample_stderr
 from .estimator import estimate
 from .quick_trace import QuickTraceEstimator
 from .screening import Screened, difficulty, guesses_from, screened, signs_of_trace
-from .trace_parts import BatchSplit
 
 # The misfit was 0.2 to 0.4 on trained networks. No error bar relies on less than the second.
 _USUAL_MISFIT, _LEAST_MISFIT = 0.3, 0.1

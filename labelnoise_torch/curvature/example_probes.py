@@ -39,10 +39,10 @@ from ..per_example import (
     undivided,
 )
 from ..support.randomness import signs
+from .batch_split import BatchSplit
 from .data_errors import example_weights
 from .gauss_newton import can_split, curved_parameters, is_network_alone, output_gradients
 from .quick_trace import accelerate
-from .trace_parts import BatchSplit
 
 ScaleNames = Sequence[str | None]
 

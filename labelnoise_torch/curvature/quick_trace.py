@@ -23,9 +23,10 @@ from ..accelerators.shared_probe import shared_probe
 from ..accelerators.shortcuts import Shortcuts
 from ..objective import BatchLoss
 from ..per_example import ProbeSites
+from .batch_split import BatchSplit
 from .gauss_newton import output_gradients
 from .tally import BatchTally
-from .trace_parts import BatchSplit, Norms, Remainder, TraceEstimator, TracePart, Whole
+from .trace_parts import Norms, Remainder, TraceEstimator, TracePart, Whole
 
 # The remainder starts afresh to find its main directions if it would need so many probes.
 _PROBES_TO_DEFLATE = 32
@@ -47,14 +48,21 @@ def accelerate(split: BatchSplit) -> None:
 
 def _share_probes(split: BatchSplit) -> None:
     """Hand the norms that would need many backward probes over to those of the remainder."""
-    norms, pooled = split.norms["norms"], split.separation.pooled
-    if split.curved and split.is_network_alone and (norms.is_wide or pooled):
-        separation, others = split.separation_for_remainder, None if norms.is_wide else pooled
-        split.shared = shared_probe(
-            split.batch, split.roots, separation, norms.known_uses, split.curved, others
-        )
-        if split.shared:
-            norms.hand_over(split.shared.places)
+    batch, norms, pooled = split.batch, split.norms["norms"], split.separation.pooled
+    separation = split.separation_for_remainder
+    split.normalised = normalised_layers(
+        batch.output_graph, separation, split.curved, split.loss.checks
+    )
+    if norms.is_wide:
+        apart, curved, others = {}, {*split.curved}, None
+    elif pooled:
+        apart = split.normalised.by_example(split.separation, split.loss.checks)
+        curved, others = {*split.curved} - {*apart}, {*pooled} - {*apart}
+    else:
+        return
+    split.shared = shared_probe(batch, split.roots, separation, norms.known_uses, curved, others)
+    if split.shared:
+        norms.hand_over(split.shared.places, apart)
 
 
 class _DeflatingRemainder(Remainder):
@@ -150,13 +158,10 @@ class _QuickRemainder(_DeflatingRemainder):
         if (copies := self._hard.copies.get(batch.index)) is not None:
             cotangents = [layout.scale(each, (copies == 0).to(each)) for each in cotangents]
         separation, scale = split.separation_for_remainder, split.scales[0]
-        normalised = normalised_layers(
-            batch.output_graph, separation, split.curved, split.loss.checks
-        )
         unshared = [] if split.shared else split.curved
         known = last_hidden_shares(batch, cotangents, separation, unshared, scale)
         places = [place for place in split.curved if place not in known]
-        accelerated = split.shortcuts, split.shared, normalised
+        accelerated = split.shortcuts, split.shared, split.normalised
         sites = DeflatingSites(batch, cotangents, places, separation, scale, *accelerated)
         for place, shares in known.items():
             sites.known[place] = shares.sum_to_size(sites.columns)
@@ -175,10 +180,10 @@ class QuickTraceEstimator(TraceEstimator):
     def set_up(self, batch: BatchLoss) -> BatchSplit:
         split = super().set_up(batch)
         accelerate(split)
-        if split.norms:
+        if split.curved and split.is_network_alone:
             _share_probes(split)
-            if split.norms["norms"].known_uses:
-                self._notes.add("last layer")
+        if split.norms and split.norms["norms"].known_uses:
+            self._notes.add("last layer")
         if split.shared:
             self._notes.add("shared")
         return split

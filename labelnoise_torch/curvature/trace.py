@@ -7,7 +7,8 @@ per-example gradient norms. To follow that case, read in turn:
     objective/spec.py           ``at`` holds the model at the point to measure
     objective/point_loss.py     ``visit`` runs the user's loss on each batch
     estimator.py                ``estimate`` asks each part for probes until the error is small
-    trace_parts.py              ``BatchSplit`` prepares a batch, and ``Norms.draw`` probes it
+    batch_split.py              ``BatchSplit`` prepares a batch
+    trace_parts.py              ``Norms.draw`` probes it
     per_example/passes.py       ``ExampleNorms`` makes one backward pass for each probe
     per_example/factors.py      ``Matrix`` gives a layer's input and its output's gradient
     per_example/reductions.py   ``norms`` turns those two into a number for each example

@@ -29,13 +29,14 @@ from ..objective import (
     within_memory,
 )
 from ..support.randomness import generator_for, mix
+from .batch_split import in_scale, whole_probe
 from .data_errors import ExampleTraces, label_variance, sample_stderr
 from .drawn import drawn_estimate
 from .estimate import Estimate
 from .estimator import estimate
 from .gauss_newton import batch_product, can_split, product_with
 from .quick_trace import QuickTraceEstimator
-from .trace_parts import PARTS, TraceEstimator, in_scale, whole_probe
+from .trace_parts import PARTS, TraceEstimator
 
 # With so few parameters, every diagonal entry costs no more than the first probes would.
 _TINY = 16

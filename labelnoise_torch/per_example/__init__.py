@@ -12,7 +12,7 @@ reduces it to norms, squares or Gram blocks (``reductions.py``). The words of th
     scale       how much each entry of a weight counts in a trace (``scales.py``)
 """
 
-from .factors import Kernel, Layout, Matrix, Signs, Table, Use, chunks, dots, squared_norms
+from .factors import ALL, Kernel, Layout, Matrix, Signs, Table, Use, chunks, dots, squared_norms
 from .passes import ExampleJacobian, ExampleNorms, ExamplePasses, ExampleSquares, for_sampling
 from .probes import WATCHED_PROBES, Probe, ProbeSites, dealt_out
 from .reductions import GramFactor

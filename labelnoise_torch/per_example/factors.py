@@ -195,9 +195,13 @@ class Weight(Use):
         if (key := (find.__name__, examples.start, examples.stop)) in self._kept:
             return self._kept[key]
         found = find(examples)
-        if self.layout.examples * self.groups * self.positions * width <= _MOST_KEPT:
+        if self.keeps(width):
             self._kept[key] = found
         return found
+
+    def keeps(self, width: int) -> bool:
+        """Whether so many numbers for each position are few enough to be kept."""
+        return self.layout.examples * self.groups * self.positions * width <= _MOST_KEPT
 
     def as_matrices(self, tensor: Tensor) -> Tensor:
         """From ``shape`` to ``(groups, fan_out, fan_in)``."""

@@ -208,13 +208,14 @@ class ExampleNorms(ExamplePasses[Tensor]):
         """Stop sampling some uses, each with its place and its ``(scales, examples)`` norms."""
         self._known, self.known_uses = known, frozenset(use for _, use, _ in known)
 
-    def hand_over(self, places: Collection[int]) -> None:
-        """Leave these parameters, which include all the pooled, to other probes."""
+    def hand_over(self, places: Collection[int], uses: dict[int, Use]) -> None:
+        """Pool nothing: the parameters at ``places`` are left to other probes, and the other pooled
+        ones get these ``uses``, at nodes that it has already."""
         own = self.separation
         self.separation = replace(
             own,
-            direct={place: use for place, use in own.direct.items() if place not in places},
-            tied={place: uses for place, uses in own.tied.items() if place not in places},
+            direct={place: use for place, use in own.direct.items() if place not in places} | uses,
+            tied={place: each for place, each in own.tied.items() if place not in places},
             pooled=[],
         )
         if self.is_all_known:

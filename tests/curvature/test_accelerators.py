@@ -11,7 +11,8 @@ import labelnoise_torch as ln
 from labelnoise_torch import accelerators
 from labelnoise_torch.curvature import quick_trace
 
-from .layers import FROM_THE_ZOO, LAYERS, build_layers, flat, repeated, shares_of
+from ..reference import dense_hessian
+from .layers import FROM_THE_ZOO, LAYERS, build_layers, diagonal_blocks, flat, repeated, shares_of
 from .test_coverage import CASES, truth_of
 from .test_drawn import true_shares
 from .zoo import cross_entropy
@@ -78,6 +79,27 @@ def test_the_last_layer_of_a_very_sure_model_does_not_round_to_zero():
     assert found.value == pytest.approx(truth, rel=1e-4, abs=0) and found.stderr == 0
 
 
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.Sigmoid, nn.GELU, nn.SiLU, nn.ELU, nn.Softplus])
+@pytest.mark.parametrize("scale", [None, "weights"])
+def test_the_last_hidden_layer_needs_no_probe(activation, scale):
+    """Each example has two rows, and a ReLU layer follows."""
+    layers = nn.Linear(3, 5), activation(), nn.Linear(5, 4), nn.ReLU(), nn.Linear(4, 3)
+    model, x, y = (
+        nn.Sequential(nn.Flatten(0, 1), *layers),
+        torch.randn(5, 2, 3),
+        torch.arange(5) % 3,
+    )
+
+    def loss(model, batch):
+        return F.cross_entropy(model(batch[0]).view(-1, 2, 3).sum(1), batch[1])
+
+    objective = ln.Objective(model, (x, y), loss_fn=loss)
+    found = ln.hessian_trace(objective, rtol=0, probes=8, scale=scale)
+    assert "the remainder in closed form" in found.route and found.stderr == 0
+    truth = diagonal_blocks(model, dense_hessian(model, lambda: loss(model, (x, y))), scale)
+    torch.testing.assert_close(shares_of(found), truth, atol=1e-6, rtol=1e-5)
+
+
 def normalised(*layers, shape):
     """Each norm takes the statistics of the batch, and has weights other than 1."""
     model = nn.Sequential(*layers, nn.Flatten(), nn.LazyLinear(3))
@@ -117,6 +139,27 @@ def test_the_remainder_before_a_batch_norm_is_exact(name, scale, unshared):
     )
     assert found["0.weight"] - less["0.weight"] == pytest.approx(blocks - of_norms, rel=1e-6)
     assert found["0.bias"] == pytest.approx(0, abs=1e-9)
+
+
+@pytest.mark.parametrize("scale", [None, "weights"])
+def test_a_convolution_before_the_last_batch_norm_has_its_examples_apart(scale):
+    """Two classes of each example then give all of it. Pooled, there would be 24 directions."""
+    layers = nn.Conv2d(4, 6, 2, 2, 1, groups=2), nn.BatchNorm2d(6), nn.ReLU()
+    model, x, y = normalised(*layers, shape=[4, 5, 4])
+    objective = ln.Objective(model, (x, y), criterion=F.cross_entropy)
+    found = ln.hessian_trace(objective, rtol=0, probes=4, scale=scale)
+    expected = ln.hessian_trace(objective, method="exact", scale=scale)
+    assert found.stderr == 0
+    torch.testing.assert_close(shares_of(found), shares_of(expected))
+
+
+def test_taking_the_main_directions_saves_probes():
+    model, batches, loss = CASES["batch statistics, deflated"][0]()
+    objective = ln.Objective(model, batches, loss_fn=loss)
+    truth = truth_of(model, batches, loss)
+    runs = [ln.hessian_trace(objective, rtol=0.02, seed=seed) for seed in range(3)]
+    assert all(abs(run.value - truth) <= 3 * run.stderr for run in runs)
+    assert all("deflated" in run.route and run.probes < 80 for run in runs)
 
 
 def test_a_layer_before_a_batch_norm_is_still_probed_for_the_curvature_further_on():

@@ -45,6 +45,14 @@ def confident():
     return model, batches, loss
 
 
+def one_hard_example():
+    """It holds most of the variance, and its probes take few values."""
+    model, batches, loss = trained(activation=nn.ReLU, steps=150)
+    hard = max(3 * torch.randn(50, 6), key=lambda x: -model(x).softmax(0).max())
+    batches[0][0][0] = hard
+    return model, batches, loss
+
+
 def graph(nodes, classes=3):
     edges = torch.randint(nodes, (2, 2 * nodes))
 
@@ -81,6 +89,7 @@ def sequences(examples=12):
 # The problem, the options, and words of the route that it has to take.
 CASES = {
     "norms": (lambda: trained(activation=nn.ReLU, classes=30), {"rtol": 0.05}, "sampled"),
+    "one hard example": (one_hard_example, {"rtol": 0.01}, "sampled"),
     "remainder": (lambda: trained(12, steps=10, classes=3), {"rtol": 0.02}, "exact per-example"),
     "norms and remainder": (trained, {"rtol": 0.05}, "sampled"),
     "streamed": (lambda: trained(32, size=16), {"rtol": 0.04}, "remainder"),

@@ -172,3 +172,12 @@ def test_bad_requests_are_refused_at_once():
     for name, value in [("method", "fast"), ("rtol", -1), ("probes", 0)]:
         with pytest.raises(ValueError, match=name):
             ln.hessian_trace(objective, **{name: value})
+
+
+def test_a_trained_classifier_needs_a_pass_for_few_of_its_classes(float64):
+    model, x, y = trained(48, nn.ReLU, steps=150)
+    objective = ln.Objective(model, (x, y), criterion=F.cross_entropy)
+    truth = gauss_newton_trace(model, x)
+    runs = [ln.hessian_trace(objective, seed=seed) for seed in range(5)]
+    assert all(abs(run.value - truth) <= 3 * run.stderr for run in runs)
+    assert sorted(run.probes for run in runs)[2] <= 7  # all ten classes take 11
