@@ -275,6 +275,8 @@ def drop_undefined_slopes(parts: Sequence[Tensor], forward: Graph) -> None:
 
 def _defined(results: tuple[Tensor | None, ...], given: tuple[Tensor | None, ...]) -> tuple:
     """What arrives infinite stays so, as does an overflow of float16: ``GradScaler`` needs both."""
+    if all(r is None or (r.is_cpu and r.sum().isfinite()) for r in results):
+        return results  # on an accelerator, asking that would wait for it
     sums = [each.sum(dtype=torch.float32) for each in given if each is not None]
     if not sums:
         return results
