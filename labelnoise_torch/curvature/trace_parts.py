@@ -61,9 +61,9 @@ _AHEAD, _CAUTION = 12, 4
 _FEWEST_PROBES = {False: 2, True: 4}
 # Enumerating more discards the probes so far, so it has to cut the variance to this share.
 _WORTHWHILE = 0.7
-# The squared cosine between the gradients of two directions. It was 0.2 to 0.6 in trained networks,
-# and with this value two errors still cover two probes that agree by chance where it is 1.
-_OVERLAP = 0.4
+# The squared cosine between the gradients of two directions was 0.2 to 0.6 on average in trained
+# networks. For the example that scatters most, it is taken to be 1.
+_OVERLAP = 0.3
 
 
 class TracePart(Part[BatchSplit]):
@@ -226,8 +226,12 @@ class Norms(TracePart):
             return
         ahead = min(norms.left_after(tally.enumerated), _AHEAD)
         traces = tally.by_column()[0] / tally.weight - known.sum(0).cpu()
-        gains = (traces / norms.weights().sum(1).cpu()).nan_to_num(0.0, 0.0, 0.0)
-        variances = 2 * _OVERLAP * gains[:, None] ** 2 * norms.heaviest(tally.enumerated, ahead)[1]
+        # A direction's norm for its weight: that of all of them, or of those left if that is more.
+        weights = torch.stack([norms.weights(done).sum(1) for done in (None, tally.enumerated)])
+        gains = (torch.stack([traces, tally.columns.mean]) / weights.cpu()).nan_to_num(0, 0, 0)
+        pairs = norms.heaviest(tally.enumerated, ahead)[1]
+        variances = 2 * _OVERLAP * gains.amax(0)[:, None] ** 2 * pairs
+        variances[variances[:, 0].argmax()] /= _OVERLAP
         tally.expected = variances[:, 0]
         if not _is_small(norms):
             self._sizes[index] = tally.weight * traces.sum().item()

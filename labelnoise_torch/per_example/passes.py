@@ -241,9 +241,12 @@ class ExampleNorms(ExamplePasses[Tensor]):
         """The directions of each example that are not among those ``done``."""
         return self.width - (0 if done is None else done.shape[1])
 
-    def weights(self) -> Tensor:
-        """Those of the directions: ``(examples, width)``."""
-        return torch.cat([root.weights.reshape(-1) for root in self._roots])[self._directions()]
+    def weights(self, done: Tensor | None, of_done: float = 0.0) -> Tensor:
+        """Those of the directions, with another for those ``done``: ``(examples, width)``."""
+        weights = torch.cat([root.weights.reshape(-1) for root in self._roots])
+        if done is not None:
+            weights[done] = of_done
+        return weights[self._directions()]
 
     def heaviest(self, done: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
         """The ``count`` heaviest directions of each example after those ``done``. Then, for what is
@@ -252,9 +255,7 @@ class ExampleNorms(ExamplePasses[Tensor]):
         The variance of a probe goes with that sum. So in a trained classifier, each direction that
         is left out takes most of the variance along.
         """
-        numbers, weights = self._directions(), self.weights()
-        if done is not None:
-            weights[torch.isin(numbers, done)] = -1
+        numbers, weights = self._directions(), self.weights(done, of_done=-1)
         first, places = weights.topk(count)
         others = weights.scatter_(1, places, 0).clamp_min_(0)
         rest, squares = (

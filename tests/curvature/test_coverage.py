@@ -97,7 +97,7 @@ CASES = {
     "a penalty": (lambda: trained(loss=penalised), {"rtol": 0.05}, "remainder"),
     "a spent budget": (lambda: trained(16, steps=5), {"rtol": 0, "probes": 3}, "sampled"),
     "many classes": (confident, {"rtol": 0.02}, "sampled"),
-    "stratified": (lambda: trained(96, size=48), {"rtol": 0.006}, "stratified"),
+    "stratified": (lambda: trained(96, size=48), {"rtol": 0.004}, "stratified"),
     "deflated": (lambda: trained(32, size=32), {"rtol": 0.004}, "deflated"),
     "sequences": (sequences, {"rtol": 0.08}, "from the remainder"),
     "a few sequences": (lambda: sequences(3), {"rtol": 0.2}, "closed form"),
