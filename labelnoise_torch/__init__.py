@@ -38,7 +38,7 @@ from typing import TYPE_CHECKING, Any
 
 from .stored.class_names import install_stand_ins
 
-__version__ = "0.7.0"
+__version__ = "0.8.0"
 
 if TYPE_CHECKING:
     from . import problems

@@ -4,6 +4,11 @@ For logits ``z = W h`` under cross-entropy, a change ``t`` of ``h`` gives ``‖S
 variance of ``wₖ · t`` when the class ``k`` is drawn with the model's own probabilities. Likewise
 ``Wᵀ S Sᵀ W t`` is the covariance of ``wₖ`` with ``wₖ · t``. A few draws of the class estimate both
 without bias, and read only their own rows of ``W``.
+
+A sure model would draw nothing but its likeliest class. So the draws are among the others, whose
+mass is ``q``. With ``d`` for the change of their logit less that of the likeliest, the variance is
+
+    q (Var d + (1 − q) (E d)²)
 """
 
 import math
@@ -18,7 +23,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from ..losses import Root, WideSoftmaxRoot
-from ..per_example import Signs, chunks, falling_back
+from ..per_example import Signs, chunks, dots, falling_back
 from ..support.failures import our_code
 from ..support.graph import Graph, kind, kinds
 from ..support.internals import output_shape, saved
@@ -57,8 +62,11 @@ class SampledHead:
         self._changes: list[Tensor] = []
 
     @cached_property
-    def _totals(self) -> Tensor:
-        return self._root.weights.reshape(-1, len(self._rows)).cumsum_(1)
+    def _law(self) -> tuple[Tensor, Tensor, Tensor]:
+        """For each position: the likeliest class, its mass, and the running total of the others."""
+        weights = self._root.weights.reshape(-1, len(self._rows))
+        masses, likeliest = weights.max(1, keepdim=True)
+        return likeliest, masses, weights.scatter_(1, likeliest, 0).cumsum_(1)
 
     @classmethod
     def of(
@@ -99,29 +107,36 @@ class SampledHead:
         def hand_in(gradients: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
             if not self._changes:
                 return None
-            change = self._changes.pop()
-            pieces = [(z - z.mean(2, True)) @ rows for rows, z in self._logits(change, classes)]
-            image = torch.cat(pieces)[:, 0] * (self._totals[:, -1:] / (_DRAWS - 1))
-            return (gradients[0] + image,)
+            terms = self._terms(self._changes.pop(), classes)
+            return (gradients[0] + torch.cat([factors @ rows for rows, _, factors in terms])[:, 0],)
 
         with self.input.node.register_prehook(hand_in):
             yield
 
     def squares(self, change: Tensor, classes: Tensor) -> Tensor:
         """An estimate of ``‖Sᵀ W t‖²`` for each row ``t`` of the ``change`` of ``h``."""
-        logits = torch.cat([logits for _, logits in self._logits(change, classes)])
-        return logits[:, 0].var(1) * self._totals[:, -1]
+        return torch.cat([dots(z, factors) for _, z, factors in self._terms(change, classes)])
 
     def classes(self, signs: Signs) -> Tensor:
-        """Some draws for each position, which serve one probe."""
-        bits = signs((len(self._totals), _DRAWS, _BITS))
+        """For each position of one probe: the likeliest, and then some draws."""
+        likeliest, _, totals = self._law
+        bits = signs((len(totals), _DRAWS, _BITS))
         places = torch.exp2(-torch.arange(2, _BITS + 2, device=bits.device)).to(bits)
-        drawn = torch.searchsorted(self._totals, (bits @ places + 0.5) * self._totals[:, -1:])
-        return drawn.clamp_max_(len(self._rows) - 1)
+        drawn = torch.searchsorted(totals, (bits @ places + 0.5) * totals[:, -1:])
+        return torch.cat([likeliest, drawn.clamp_max_(len(self._rows) - 1)], 1)
 
-    def _logits(self, change: Tensor, classes: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """For some positions at a time: the rows of ``W`` of their ``classes``, and the changes of
-        those logits, of shapes ``(positions, draws, width)`` and ``(positions, 1, draws)``."""
+    def _terms(self, change: Tensor, classes: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """For some positions at a time: the rows of ``W`` of their ``classes``, the changes of
+        those logits, and the factor of each in the estimates. The last two are ``(positions, 1,
+        classes)``."""
+        _, masses, totals = self._law
+        others = totals[:, None, -1:]
+        sureness = (masses[:, None] / (masses[:, None] + others)).nan_to_num()
         for part in chunks(len(change), _DRAWS * change.shape[1], change.device):
-            rows = F.embedding(classes[part], self._rows)
-            yield rows, change[part, None] @ rows.mT
+            rows, sure = F.embedding(classes[part], self._rows), sureness[part]
+            logits = change[part, None] @ rows.mT
+            mean = logits[..., 1:].mean(2, keepdim=True)
+            gap = sure * (mean - logits[..., :1])
+            # The square of a mean of the draws is too large by their variance over their number.
+            drawn = (logits[..., 1:] - mean) * ((1 - sure / _DRAWS) / (_DRAWS - 1)) + gap / _DRAWS
+            yield rows, logits, torch.cat([-gap, drawn], 2) * others[part]

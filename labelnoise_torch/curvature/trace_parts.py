@@ -28,19 +28,12 @@ from tqdm import tqdm
 
 from ..linalg.hutchinson import widened_variance, widened_variances
 from ..objective import BatchLoss, PointLoss, batch_size
-from ..per_example import (
-    WATCHED_PROBES,
-    ExampleNorms,
-    Layout,
-    ProbeSites,
-)
+from ..per_example import WATCHED_PROBES, ExampleNorms, Layout, ProbeSites
 from ..support.randomness import generator_for, mix
 from .batch_split import BatchSplit
 from .data_errors import ExampleTraces, example_weights, sample_stderr
 from .estimator import Estimator, Part
-from .gauss_newton import (
-    route_of,
-)
+from .gauss_newton import route_of
 from .tally import FEW_COLUMNS, TRUSTED_COUNT, BatchTally, fill
 
 # The names under which parts get their budgets. Only ``quick_trace.py`` has one for hard examples.
@@ -142,7 +135,8 @@ class TracePart(Part[BatchSplit]):
 
 class Norms(TracePart):
     """``tr G``. A pass for each class gives it exactly, and a pass with random signs on all classes
-    gives a sample. It starts with samples, and enumerates once it is asked for enough passes.
+    gives a sample. It starts with samples. If those scatter too much, it enumerates the heaviest
+    classes of each example, as many as a forecast asks for, and samples the rest.
 
     A ``follower`` is the same part in a second scale, which gets its results from these passes.
     """

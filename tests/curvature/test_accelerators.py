@@ -210,3 +210,18 @@ def test_pooling_with_the_channels_last_changes_nothing():
     expected = torch.autograd.grad(loss(model, (x, y)), list(model.parameters()))
     found = ln.Objective(model, (x, y), loss_fn=loss).gradient()
     assert found.equal(torch.cat([each.flatten() for each in expected]))
+
+
+@pytest.mark.parametrize("options", [{"rtol": 0.1}, {"probes": 8}])
+def test_a_very_sure_model_under_a_large_vocabulary(options):
+    """Classes that are drawn by their probabilities would all be the likeliest."""
+    model = nn.Sequential(nn.Linear(40, 6), nn.Tanh(), nn.Linear(6, 3100))
+    x, y = torch.randn(4, 4, 40), torch.zeros(4, 4).long()
+    nn.init.normal_(model[2].weight)
+    model[2].bias.data[0] += 25
+    truth = sum(true_shares(model[0], lambda first: flat(model[1:](first(x)), y)).values())
+    objective = ln.Objective(model, (x, y), criterion=flat, parameters="0")
+    for seed in range(4):
+        found = ln.hessian_trace(objective, seed=seed, **options)
+        assert "from the remainder's probes" in found.route
+        assert abs(found.value - truth) <= 3 * found.stderr < 3 * truth
