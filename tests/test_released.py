@@ -224,7 +224,7 @@ def test_a_state_of_format_3_goes_on_with_its_forecast():
     ahead, state, next_trace = stored["forecasts"]
     assert ahead.steps.tolist() == [0, 5] and ahead.plot(Figure().subplots()).lines
     trace = store.forecasting_tracker(state).measure()["forecast/trace"]
-    assert trace == pytest.approx(next_trace, rel=0.01)
+    assert trace == pytest.approx(next_trace, rel=0.03)  # each has an error of 1%
 
 
 @pytest.mark.parametrize("module", STORED_CLASSES)

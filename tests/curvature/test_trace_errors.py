@@ -14,7 +14,8 @@ from .layers import repeated
 
 
 def trained(examples, activation=nn.Tanh, steps=60):
-    model, x = mlp(6, 12, 10, activation=activation), torch.randn(examples, 6)
+    hidden = [8, 6] if activation is nn.Tanh else [12]  # or the remainder would need no probes
+    model, x = mlp(6, *hidden, 10, activation=activation), torch.randn(examples, 6)
     y = torch.randint(10, (examples,))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
     for _ in range(steps):

@@ -8,7 +8,7 @@ import labelnoise_torch as ln
 from ..processes import launch
 from ..training import blobs
 from .small_device import by_token, in_batches, network
-from .worker import classifier, logged, results_of, summed, weighted
+from .worker import classifier, logged, results_of, sampled, summed, weighted
 
 ROOT = "curvature/root_diagonal"
 
@@ -36,10 +36,10 @@ def test_the_sampler_decides_which_examples_count(ranks, alone):
     torch.testing.assert_close(ranks[0]["cut"], seen.detach())
 
 
-def test_ranks_agree_on_an_unseeded_estimate(ranks, alone):
-    found = ranks[0]["sampled"]
-    assert found == ranks[1]["sampled"]
-    assert abs(found["value"] - alone["trace"]) <= 6 * found["stderr"]
+def test_ranks_agree_on_an_unseeded_estimate(ranks):
+    found, truth = ranks[0]["sampled"], sampled(slice(5), method="exact")["value"]
+    assert found == ranks[1]["sampled"] and "deflated" in found["route"]
+    assert abs(found["value"] - truth) <= 6 * found["stderr"]
 
 
 def test_ranks_agree_on_the_error_of_labels_that_only_one_has_drawn(ranks):

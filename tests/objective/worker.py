@@ -43,6 +43,15 @@ def logged(model, data, loss_fn, **options):
     return ln.Tracker(model, [monitor], data=data, loss_fn=loss_fn, **options).measure()
 
 
+def sampled(rows, distributed=False, **options):
+    """The remainder of two hidden layers needs probes."""
+    torch.manual_seed(0)
+    model, batch = mlp(4, 6, 5, 3).double(), [each[rows] for each in blobs(5)]
+    objective = ln.Objective(model, [batch], loss_fn=weighted, distributed=distributed)
+    found = ln.hessian_trace(objective, rtol=0.005, **options)
+    return value_and_error(found) | {"route": found.route}
+
+
 def value_and_error(result):
     return {"value": result.value, "stderr": result.stderr}
 
@@ -120,7 +129,7 @@ def main(folder, stage):
         "subclasses": measured(OwnLoader(dataset, 2, sampler=OwnSampler(dataset))).loss(),
         "cut": measured(DataLoader(dataset, 2, sampler=in_order)).loss(),
         "an empty rank": results_of(measured([] if rank else [blobs(5)])),
-        "sampled": value_and_error(ln.hessian_trace(measured(loader), rtol=0.05, probes=50)),
+        "sampled": sampled(slice(2, 5) if rank else slice(2), distributed=True),
         "drawn": value_and_error(
             ln.hessian_trace(measured(drawn, largest).under(FLIP), method="exact")
         ),
