@@ -114,7 +114,7 @@ def test_results_print_as_a_number_and_its_error():
     assert str(trace) == repr(trace) == f"{trace.value:.6g} ± {trace.stderr:.2g}"
     found = ln.hessian_diagonal(objective, rtol=0.9, seed=0)
     ending = f"{found.value.norm():.6g} ± {found.stderr.norm():.2g}"
-    assert str(found) == repr(found) == f"214 entries of norm {ending}"
+    assert str(found) == repr(found) == f"180 entries of norm {ending}"
     top = ln.top_eigenvalues(objective, k=6, max_iterations=3, seed=0)
     assert str(top) == repr(top) and str(top).endswith(" (NOT converged)") and len(str(top)) < 100
     assert str(top).startswith(f"{top.values[0]:.6g} ± {top.residuals[0]:.2g}, ")
