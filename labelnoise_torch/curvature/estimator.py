@@ -116,6 +116,9 @@ class Estimator(ABC, Generic[Split]):
         """Whether it has an error that no probes would bring within ``rtol``."""
         return False
 
+    def before_pilot(self, rtol: float, budgets: Mapping[str, int]) -> None:
+        """Once the aim is known."""
+
     def after_round(self) -> None:
         """Once the parts have been summed anew."""
 
@@ -140,6 +143,7 @@ def estimate(
     parts = estimator.parts
     budgets = {p.name: budget if isinstance(budget, int) else budget[p.name] for p in parts}
     pilots = {part: min(part.pilot, budgets[part.name]) for part in parts}
+    estimator.before_pilot(rtol, budgets)
     with progress(estimator.title, unit=" probes") as bar:
         _round(estimator, pilots, bar)
         for _ in () if estimator.is_futile(rtol) else estimator.revisions(rtol, budgets, bar):

@@ -20,7 +20,7 @@ same probes, however many each of them needs.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -50,6 +50,7 @@ _HELD_GROWTH, _STREAMED_GROWTH, _STREAMED_MARGIN = 4, 16, 1.3
 # A plan for the norms looks so many directions ahead, and allows for a variance that is so many
 # times its forecast.
 _AHEAD, _CAUTION = 12, 4
+_FIRST_DIRECTIONS = 4  # the most that are enumerated before any sample
 # Probes that are kept for the rest, so that their variance can be judged: of many examples or few.
 _FEWEST_PROBES = {False: 2, True: 4}
 # Enumerating more discards the probes so far, so it has to cut the variance to this share.
@@ -135,10 +136,11 @@ class TracePart(Part[BatchSplit]):
 
 class Norms(TracePart):
     """``tr G``. A pass for each class gives it exactly, and a pass with random signs on all classes
-    gives a sample. It starts with samples. If those scatter too much, it enumerates the heaviest
-    classes of each example, as many as a forecast asks for, and samples the rest.
+    gives a sample. Where samples would scatter too much, it enumerates the heaviest classes of each
+    example, as many as a forecast asks for, and samples the rest.
 
     A ``follower`` is the same part in a second scale, which gets its results from these passes.
+    With an ``rtol``, a batch's first forecast comes before any sample, so that none is discarded.
     """
 
     goes_first = True
@@ -146,6 +148,7 @@ class Norms(TracePart):
     def __init__(self, name: str) -> None:
         super().__init__(name, cost=1.0, pilot=2)
         self.follower: Norms | None = None
+        self.rtol = 0.0
         self._is_wide = self._is_small = False
         self._sizes: dict[int, float] = {}  # for each batch, the mean that its variance goes with
         self._forecasts: dict[int, Tensor] = {}
@@ -169,15 +172,21 @@ class Norms(TracePart):
             for tally, known in zip(tallies, norms.known, strict=True):
                 tally.add_exact(known)
                 tally.is_exact = norms.is_all_known
+            if not norms.is_all_known:
+                self._enumerate(norms, self._first_directions(norms), tallies, bar)
+            for tally in tallies:
+                tally.passes, tally.set_up_passes = 0, tally.passes
         if not tallies[0].is_exact:
-            self._enumerate(norms, tallies, bar)
+            self._enumerate(norms, self._worth_enumerating(norms, tallies[0]), tallies, bar)
         if not tallies[0].is_exact:
             self.probe(split, tallies, lambda _: norms.sample(tallies[0].enumerated).unbind(), bar)
         for part, known in zip(parts, norms.known, strict=True):
             part._look_ahead(norms, split.batch.index, known)
 
-    def _enumerate(self, norms: ExampleNorms, tallies: list[BatchTally], bar: tqdm) -> None:
-        done, more = tallies[0].enumerated, self._worth_enumerating(norms, tallies[0])
+    def _enumerate(
+        self, norms: ExampleNorms, more: Tensor | None, tallies: list[BatchTally], bar: tqdm
+    ) -> None:
+        done = tallies[0].enumerated
         if more is not None:
             totals = torch.zeros((), device="cpu")
             for result in norms.enumerated(more):
@@ -191,6 +200,16 @@ class Norms(TracePart):
                 tally.enumerated = done
         for tally in tallies:
             tally.is_exact = not norms.left_after(done)
+
+    def _first_directions(self, norms: ExampleNorms) -> Tensor | None:
+        """The fewest without which, by their weights, a probe would be within ``rtol``. Only if
+        those are a few of all: the weights say nothing of a share that is known in closed form."""
+        if not self.rtol or norms.is_wide or _is_small(norms):
+            return None
+        directions, pairs = norms.heaviest(None, min(norms.width // 2, _FIRST_DIRECTIONS))
+        allowed = (self.rtol * norms.weights(None).sum().item()) ** 2
+        count = int((_OVERLAP * pairs.sum(0) > allowed).sum())
+        return directions[:, :count] if 0 < count <= directions.shape[1] else None
 
     def _worth_enumerating(self, norms: ExampleNorms, tally: BatchTally) -> Tensor | None:
         """All the directions that are left, if the passes of this round suffice. Else the heaviest,
@@ -339,6 +358,12 @@ class TraceEstimator(Estimator[BatchSplit]):
 
     def _make_parts(self) -> list[TracePart]:
         return [Norms("norms"), Norms("concave"), Remainder(), Whole()]
+
+    def before_pilot(self, rtol: float, budgets: Mapping[str, int]) -> None:
+        """The errors of many batches average out, so only a single one can plan by its own."""
+        for part in self.parts:
+            if isinstance(part, Norms) and self.is_held and budgets[part.name] > _AHEAD:
+                part.rtol = rtol * math.sqrt(self.loss.ranks.size)
 
     def set_up(self, batch: BatchLoss) -> BatchSplit:
         self._visits[batch.index] += 1
