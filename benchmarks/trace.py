@@ -62,9 +62,10 @@ def time_to_target(method: Method, case: Case, args: argparse.Namespace) -> dict
     if method.law == "sketch":
         rungs = [repeat(run, first, case, args.seconds / 8, args.runs // 4)]
         while rungs[-1]["error"] > TARGET and rungs[-1]["seconds"] < args.seconds / 4:
-            rungs.append(
-                repeat(run, 2 * rungs[-1]["budget"], case, args.seconds / 4, args.runs // 4)
-            )
+            rung = partial(repeat, run, 2 * rungs[-1]["budget"], case, args.seconds / 4)
+            rungs.append(rung(args.runs // 4))
+            if rungs[-1]["error"] <= TARGET:  # so few runs can agree by luck
+                rungs[-1] = rung(args.runs // 4)
         # The error of a sketch falls like 1 / budget. Two rungs steady the estimate.
         last = rungs[-1]
         factor = statistics.geometric_mean(r["error"] * r["budget"] for r in rungs[-2:])
