@@ -212,10 +212,13 @@ class ExampleNorms(ExamplePasses[Tensor]):
         """Pool nothing: the parameters at ``places`` are left to other probes, and the other pooled
         ones get these ``uses``, at nodes that it has already."""
         own = self.separation
+        gathered = [place for place in own.gathered if place not in places]
         self.separation = replace(
             own,
             direct={place: use for place, use in own.direct.items() if place not in places} | uses,
             tied={place: each for place, each in own.tied.items() if place not in places},
+            gathered=gathered,
+            gathered_uses=own.gathered_uses if gathered else [],
             pooled=[],
         )
         if self.is_all_known:

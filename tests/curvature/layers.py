@@ -32,6 +32,16 @@ def deep(*middle):
     return around(nn.Tanh(), nn.Linear(4, 4), *middle)
 
 
+def repeated_look_up():
+    """For each example its gradient has to be written out, and for a whole batch it does not."""
+
+    def forward(m, x):
+        return (m.norm(x) + m.table(torch.tensor([0, 1, 0, 1])).flatten()).tanh()
+
+    norm = nn.BatchNorm1d(4, track_running_stats=False)
+    return around(Custom(forward, norm=norm, table=nn.Embedding(2, 1)))
+
+
 LAYERS = {
     "GELU right after a layer": (lambda: deep(nn.GELU()), vectors),
     "SiLU right after a norm": (lambda: deep(nn.LayerNorm(4), nn.SiLU()), vectors),
@@ -58,6 +68,7 @@ LAYERS = {
         ),
         images,
     ),
+    "a repeated look-up after a batch norm": (repeated_look_up, vectors),
     "a norm that is used twice": (lambda: around(*[nn.LayerNorm(4)] * 2), vectors),
     "a norm without weights": (lambda: around(nn.LayerNorm(4, elementwise_affine=False)), vectors),
 }

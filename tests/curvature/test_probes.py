@@ -61,6 +61,7 @@ def summed_parts(split):
 # The accelerators have closed forms or shared probes for these.
 ACCELERATED = ["tied", "tanh", "GELU right after a layer", "weight_norm", "mixed_examples"]
 ACCELERATED += ["batch_statistics", "batch statistics on images", "two batch norms"]
+ACCELERATED += ["a repeated look-up after a batch norm"]
 
 
 @pytest.mark.parametrize(
