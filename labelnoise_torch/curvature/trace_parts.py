@@ -280,6 +280,14 @@ class Norms(TracePart):
             most = min(most, self.count + number + max(probes, _FEWEST_PROBES[self._is_small]))
         return most
 
+    def feasible(self, count: int, budget: int) -> int:
+        """Few examples need many probes before those are trusted. If fewer passes would leave no
+        two directions, it takes all at once."""
+        if self._is_small and not self._is_wide and 0 in self._ahead:
+            exact = self.count + self._ahead.index(0) + 1
+            return max(count, exact) if exact <= min(TRUSTED_COUNT, budget) else count
+        return count
+
 
 def _is_small(norms: ExampleNorms) -> bool:
     return norms.layout.examples <= FEW_COLUMNS
