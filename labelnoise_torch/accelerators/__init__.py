@@ -1,5 +1,5 @@
-"""Quicker ways to the same numbers. Each is compared with the plain route before it is used, and
-nothing here has to be read to follow that route."""
+"""Quicker ways to the same numbers. A second derivative that is written out here is compared
+with autograd's before it is used. Nothing here has to be read to follow the plain route."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -87,9 +87,8 @@ class SampledHead:
             below = others.pop(slot)
             if below is None or kind(below) not in _KEEPING_ORDER:
                 return None
-            if any(graph.below[each] & mask for each in others) or (
-                slot and saved(node, "alpha") != 1
-            ):
+            is_scaled = slot and saved(node, "alpha") != 1
+            if is_scaled or any(graph.below[each] & mask for each in others):
                 return None
             return cls(GradientEdge(below, 0), saved(node, "mat2").detach().T, root)
         return None

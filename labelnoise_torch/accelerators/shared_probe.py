@@ -1,7 +1,7 @@
 """One probe for both parts of the trace.
 
 A probe ``v`` of the remainder is carried towards the outputs anyway, and there ``‖Sᵀ J v‖²`` is a
-sample of ``tr G``. On sequences and where examples interact, it scatters no more than a backward
+sample of ``tr G``. On sequences and where examples interact, it scatters about as a backward
 probe of the norms does, so it saves those. With a large vocabulary it stops before the last layer
 (``sampled_head.py``).
 """
