@@ -149,6 +149,12 @@ class BatchTally:
         if self.rows.count < self.columns.count:
             variances = variances + variances.sum() * self._proportions().square()
         variances = self.weight**2 * variances + (math.inf if self.rows.count < 2 else 0)
+        total, seen = self.variance()[0], self.weight**2 * self.columns.variance().sum()
+        if (1 + SAME_VALUE) * seen < total < math.inf:
+            # The samples agree more than was expected, so each row gets its part of that floor.
+            floors = (total * (self.rows.mean / self.rows.mean.abs().sum()) ** 2).nan_to_num()
+            freedom = freedom.where(variances >= floors, TRUSTED_COUNT)
+            variances = variances.maximum(floors)
         return torch.stack([variances, variances.square() / freedom])
 
     def by_column(self) -> tuple[Tensor, Tensor]:
